@@ -1,0 +1,76 @@
+# Each target does its own set-up. All that they make is under build/.
+
+LLVM ?= 22
+JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 30
+BENCH_MODEL ?= build/bench-model
+
+VENV := build/venv
+CONFIGURE := cmake --log-level=WARNING $(if $(CI),-DVRAMP_WERROR=ON) --preset
+CTEST := ctest --output-on-failure --no-tests=error --test-dir
+WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
+CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp')
+
+.PHONY: build configure demo test test-gpu lint format sanitize fuzz bench clean
+.NOTPARALLEL:
+
+build: configure
+	cmake --build build/release --target vramp-command _core
+
+configure: $(VENV)/build.installed
+	$(CONFIGURE) release >/dev/null
+
+demo: build
+	@$(WITH_PACKAGE) $(VENV)/bin/python examples/demo.py $${MODEL:+"$$MODEL"}
+
+test: $(VENV)/test.installed configure
+	cmake --build build/release
+	$(CTEST) build/release -j $(JOBS)
+	$(WITH_PACKAGE) $(VENV)/bin/pytest
+
+# One test at a time, since some of them watch the GPU's free memory.
+test-gpu: build
+	@build/release/vramp/bin/vramp doctor | grep '^ok  *cuda:0' || { echo "make test-gpu needs a working GPU; see vramp doctor." >&2; exit 1; }
+	VRAMP_REQUIRE_GPU=1 $(MAKE) test JOBS=1
+
+lint: $(VENV)/lint.installed $(VENV)/test.installed configure
+	sh scripts/install-missing.sh lint $(LLVM)
+	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	sh scripts/tidy.sh clang-tidy-$(LLVM) $(JOBS)
+
+format: $(VENV)/lint.installed
+	sh scripts/install-missing.sh lint $(LLVM)
+	clang-format-$(LLVM) -i $(CXX_FILES)
+	$(VENV)/bin/ruff format
+
+sanitize: $(VENV)/test.installed
+	for preset in asan tsan; do \
+	  $(CONFIGURE) $$preset >/dev/null && cmake --build build/$$preset && \
+	  sh scripts/sanitized-tests.sh build/$$preset $(JOBS) || exit 1; \
+	done
+
+fuzz: $(VENV)/build.installed
+	sh scripts/install-missing.sh fuzz $(LLVM)
+	CXX=clang++-$(LLVM) $(CONFIGURE) fuzz >/dev/null
+	cmake --build build/fuzz --target vramp-fuzzer
+	mkdir -p build/fuzz/corpus
+	build/fuzz/tests/fuzz/vramp-fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 \
+	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/fuzz/seeds
+
+bench: $(VENV)/test.installed $(VENV)/bench.installed build
+	build/release/vramp/bin/vramp bench load --device cuda $(if $(wildcard $(BENCH_MODEL)),,--save) $(BENCH_MODEL)
+	$(WITH_PACKAGE) $(VENV)/bin/python bench/peers.py $(BENCH_MODEL)
+
+clean:
+	rm -rf build
+
+$(VENV)/pyvenv.cfg:
+	sh scripts/install-missing.sh build
+	python3 -m venv $(VENV)
+
+$(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@

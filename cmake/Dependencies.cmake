@@ -1,0 +1,53 @@
+# Everything is header-only or static, so that a built vramp needs only libc and libstdc++.
+
+find_package(Threads REQUIRED)
+
+set(VRAMP_DOWNLOADS "${PROJECT_BINARY_DIR}/downloads" CACHE PATH
+  "Where Debian packages that are not installed get unpacked")
+
+# Finds a header (KIND path) or a library. If it is not installed, the distribution's PACKAGE is
+# unpacked into VRAMP_DOWNLOADS, which needs no root, so that a bare `pip install .` works.
+function(vramp_require variable kind name package)
+  set(hints "${VRAMP_DOWNLOADS}/usr/include" "${VRAMP_DOWNLOADS}/usr/lib"
+    "${VRAMP_DOWNLOADS}/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}")
+  if(${variable} AND NOT EXISTS "${${variable}}")
+    unset(${variable} CACHE)
+  endif()
+  cmake_language(CALL find_${kind} ${variable} "${name}" PATHS ${hints})
+  if(NOT ${variable})
+    message(STATUS "${name} is not installed; unpacking ${package}")
+    execute_process(COMMAND sh "${PROJECT_SOURCE_DIR}/scripts/unpack-package.sh" "${VRAMP_DOWNLOADS}" ${package})
+    cmake_language(CALL find_${kind} ${variable} "${name}" PATHS ${hints})
+  endif()
+  if(NOT ${variable})
+    message(FATAL_ERROR "vramp needs ${name}. Install ${package}, or your distribution's equivalent.")
+  endif()
+endfunction()
+
+vramp_require(VRAMP_FMT_INCLUDE_DIR path fmt/format.h libfmt-dev)
+vramp_require(VRAMP_SPDLOG_INCLUDE_DIR path spdlog/logger.h libspdlog-dev)
+vramp_require(VRAMP_JSON_INCLUDE_DIR path nlohmann/json.hpp nlohmann-json3-dev)
+vramp_require(VRAMP_CLI11_INCLUDE_DIR path CLI/CLI.hpp libcli11-dev)
+vramp_require(VRAMP_XXHASH_INCLUDE_DIR path xxhash.h libxxhash-dev)
+vramp_require(VRAMP_URING_INCLUDE_DIR path liburing.h liburing-dev)
+vramp_require(VRAMP_URING_LIBRARY library liburing.a liburing-dev)
+
+add_library(vramp_dependencies INTERFACE)
+target_include_directories(vramp_dependencies SYSTEM INTERFACE
+  "${VRAMP_FMT_INCLUDE_DIR}" "${VRAMP_SPDLOG_INCLUDE_DIR}" "${VRAMP_JSON_INCLUDE_DIR}"
+  "${VRAMP_CLI11_INCLUDE_DIR}" "${VRAMP_XXHASH_INCLUDE_DIR}" "${VRAMP_URING_INCLUDE_DIR}")
+target_compile_definitions(vramp_dependencies INTERFACE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL= XXH_INLINE_ALL)
+
+# Of CUDA, only cuda.h is needed: from a toolkit, else from NVIDIA's wheel.
+find_path(VRAMP_CUDA_INCLUDE_DIR cuda.h
+  HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+if(NOT VRAMP_CUDA_INCLUDE_DIR)
+  find_package(Python COMPONENTS Interpreter)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(sys.path), end='')"
+    OUTPUT_VARIABLE python_path)
+  find_path(VRAMP_CUDA_INCLUDE_DIR cuda.h
+    PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/include nvidia/cuda_runtime/include)
+endif()
+if(NOT VRAMP_CUDA_INCLUDE_DIR)
+  message(FATAL_ERROR "vramp needs cuda.h. Run `pip install nvidia-cuda-runtime`, or install a CUDA toolkit.")
+endif()

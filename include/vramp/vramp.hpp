@@ -1,0 +1,15 @@
+#pragma once
+
+// The whole public interface. Whatever names vramp::detail, in its signature too, is the library's
+// own and may change in any release.
+
+#include "vramp/bundle.hpp"
+#include "vramp/checkpoint.hpp"
+#include "vramp/deadline.hpp"
+#include "vramp/device.hpp"
+#include "vramp/dtype.hpp"
+#include "vramp/error.hpp"
+#include "vramp/region.hpp"
+#include "vramp/resident.hpp"
+#include "vramp/stream.hpp"
+#include "vramp/version.hpp"

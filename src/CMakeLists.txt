@@ -1,0 +1,62 @@
+# The build tree has the layout of the Python package, so both find their parts the same way.
+set(package "${PROJECT_BINARY_DIR}/vramp")
+
+function(vramp_folder name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${name}/*.cpp")
+  add_library(vramp_${name} OBJECT ${sources})
+  target_link_libraries(vramp_${name} PRIVATE vramp_internal)
+endfunction()
+
+add_library(vramp SHARED)
+add_library(vramp::vramp ALIAS vramp)
+foreach(layer base device transfer format share model)
+  vramp_folder(${layer})
+  target_sources(vramp PRIVATE $<TARGET_OBJECTS:vramp_${layer}>)
+endforeach()
+target_compile_definitions(vramp_base PRIVATE VRAMP_VERSION="${PROJECT_VERSION}")
+target_include_directories(vramp_device SYSTEM PRIVATE "${VRAMP_CUDA_INCLUDE_DIR}")
+
+target_compile_features(vramp PUBLIC cxx_std_20)
+target_include_directories(vramp PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(vramp PRIVATE "${VRAMP_URING_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
+# Its threads run until the process ends, so it must never be unloaded.
+target_link_options(vramp PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
+set_target_properties(vramp PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${package}/lib" LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+
+# Programs find the library relative to themselves, so every tree can be moved.
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+vramp_folder(keeper)
+add_executable(vramp-keeper $<TARGET_OBJECTS:vramp_keeper>)
+target_link_libraries(vramp-keeper PRIVATE vramp)
+set_target_properties(vramp-keeper PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY "${package}/lib/vramp" INSTALL_RPATH "$ORIGIN/..")
+
+add_executable(vramp-command)
+foreach(edge cli bench doctor)
+  vramp_folder(${edge})
+  target_sources(vramp-command PRIVATE $<TARGET_OBJECTS:vramp_${edge}>)
+endforeach()
+target_link_libraries(vramp-command PRIVATE vramp Threads::Threads)
+add_dependencies(vramp-command vramp-keeper)
+file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+set_target_properties(vramp-command PROPERTIES
+  OUTPUT_NAME vramp RUNTIME_OUTPUT_DIRECTORY "${package}/bin" INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+
+if(VRAMP_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB bindings CONFIGURE_DEPENDS python/*.cpp)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN vramp ${bindings})
+  target_link_libraries(_core PRIVATE vramp vramp_internal)
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${package}" INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+  file(GLOB python_files CONFIGURE_DEPENDS python/vramp/*.py python/vramp/*.pyi python/vramp/py.typed)
+  file(COPY ${python_files} DESTINATION "${package}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${python_files})
+endif()

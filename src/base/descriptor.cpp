@@ -1,0 +1,142 @@
+#include "base/descriptor.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+
+namespace vramp::detail {
+namespace {
+
+std::mutex owned_mutex;
+std::vector<bool>* owned = nullptr;  // By descriptor number. Never freed, so it outlives exit().
+
+void close_owned_in_child() {
+  for (std::size_t fd = 0; owned != nullptr && fd < owned->size(); ++fd) {
+    if ((*owned)[fd]) close(static_cast<int>(fd));
+    (*owned)[fd] = false;
+  }
+  owned_mutex.unlock();
+}
+
+[[gnu::constructor]] void close_owned_on_fork() {
+  pthread_atfork([] { owned_mutex.lock(); }, [] { owned_mutex.unlock(); }, close_owned_in_child);
+}
+
+}  // namespace
+
+Descriptor::Descriptor(int fd) : fd_(fd) {
+  if (fd < 0) return;
+  const auto index = static_cast<std::size_t>(fd);
+  const std::scoped_lock lock(owned_mutex);
+  if (owned == nullptr) owned = new std::vector<bool>;
+  if (owned->size() <= index) owned->resize((2 * index) + 1);
+  (*owned)[index] = true;
+}
+
+Descriptor Descriptor::open(const std::filesystem::path& path, int flags, mode_t mode) {
+  Descriptor opened(retry_on_signal([&] { return ::open(path.c_str(), flags | O_CLOEXEC, mode); }));
+  if (!opened) throw system_error(errno, "open", path.native());
+  return opened;
+}
+
+Descriptor::Descriptor(Descriptor&& other) noexcept
+    : fd_(std::exchange(other.fd_, -1)), guard_(other.guard_) {}
+
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  Descriptor taken(std::move(other));
+  std::swap(fd_, taken.fd_);
+  std::swap(guard_, taken.guard_);
+  return *this;
+}
+
+Descriptor::~Descriptor() {
+  if (get() < 0) return;
+  {
+    const std::scoped_lock lock(owned_mutex);
+    (*owned)[static_cast<std::size_t>(fd_)] = false;
+  }
+  close(fd_);
+}
+
+std::filesystem::path Descriptor::self_path() const { return text("/proc/self/fd/{}", get()); }
+
+std::size_t read_at(int fd, std::span<std::byte> target, std::uint64_t offset,
+                    const std::string& subject) {
+  std::size_t done = 0;
+  while (done < target.size()) {
+    const ssize_t count = retry_on_signal([&] {
+      return pread(fd, &target[done], target.size() - done, static_cast<off_t>(offset + done));
+    });
+    if (count < 0) throw system_error(errno, "read", subject);
+    if (count == 0) break;
+    done += static_cast<std::size_t>(count);
+  }
+  return done;
+}
+
+void write_all(int fd, std::span<const std::byte> bytes, const std::string& subject) {
+  while (!bytes.empty()) {
+    const ssize_t count = retry_on_signal([&] { return write(fd, bytes.data(), bytes.size()); });
+    if (count >= 0) {
+      bytes = bytes.subspan(static_cast<std::size_t>(count));
+    } else if (errno == EAGAIN) {
+      wait_for(fd, POLLOUT, {}, subject);
+    } else {
+      throw system_error(errno, "write to", subject);
+    }
+  }
+}
+
+std::string read_to_end(int fd, const std::string& subject, const Deadline& deadline) {
+  std::string all;
+  std::array<char, 16384> buffer{};
+  for (;;) {
+    wait_for(fd, POLLIN, deadline, subject);
+    const ssize_t count = retry_on_signal([&] { return read(fd, buffer.data(), buffer.size()); });
+    if (count < 0) throw system_error(errno, "read", subject);
+    if (count == 0) return all;
+    all.append(buffer.data(), static_cast<std::size_t>(count));
+  }
+}
+
+void wait_for(int fd, short events, const Deadline& deadline, std::string_view subject) {
+  for (;;) {
+    const auto sleep = deadline.next_check();
+    const auto milliseconds =
+        sleep ? std::chrono::ceil<std::chrono::milliseconds>(*sleep).count() : -1;
+    pollfd watched{.fd = fd, .events = events, .revents = 0};
+    const int ready = poll(&watched, 1, static_cast<int>(milliseconds));
+    if (ready > 0) return;
+    if (ready < 0 && errno != EINTR) throw system_error(errno, "wait for", std::string(subject));
+    deadline.check(subject);
+  }
+}
+
+Descriptor create_memory_file(const char* label, std::size_t bytes) {
+  Descriptor file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    const int error_number = errno;
+    throw system_error(error_number, "create the memory file", label);
+  }
+  return file;
+}
+
+std::uint64_t file_size(int fd, const std::string& subject) {
+  struct stat status{};
+  if (fstat(fd, &status) != 0) throw system_error(errno, "examine", subject);
+  return static_cast<std::uint64_t>(status.st_size);
+}
+
+}  // namespace vramp::detail

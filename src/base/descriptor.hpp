@@ -1,0 +1,63 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/lifetime.hpp"
+#include "vramp/deadline.hpp"
+
+namespace vramp::detail {
+
+/// Owns a file descriptor, which must be close-on-exec. Move-only.
+/// It is also closed in a forked child: descriptors keep device memory allocated and tell the
+/// keeper who is alive, so a child that merely inherited one must not count.
+class Descriptor {
+ public:
+  Descriptor() = default;
+
+  /// A negative `fd` gives an empty object, with errno untouched.
+  explicit Descriptor(int fd);
+
+  static Descriptor open(const std::filesystem::path& path, int flags, mode_t mode = 0600);
+
+  Descriptor(Descriptor&& other) noexcept;
+  Descriptor& operator=(Descriptor&& other) noexcept;
+  ~Descriptor();
+
+  [[nodiscard]] int get() const noexcept { return guard_.inherited() ? -1 : fd_; }
+  explicit operator bool() const noexcept { return get() >= 0; }
+
+  /// A path that names this very file, whatever has happened to its own.
+  [[nodiscard]] std::filesystem::path self_path() const;
+
+ private:
+  int fd_ = -1;
+  ForkGuard guard_;
+};
+
+/// Fills `target` from `offset` on. Returns the count, which is short only at the end of the file.
+std::size_t read_at(int fd, std::span<std::byte> target, std::uint64_t offset,
+                    const std::string& subject);
+void write_all(int fd, std::span<const std::byte> bytes, const std::string& subject);
+
+/// From the descriptor's position to its end.
+std::string read_to_end(int fd, const std::string& subject, const Deadline& deadline = {});
+
+/// Returns when poll() reports one of `events`, an error or a hang-up.
+void wait_for(int fd, short events, const Deadline& deadline, std::string_view subject);
+
+/// A file in memory whose size is fixed. `label` shows in /proc.
+Descriptor create_memory_file(const char* label, std::size_t bytes);
+std::uint64_t file_size(int fd, const std::string& subject);
+
+inline std::span<const std::byte> bytes_of(std::string_view chars) {
+  return std::as_bytes(std::span(chars));
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,54 @@
+#include "base/log.hpp"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/rotating_file_sink.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <mutex>
+
+#include "base/lifetime.hpp"
+#include "base/settings.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+// The lock is ours, not the sink's, so that a forked child gets a fresh one.
+struct Log {
+  Log() {
+    if (debug_setting()) open(std::make_shared<spdlog::sinks::stderr_sink_st>());
+  }
+
+  void open(spdlog::sink_ptr sink) {
+    logger = std::make_unique<spdlog::logger>("vramp", std::move(sink));
+    logger->set_pattern("%Y-%m-%d %T.%e vramp[%P]: %v");
+    logger->flush_on(spdlog::level::info);
+  }
+
+  std::mutex mutex;
+  std::unique_ptr<spdlog::logger> logger;
+};
+
+}  // namespace
+
+void log(std::string_view message) noexcept {
+  try {
+    auto& state = process_local<Log>();
+    const std::scoped_lock lock(state.mutex);
+    if (state.logger) state.logger->info(printable(message));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): there is nowhere left to report to.
+  }
+}
+
+void log_to_file(const std::filesystem::path& path) {
+  try {
+    process_local<Log>().open(
+        std::make_shared<spdlog::sinks::rotating_file_sink_st>(path.native(), kMiB, 1));
+  } catch (const spdlog::spdlog_ex& error) {
+    throw Error(std::make_error_code(std::errc::io_error), path, error.what());
+  }
+}
+
+}  // namespace vramp::detail

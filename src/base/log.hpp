@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace vramp::detail {
+
+/// Notes a decision, or a failure that has no caller to go to. The library is silent unless
+/// VRAMP_DEBUG is set; then this writes to stderr.
+void log(std::string_view message) noexcept;
+
+/// Sends the log to a file of bounded size instead. For single-threaded programs.
+void log_to_file(const std::filesystem::path& path);
+
+}  // namespace vramp::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+
+// What this process may really use. `root` is where /proc and /sys are found.
+
+namespace vramp::detail {
+
+/// The affinity mask, capped by the cgroup quotas (v1 or v2) of the process and its ancestors.
+std::size_t usable_cpus(const std::filesystem::path& root = "/");
+
+struct HostMemory {
+  std::uint64_t available = 0;  ///< Cache that the kernel can reclaim counts.
+  std::uint64_t total = 0;
+};
+
+/// The machine's memory, capped by cgroup limits likewise.
+HostMemory host_memory(const std::filesystem::path& root = "/");
+
+/// The number after `key` in a file of "key number" lines; 0 if there is none.
+std::uint64_t read_counter(const std::filesystem::path& file, std::string_view key);
+
+/// Raises the soft limit on open files to the hard one. For vramp's own programs only.
+void raise_descriptor_limit() noexcept;
+
+}  // namespace vramp::detail

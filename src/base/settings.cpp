@@ -1,0 +1,57 @@
+#include "base/settings.hpp"
+
+#include <unistd.h>
+
+#include <charconv>
+#include <cstdlib>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+
+namespace vramp::detail {
+namespace {
+
+Error wrong_setting(const char* name, std::string_view value, std::string_view expected) {
+  return {Errc::invalid_argument, name,
+          text("{} is {}, and must be {}", name, quote(value), expected)};
+}
+
+}  // namespace
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::filesystem::path keeper_directory_setting() {
+  // Not XDG_RUNTIME_DIR: cron jobs and containers lack it, and logging out removes it.
+  const auto chosen = environment("VRAMP_DIR").value_or(text("/tmp/vramp-{}", geteuid()));
+  std::error_code failure;
+  auto absolute = std::filesystem::absolute(chosen, failure);
+  if (failure) throw system_error(failure.value(), "find", chosen);
+  return absolute;
+}
+
+std::optional<std::size_t> thread_count_setting() {
+  const auto value = environment("VRAMP_THREADS");
+  if (!value) return std::nullopt;
+  std::size_t count = 0;
+  const char* end = value->data() + value->size();
+  if (std::from_chars(value->data(), end, count).ptr != end || count < 1 || count > 256) {
+    throw wrong_setting("VRAMP_THREADS", *value, "a number from 1 to 256");
+  }
+  return count;
+}
+
+ReadPolicy read_policy_setting() {
+  const auto value = environment("VRAMP_READ").value_or("auto");
+  if (value == "auto") return ReadPolicy::automatic;
+  if (value == "buffered") return ReadPolicy::buffered;
+  if (value == "direct") return ReadPolicy::direct;
+  throw wrong_setting("VRAMP_READ", value, "auto, buffered or direct");
+}
+
+bool debug_setting() { return environment("VRAMP_DEBUG").value_or("0") != "0"; }
+
+}  // namespace vramp::detail

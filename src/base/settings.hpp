@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+// Every environment variable that vramp reads. An empty one counts as unset; a wrong one throws
+// Error (invalid_argument).
+
+namespace vramp::detail {
+
+enum class ReadPolicy {
+  automatic,  ///< The page cache for what is in it, O_DIRECT for the rest.
+  buffered,
+  direct,  ///< Wherever the file system allows it.
+};
+
+std::optional<std::string> environment(const char* name);
+
+/// VRAMP_DIR, made absolute.
+std::filesystem::path keeper_directory_setting();
+
+/// VRAMP_THREADS.
+std::optional<std::size_t> thread_count_setting();
+
+/// VRAMP_READ.
+ReadPolicy read_policy_setting();
+
+/// VRAMP_DEBUG.
+bool debug_setting();
+
+}  // namespace vramp::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace vramp::detail {
+
+std::string vtext(fmt::string_view pattern, fmt::format_args args);
+
+/// fmt::format, with the formatting code compiled once instead of in every file.
+template <class... Args>
+std::string text(fmt::format_string<Args...> pattern, Args&&... args) {
+  return vtext(pattern, fmt::make_format_args(args...));
+}
+
+/// `raw` as one line that a terminal shows and never obeys: control characters, direction overrides
+/// and invalid UTF-8 become backslash escapes. Applying it twice changes nothing more.
+std::string printable(std::string_view raw);
+
+/// printable(), in single quotes, with the middle cut out of very long text.
+std::string quote(std::string_view raw);
+
+bool is_utf8(std::string_view raw);
+
+/// "512 B", "1.5 GiB".
+std::string human_bytes(std::uint64_t bytes);
+
+/// "1 tensor", "2 tensors".
+std::string count_of(std::uint64_t count, std::string_view noun);
+
+}  // namespace vramp::detail

@@ -1,0 +1,100 @@
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+#include "base/descriptor.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
+#include "bench/tools.hpp"
+#include "cli/commands.hpp"
+#include "cli/terminal.hpp"
+#include "vramp/error.hpp"
+#include "vramp/resident.hpp"
+
+namespace vramp::cli {
+namespace {
+
+using detail::count_of, detail::human_bytes, detail::printable, detail::text;
+
+Json bundle_json(const BundleInfo& bundle) {
+  return {{"name", bundle.name},
+          {"device", bundle.device},
+          {"bytes", bundle.bytes},
+          {"tensors", bundle.tensors},
+          {"generation", bundle.generation},
+          {"users", bundle.users},
+          {"device_uuid", bundle.device_uuid},
+          {"source", bundle.source.native()}};
+}
+
+}  // namespace
+
+void load(const LoadArguments& arguments, Format format) {
+  LoadResult result;
+  const double seconds = detail::seconds_for([&] {
+    ProgressBar bar;
+    const LoadOptions options{
+        .deadline = until_interrupted(),
+        .progress = [&](std::uint64_t done, std::uint64_t total) { bar.show(done, total); }};
+    result = vramp::load(arguments.path, arguments.name, Device::open(arguments.device), options);
+  });
+  const BundleInfo& bundle = result.bundle;
+  const double rate = result.reused ? 0 : static_cast<double>(bundle.bytes) / seconds;
+  if (format == Format::json) {
+    Json report = bundle_json(bundle);
+    report.update({{"reused", result.reused}, {"seconds", seconds}, {"bytes_per_second", rate}});
+    print_json(report);
+    return;
+  }
+  print(text("{}: {}, {}, {}{}\n", printable(bundle.name), count_of(bundle.tensors, "tensor"),
+             human_bytes(bundle.bytes),
+             result.reused ? text("already on {} and unchanged", bundle.device)
+                           : text("loaded onto {} in {} ({})", bundle.device,
+                                  human_seconds(seconds), human_rate(rate)),
+             bundle.generation > 1 ? text(", generation {}", bundle.generation) : ""));
+}
+
+void list(Format format) {
+  Json report = Json::array();
+  Table table("llrrrrl");
+  table.add({"NAME", "DEVICE", "SIZE", "TENSORS", "GENERATION", "USERS", "SOURCE"});
+  for (const BundleInfo& bundle : list_bundles()) {
+    report.push_back(bundle_json(bundle));
+    table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
+               std::to_string(bundle.tensors), std::to_string(bundle.generation),
+               std::to_string(bundle.users), bundle.source});
+  }
+  if (format == Format::json) {
+    print_json(report);
+  } else {
+    table.print();
+  }
+}
+
+void drop(const std::string& name, Format format) {
+  const BundleInfo bundle = vramp::drop(name);
+  if (format == Format::json) {
+    print_json(bundle_json(bundle));
+    return;
+  }
+  print(text("{}: dropped {} from {}{}\n", printable(bundle.name), human_bytes(bundle.bytes),
+             bundle.device,
+             bundle.users > 0 ? text("; the memory stays while it is attached ({})",
+                                     count_of(bundle.users, "user"))
+                              : ""));
+}
+
+void cat(const std::string& name, const std::string& tensor_name) {
+  const Tensor tensor = attach(name).at(tensor_name);
+  if (isatty(STDOUT_FILENO) == 1) {
+    throw Error(Errc::invalid_argument, tensor_name, "raw bytes are not written to a terminal",
+                "Redirect them to a file, or pipe them to a program such as `xxd`.");
+  }
+  std::vector<std::byte> buffer(std::min(tensor.bytes(), 32 * detail::kMiB));
+  for (std::size_t at = 0; at < tensor.bytes(); at += buffer.size()) {
+    const auto block = std::span(buffer).first(std::min(buffer.size(), tensor.bytes() - at));
+    tensor.copy_to_host(block, at);
+    detail::write_all(STDOUT_FILENO, block, "standard output");
+  }
+}
+
+}  // namespace vramp::cli

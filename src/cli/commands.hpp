@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "bench/load_bench.hpp"
+
+// One function for each command. They print results on stdout and throw on failure.
+
+namespace vramp::cli {
+
+enum class Format { text, json };
+
+/// Whether nothing is broken.
+bool doctor(Format format);
+
+void inspect(const std::string& path, Format format);
+
+struct LoadArguments {
+  std::string path;
+  std::string name;
+  std::string device = "auto";
+};
+
+void load(const LoadArguments& arguments, Format format);
+void list(Format format);
+void drop(const std::string& name, Format format);
+void cat(const std::string& name, const std::string& tensor_name);
+void bench_load(const std::string& device_name, detail::LoadBenchOptions options, Format format);
+
+}  // namespace vramp::cli

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "device/backing.hpp"
+
+namespace vramp::detail {
+
+/// Reserved addresses, and the backings mapped into them. Breaking one of CUDA's mapping rules
+/// throws Error (invalid_argument), on every device. Callers serialize changes.
+class AddressRange {
+ public:
+  AddressRange(Device& device, std::size_t bytes);
+  AddressRange(const AddressRange&) = delete;
+  AddressRange& operator=(const AddressRange&) = delete;
+
+  /// Waits for the device's queued work, then unmaps everything.
+  ~AddressRange();
+
+  /// Maps all of `backing` onto free addresses. It is unusable until set_access().
+  void map(std::size_t offset, const Backing& backing);
+
+  /// Removes the whole backing that starts at `offset`. No queued work may still use it.
+  void unmap(std::size_t offset);
+
+  /// Applies to all that is mapped.
+  void set_access(Access access);
+
+  [[nodiscard]] std::span<std::byte> addresses() const noexcept { return addresses_; }
+  [[nodiscard]] Device& device() const noexcept { return device_; }
+
+ private:
+  Device& device_;
+  std::span<std::byte> addresses_;
+  std::map<std::size_t, std::size_t> mapped_;  // Offset to size.
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/descriptor.hpp"
+#include "base/lifetime.hpp"
+#include "vramp/device.hpp"
+
+// The seam between vramp and a kind of device. The classes above it check arguments and enforce the
+// rules, so that what a GPU forbids fails on the host too; a back end only does as it is told.
+// Everything is thread-safe, and reports failure by throwing Error.
+
+namespace vramp::detail {
+
+enum class Sharing { exclusive, shareable };
+enum class Access { read, read_write };
+enum class CopyKind { upload, download, on_device };
+
+/// Streams and events: things that finish.
+class Awaitable {
+ public:
+  Awaitable() = default;
+  Awaitable(const Awaitable&) = delete;
+  Awaitable& operator=(const Awaitable&) = delete;
+  virtual ~Awaitable() = default;
+
+  virtual bool done() = 0;
+  virtual void synchronize() = 0;
+  virtual void* native_handle() noexcept = 0;
+};
+
+class BackendEvent : public Awaitable {};
+
+class BackendStream : public Awaitable {
+ public:
+  virtual void copy(CopyKind kind, void* target, const void* source, std::size_t bytes) = 0;
+  virtual void fill(void* target, std::byte value, std::size_t bytes) = 0;
+
+  /// `event` comes from the same back end.
+  virtual void record(BackendEvent& event) = 0;
+  virtual void wait(BackendEvent& event) = 0;
+};
+
+/// A whole piece of physical memory. It is freed once it has no object, mapping or descriptor left,
+/// in any process.
+class BackendMemory {
+ public:
+  BackendMemory() = default;
+  BackendMemory(const BackendMemory&) = delete;
+  BackendMemory& operator=(const BackendMemory&) = delete;
+  virtual ~BackendMemory() = default;
+
+  /// All of it, onto reserved addresses, with no access yet.
+  virtual void map_at(std::span<std::byte> range) = 0;
+  virtual Descriptor export_descriptor() = 0;
+};
+
+struct DeviceIdentity {
+  DeviceKind kind = DeviceKind::host;
+  int ordinal = 0;
+  std::string name;
+  std::string uuid;
+  std::string model;
+};
+
+class Backend {
+ public:
+  explicit Backend(DeviceIdentity identity) : identity_(std::move(identity)) {}
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] const DeviceIdentity& identity() const noexcept { return identity_; }
+  [[nodiscard]] const ForkGuard& fork_guard() const noexcept { return guard_; }
+
+  /// Whether the CPU may dereference the device's addresses.
+  [[nodiscard]] virtual bool host_addressable() const noexcept = 0;
+
+  /// Sizes and addresses of memory are multiples of this.
+  virtual std::size_t granularity() = 0;
+  virtual MemoryInfo memory() = 0;
+
+  virtual std::span<std::byte> reserve(std::size_t bytes) = 0;
+  virtual void unreserve(std::span<std::byte> range) noexcept = 0;
+  virtual void set_access(std::span<std::byte> range, Access access) = 0;
+  virtual void unmap(std::span<std::byte> range) noexcept = 0;
+
+  /// Throws OutOfMemory.
+  virtual std::unique_ptr<BackendMemory> create_memory(std::size_t bytes, Sharing sharing) = 0;
+
+  /// `fd` stays the caller's.
+  virtual std::unique_ptr<BackendMemory> import_memory(int fd, std::size_t bytes) = 0;
+
+  /// Lets streams copy to and from host memory at full speed, without holding up the caller.
+  virtual void pin(std::span<std::byte> memory) = 0;
+  virtual void unpin(std::span<std::byte> memory) noexcept = 0;
+
+  virtual std::unique_ptr<BackendStream> create_stream() = 0;
+  virtual std::unique_ptr<BackendEvent> create_event() = 0;
+
+  /// Waits for all that this process has queued on the device, vramp's or not.
+  virtual void drain() noexcept = 0;
+
+ private:
+  DeviceIdentity identity_;
+  ForkGuard guard_;
+};
+
+/// Throws Error (forked) if `device`, and so every object on it, belongs to a parent process.
+inline void require_own(const Device& device) {
+  device.backend().fork_guard().check(device.name());
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,206 @@
+#include "device/cuda/cuda_backend.hpp"
+
+#include <fcntl.h>
+
+#include <array>
+
+#include "base/text.hpp"
+#include "device/cuda/cuda_stream.hpp"
+#include "device/cuda/driver.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+constexpr auto kByDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+class CudaPiece final : public BackendMemory {
+ public:
+  CudaPiece(Context& context, CUmemGenericAllocationHandle handle)
+      : context_(context), handle_(handle) {}
+  ~CudaPiece() override { context_.release(&Driver::cuMemRelease, handle_); }
+
+  void map_at(std::span<std::byte> range) override {
+    context_.call("map memory", &Driver::cuMemMap, device_pointer(range.data()), range.size(), 0U,
+                  handle_, 0U);
+  }
+
+  Descriptor export_descriptor() override {
+    int fd = -1;
+    context_.call("export memory", &Driver::cuMemExportToShareableHandle, &fd, handle_,
+                  kByDescriptor, 0U);
+    fcntl(fd, F_SETFD, FD_CLOEXEC);  // The driver sets it today, but does not promise to.
+    return Descriptor(fd);
+  }
+
+ private:
+  Context& context_;
+  CUmemGenericAllocationHandle handle_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Driver& driver, CUdevice device, const DeviceIdentity& identity)
+      : Backend(identity), context_(driver, device, identity.name) {}
+
+  [[nodiscard]] const Driver& driver() const { return context_.driver(); }
+  [[nodiscard]] bool host_addressable() const noexcept override { return false; }
+
+  std::size_t granularity() override {
+    if (granularity_ == 0) granularity_ = query_granularity();
+    return granularity_;
+  }
+
+  MemoryInfo memory() override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    context_.call("ask for free memory", &Driver::cuMemGetInfo, &free, &total);
+    return {.free = free, .total = total};
+  }
+
+  std::span<std::byte> reserve(std::size_t bytes) override {
+    CUdeviceptr address = 0;
+    context_.call("reserve addresses", &Driver::cuMemAddressReserve, &address, bytes, 0U, 0U, 0U);
+    return {reinterpret_cast<std::byte*>(address), bytes};
+  }
+
+  void unreserve(std::span<std::byte> range) noexcept override {
+    context_.release(&Driver::cuMemAddressFree, device_pointer(range.data()), range.size());
+  }
+
+  void set_access(std::span<std::byte> range, Access access) override {
+    const CUmemAccessDesc wanted{.location = location(),
+                                 .flags = access == Access::read
+                                              ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                              : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check_room(context_.attempt(&Driver::cuMemSetAccess, device_pointer(range.data()), range.size(),
+                                &wanted, 1U),
+               range.size(), "make memory accessible");
+  }
+
+  void unmap(std::span<std::byte> range) noexcept override {
+    context_.release(&Driver::cuMemUnmap, device_pointer(range.data()), range.size());
+  }
+
+  std::unique_ptr<BackendMemory> create_memory(std::size_t bytes, Sharing sharing) override {
+    const CUmemAllocationProp wanted = properties(sharing);
+    CUmemGenericAllocationHandle handle = 0;
+    check_room(context_.attempt(&Driver::cuMemCreate, &handle, bytes, &wanted, 0U), bytes,
+               "allocate memory");
+    return std::make_unique<CudaPiece>(context_, handle);
+  }
+
+  std::unique_ptr<BackendMemory> import_memory(int fd, std::size_t /*bytes*/) override {
+    CUmemGenericAllocationHandle handle = 0;
+    context_.call("import memory", &Driver::cuMemImportFromShareableHandle, &handle,
+                  reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)), kByDescriptor);
+    return std::make_unique<CudaPiece>(context_, handle);
+  }
+
+  void pin(std::span<std::byte> memory) override {
+    context_.call("pin host memory", &Driver::cuMemHostRegister, memory.data(), memory.size(), 0U);
+  }
+
+  void unpin(std::span<std::byte> memory) noexcept override {
+    context_.release(&Driver::cuMemHostUnregister, memory.data());
+  }
+
+  std::unique_ptr<BackendStream> create_stream() override { return make_cuda_stream(context_); }
+  std::unique_ptr<BackendEvent> create_event() override { return make_cuda_event(context_); }
+  void drain() noexcept override { context_.release(&Driver::cuCtxSynchronize); }
+
+ private:
+  [[nodiscard]] CUmemLocation location() const {
+    CUmemLocation here{};
+    here.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    here.id = identity().ordinal;
+    return here;
+  }
+
+  [[nodiscard]] CUmemAllocationProp properties(Sharing sharing) const {
+    CUmemAllocationProp wanted{};
+    wanted.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    wanted.location = location();
+    if (sharing == Sharing::shareable) wanted.requestedHandleTypes = kByDescriptor;
+    return wanted;
+  }
+
+  std::size_t query_granularity() {
+    int supported = 0;
+    context_.call("ask for features", &Driver::cuDeviceGetAttribute, &supported,
+                  CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, context_.device());
+    if (supported == 0) {
+      throw Error(Errc::no_device, identity().name,
+                  text("{} ({}) lacks CUDA's virtual memory management, which vramp needs",
+                       identity().name, identity().model));
+    }
+    const CUmemAllocationProp wanted = properties(Sharing::exclusive);
+    std::size_t granularity = 0;
+    context_.call("ask for the granularity", &Driver::cuMemGetAllocationGranularity, &granularity,
+                  &wanted, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    return granularity;
+  }
+
+  void check_room(CUresult result, std::size_t bytes, std::string_view action) {
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+      throw OutOfMemory(identity().name, bytes, memory().free);
+    context_.check(result, action);
+  }
+
+  Context context_;
+  std::atomic<std::size_t> granularity_{0};
+};
+
+/// As nvidia-smi prints it.
+std::string format_uuid(const CUuuid& uuid) {
+  std::string formatted = "GPU";
+  for (std::size_t i = 0; i < sizeof uuid.bytes; ++i) {
+    const bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+    formatted +=
+        text("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(uuid.bytes[i]));
+  }
+  return formatted;
+}
+
+}  // namespace
+
+CudaSurvey survey_cuda() {
+  CudaSurvey survey;
+  const auto started = Driver::start();
+  if (const auto* missing = std::get_if<MissingDriver>(&started)) {
+    survey.problem = missing->problem;
+    survey.advice = missing->advice;
+    return survey;
+  }
+  const auto& driver = std::get<Driver>(started);
+  const auto check = [&](CUresult result) {
+    if (result == CUDA_SUCCESS) return;
+    throw Error(Errc::device_failure, "cuda",
+                text("cannot list GPUs: {}", driver.describe(result)));
+  };
+  int count = 0;
+  check(driver.cuDriverGetVersion(&survey.driver_version));
+  check(driver.cuDeviceGetCount(&count));
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice device = 0;
+    CUuuid uuid{};
+    std::array<char, 256> model{};
+    check(driver.cuDeviceGet(&device, ordinal));
+    check(driver.cuDeviceGetUuid(&uuid, device));
+    check(driver.cuDeviceGetName(model.data(), model.size() - 1, device));
+    survey.backends.push_back(std::make_unique<CudaBackend>(
+        driver, device,
+        DeviceIdentity{DeviceKind::cuda, ordinal, text("cuda:{}", ordinal), format_uuid(uuid),
+                       model.data()}));
+  }
+  return survey;
+}
+
+std::size_t current_gpu_ordinal(Backend& any) {
+  CUdevice device = 0;
+  const bool has_context =
+      static_cast<CudaBackend&>(any).driver().cuCtxGetDevice(&device) == CUDA_SUCCESS;
+  return has_context ? static_cast<std::size_t>(device) : 0;
+}
+
+}  // namespace vramp::detail

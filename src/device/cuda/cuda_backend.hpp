@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/backend.hpp"
+
+namespace vramp::detail {
+
+struct CudaSurvey {
+  std::vector<std::unique_ptr<Backend>> backends;  ///< By ordinal.
+  int driver_version = 0;
+  std::string problem;  ///< Why there are none,
+  std::string advice;   ///< and the fix.
+};
+
+/// Starts the driver. Throws Error (forked, device_failure); a machine without a GPU is no error.
+CudaSurvey survey_cuda();
+
+/// The ordinal of the calling thread's current context; 0 if it has none. `any` is any GPU.
+std::size_t current_gpu_ordinal(Backend& any);
+
+}  // namespace vramp::detail

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "base/lifetime.hpp"
+
+namespace vramp::detail {
+
+// cuda.h renames some of these (cuCtxPushCurrent is cuCtxPushCurrent_v2). The member, its type and
+// the symbol all follow that renaming, so they cannot disagree.
+#define VRAMP_DRIVER_FUNCTIONS(X)   \
+  X(cuInit)                         \
+  X(cuDriverGetVersion)             \
+  X(cuGetErrorName)                 \
+  X(cuGetErrorString)               \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetCount)               \
+  X(cuDeviceGetName)                \
+  X(cuDeviceGetUuid)                \
+  X(cuDeviceGetAttribute)           \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuCtxGetDevice)                 \
+  X(cuCtxPushCurrent)               \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxSynchronize)               \
+  X(cuMemGetInfo)                   \
+  X(cuMemGetAllocationGranularity)  \
+  X(cuMemAddressReserve)            \
+  X(cuMemAddressFree)               \
+  X(cuMemCreate)                    \
+  X(cuMemRelease)                   \
+  X(cuMemMap)                       \
+  X(cuMemUnmap)                     \
+  X(cuMemSetAccess)                 \
+  X(cuMemExportToShareableHandle)   \
+  X(cuMemImportFromShareableHandle) \
+  X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
+  X(cuMemcpyHtoDAsync)              \
+  X(cuMemcpyDtoHAsync)              \
+  X(cuMemcpyDtoDAsync)              \
+  X(cuMemsetD8Async)                \
+  X(cuStreamCreate)                 \
+  X(cuStreamDestroy)                \
+  X(cuStreamQuery)                  \
+  X(cuStreamSynchronize)            \
+  X(cuStreamWaitEvent)              \
+  X(cuEventCreate)                  \
+  X(cuEventDestroy)                 \
+  X(cuEventRecord)                  \
+  X(cuEventQuery)                   \
+  X(cuEventSynchronize)
+
+struct MissingDriver {
+  std::string problem;
+  std::string advice;
+};
+
+/// The entry points of libcuda.so.1, found at run time so that vramp also runs without it.
+struct Driver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
+#define VRAMP_DECLARE(name) decltype(&::name) name = nullptr;
+  VRAMP_DRIVER_FUNCTIONS(VRAMP_DECLARE)
+#undef VRAMP_DECLARE
+
+  /// Loads and starts the driver. Throws Error (forked).
+  static std::variant<Driver, MissingDriver> start();
+
+  /// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
+  [[nodiscard]] std::string describe(CUresult result) const;
+};
+
+/// One GPU's primary context, and the way to call the driver in it. Thread-safe.
+class Context {
+ public:
+  Context(const Driver& driver, CUdevice device, std::string name);
+
+  [[nodiscard]] const Driver& driver() const noexcept { return driver_; }
+  [[nodiscard]] CUdevice device() const noexcept { return device_; }
+
+  /// Calls `function` with the context current, then restores the thread's own.
+  template <class Function, class... Args>
+  CUresult attempt(Function Driver::* function, Args... args) {
+    if (const CUresult entered = enter(); entered != CUDA_SUCCESS) return entered;
+    const CUresult result = (driver_.*function)(args...);
+    CUcontext popped = nullptr;
+    driver_.cuCtxPopCurrent(&popped);
+    return result;
+  }
+
+  /// attempt(), which throws "cannot `action` on cuda:0: ..." if it fails.
+  template <class Function, class... Args>
+  void call(std::string_view action, Function Driver::* function, Args... args) {
+    check(attempt(function, args...), action);
+  }
+
+  /// attempt() for destructors. It does nothing once the driver may be gone: in a forked child, or
+  /// while the process exits.
+  template <class Function, class... Args>
+  void release(Function Driver::* function, Args... args) noexcept {
+    if (!guard_.inherited() && !process_exiting()) note_release(attempt(function, args...));
+  }
+
+  void check(CUresult result, std::string_view action) const;
+
+ private:
+  CUresult enter();
+  void note_release(CUresult result) const noexcept;
+
+  Driver driver_;
+  CUdevice device_;
+  std::string name_;
+  ForkGuard guard_;
+  std::mutex start_mutex_;
+  std::atomic<CUcontext> context_{nullptr};
+};
+
+inline CUdeviceptr device_pointer(const void* address) {
+  return reinterpret_cast<CUdeviceptr>(address);
+}
+
+}  // namespace vramp::detail

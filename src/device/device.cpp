@@ -1,0 +1,97 @@
+#include "vramp/device.hpp"
+
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "base/text.hpp"
+#include "device/cuda/cuda_backend.hpp"
+#include "device/discovery.hpp"
+#include "device/host/host_backend.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp {
+namespace detail {
+namespace {
+
+struct HostDevice {
+  Device device{make_host_backend()};
+};
+
+struct Gpus {
+  std::mutex mutex;
+  std::deque<Device> devices;
+  std::optional<GpuSurvey> survey;
+};
+
+Device& open_gpu(std::string_view name) {
+  const GpuSurvey& survey = survey_gpus();
+  if (survey.gpus.empty()) {
+    throw Error(Errc::no_device, std::string(name), text("cannot use {}: {}", name, survey.problem),
+                survey.advice);
+  }
+  if (name == "cuda") return *survey.gpus.at(current_gpu_ordinal(survey.gpus[0]->backend()));
+  std::string visible;
+  for (Device* gpu : survey.gpus) {
+    if (gpu->name() == name || gpu->uuid() == name) return *gpu;
+    visible += text("{}{} ({})", visible.empty() ? "" : ", ", gpu->name(), gpu->uuid());
+  }
+  throw Error(Errc::no_device, std::string(name),
+              text("cannot use {}: this process sees only {}", name, visible),
+              "Check CUDA_VISIBLE_DEVICES.");
+}
+
+}  // namespace
+
+bool is_device_name(std::string_view name) {
+  if (name == "auto" || name == "host" || name == "cuda" || name.starts_with("GPU-")) return true;
+  if (!name.starts_with("cuda:")) return false;
+  name.remove_prefix(5);
+  return !name.empty() && name.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+const GpuSurvey& survey_gpus() {
+  auto& gpus = process_local<Gpus>();
+  const std::scoped_lock lock(gpus.mutex);
+  if (gpus.survey) return *gpus.survey;
+  CudaSurvey found = survey_cuda();
+  GpuSurvey survey{{}, found.driver_version, found.problem, found.advice};
+  for (auto& backend : found.backends) {
+    survey.gpus.push_back(&gpus.devices.emplace_back(std::move(backend)));
+  }
+  return gpus.survey.emplace(std::move(survey));
+}
+
+std::string local_device_name(const std::string& uuid) {
+  try {
+    return Device::open(uuid).name();
+  } catch (const Error&) {
+    return uuid;
+  }
+}
+
+}  // namespace detail
+
+Device& Device::open(std::string_view name) {
+  if (name == "auto") name = detail::survey_gpus().gpus.empty() ? "host" : "cuda";
+  if (name == "host") return detail::process_local<detail::HostDevice>().device;
+  if (detail::is_device_name(name)) return detail::open_gpu(name);
+  throw Error(Errc::invalid_argument, std::string(name),
+              detail::text("{} is not a device", detail::quote(name)),
+              "Use auto, cuda, cuda:N, a GPU's UUID, or host.");
+}
+
+Device::Device(std::unique_ptr<detail::Backend> backend) : backend_(std::move(backend)) {}
+Device::~Device() = default;
+
+DeviceKind Device::kind() const noexcept { return backend_->identity().kind; }
+const std::string& Device::name() const noexcept { return backend_->identity().name; }
+int Device::ordinal() const noexcept { return backend_->identity().ordinal; }
+const std::string& Device::uuid() const noexcept { return backend_->identity().uuid; }
+
+MemoryInfo Device::memory() const {
+  detail::require_own(*this);
+  return backend_->memory();
+}
+
+}  // namespace vramp

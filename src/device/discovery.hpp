@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "vramp/device.hpp"
+
+namespace vramp::detail {
+
+struct GpuSurvey {
+  std::vector<Device*> gpus;  ///< Those that this process can see, by ordinal.
+  int driver_version = 0;     ///< The CUDA version that it supports: 13000 is 13.0.
+  std::string problem;        ///< Why there are none,
+  std::string advice;         ///< and the fix.
+};
+
+/// Starts the driver, but no context. Throws Error (forked) where a parent process had started it.
+const GpuSurvey& survey_gpus();
+
+/// Whether Device::open() would understand it, whether or not there is such a device.
+bool is_device_name(std::string_view name);
+
+/// This process's name for the device with `uuid`; the UUID itself if it cannot see that device.
+std::string local_device_name(const std::string& uuid);
+
+}  // namespace vramp::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "device/backend.hpp"
+
+namespace vramp::detail {
+
+class WorkQueue;
+
+/// Makes the host's streams, and knows their queues, those of destroyed streams too.
+class HostStreams {
+ public:
+  std::unique_ptr<BackendStream> create();
+
+  /// Waits for the work queued so far on all of them.
+  void drain();
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<WorkQueue>> queues_;
+};
+
+std::unique_ptr<BackendEvent> make_host_event();
+
+}  // namespace vramp::detail

@@ -1,0 +1,128 @@
+#include "doctor/checks.hpp"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <numeric>
+
+#include "base/text.hpp"
+#include "device/discovery.hpp"
+#include "device/shared_region.hpp"
+#include "share/client.hpp"
+#include "transfer/disk_lane.hpp"
+#include "transfer/pipeline.hpp"
+#include "vramp/version.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// `check` fills in the finding. If it throws, the error's cause and advice do.
+template <class Check>
+Finding examine(const std::string& name, Check check) {
+  Finding finding{.name = name, .detail = {}};
+  try {
+    check(finding);
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    const auto advice = message.find('\n');
+    finding = {Health::failed, name, message.substr(0, advice),
+               advice == std::string::npos ? "" : message.substr(advice + 1)};
+  }
+  return finding;
+}
+
+void check_driver(Finding& finding) {
+  const GpuSurvey& survey = survey_gpus();
+  if (survey.gpus.empty()) {
+    finding = {Health::limited, finding.name, survey.problem, survey.advice};
+    return;
+  }
+  finding.detail = text("supports CUDA {}.{}, {}", survey.driver_version / 1000,
+                        survey.driver_version % 1000 / 10, count_of(survey.gpus.size(), "GPU"));
+}
+
+/// The path of a load and an attach, in small.
+void check_device(Device& device, Finding& finding) {
+  std::array<unsigned char, 4096> sent{};
+  std::array<unsigned char, sent.size()> received{};
+  std::iota(sent.begin(), sent.end(), 1);
+  const MemoryInfo memory = device.memory();
+  const SharedRegion shared = create_shared_region(device, sent.size());
+  const Region imported =
+      import_region(device, shared.descriptors, shared.piece_sizes, Access::read);
+  Pipeline& pipeline = Pipeline::of(device);
+  pipeline.upload(std::array{
+      MemoryRange{std::as_bytes(std::span(sent)).data(), shared.region.data(), sent.size()}});
+  pipeline.download(std::array{MemoryRange{
+      imported.data(), std::as_writable_bytes(std::span(received)).data(), sent.size()}});
+  if (sent != received) {
+    throw Error(Errc::device_failure, device.name(),
+                "bytes written to shared memory came back different");
+  }
+  finding.detail =
+      text("{}, {} of {} free; loading and sharing work", device.backend().identity().model,
+           human_bytes(memory.free), human_bytes(memory.total));
+}
+
+void check_keeper(Finding& finding) {
+  const auto listing =
+      request_listing(Deadline::after(std::chrono::seconds(15)), StartKeeper::always);
+  finding.detail =
+      text("process {} in {}, holding {}", listing.pid.value_or(0),
+           keeper_directory_setting().native(), count_of(listing.bundles.size(), "bundle"));
+}
+
+void check_workers(Finding& finding) {
+  const auto workers = PipelineOptions::for_this_process().workers;
+  finding.detail = text("{} for transfers", count_of(workers, "thread"));
+  if (workers >= 8) return;
+  finding.status = Health::limited;
+  finding.fix =
+      "It takes about 8 to fill a PCIe 5 link from the page cache. Give the process more CPUs.";
+}
+
+void check_io_uring(Finding& finding) {
+  const int refusal = io_uring_refusal();
+  finding.detail = "available for reads from the disk";
+  if (refusal == 0) return;
+  finding = {Health::limited, finding.name,
+             text("unavailable ({}), so threads read the disk instead",
+                  std::generic_category().message(refusal)),
+             "That is about as fast. To allow it, see kernel.io_uring_disabled and the container's "
+             "seccomp profile."};
+}
+
+void check_huge_pages(Finding& finding) {
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  finding.detail = "available for pinned memory";
+  if (!modes.empty() && modes.find("[never]") == std::string::npos) return;
+  finding = {Health::limited, finding.name, "off, which slows the first load in each process",
+             "As root: echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"};
+}
+
+}  // namespace
+
+std::string_view to_string(Health health) {
+  if (health == Health::ok) return "ok";
+  return health == Health::limited ? "limited" : "failed";
+}
+
+std::vector<Finding> examine_machine() {
+  std::vector<Finding> findings{{Health::ok, "vramp", text("version {}", version())},
+                                examine("driver", check_driver)};
+  std::vector<Device*> devices;
+  if (findings.back().status == Health::ok) devices = survey_gpus().gpus;
+  devices.push_back(&Device::open("host"));
+  for (Device* device : devices) {
+    findings.push_back(
+        examine(device->name(), [&](Finding& finding) { check_device(*device, finding); }));
+  }
+  findings.push_back(examine("keeper", check_keeper));
+  findings.push_back(examine("cpus", check_workers));
+  findings.push_back(examine("io_uring", check_io_uring));
+  findings.push_back(examine("huge pages", check_huge_pages));
+  return findings;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,125 @@
+#include "format/index.hpp"
+
+#include <iconv.h>
+
+#include <filesystem>
+
+#include "base/text.hpp"
+#include "format/foreign_files.hpp"
+#include "format/json_events.hpp"
+#include "format/safetensors.hpp"
+
+namespace vramp::detail {
+namespace {
+
+std::string from_utf16(std::string utf16, const std::string& file) {
+  std::string utf8(2 * utf16.size(), '\0');
+  char* in = utf16.data();
+  char* out = utf8.data();
+  std::size_t in_left = utf16.size();
+  std::size_t out_left = utf8.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) != -1) {
+    iconv(converter, &in, &in_left, &out, &out_left);
+    iconv_close(converter);
+  }
+  if (in_left > 0) throw invalid_file(file, "is UTF-16 that cannot be read", "Save it as UTF-8.");
+  utf8.resize(utf8.size() - out_left);
+  return utf8;
+}
+
+void walk_json_file(std::string_view bytes, JsonVisitor& visitor, const std::string& file) {
+  std::string converted;
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
+    bytes = converted = from_utf16(std::string(bytes), file);
+  }
+  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.remove_prefix(3);
+  const auto first = bytes.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) throw invalid_file(file, "is empty");
+  if (bytes[first] != '{') {
+    refuse_foreign_file(bytes.substr(0, kSniffBytes), file);
+    throw invalid_file(file, "is damaged: it is not a JSON object");
+  }
+  walk_json(bytes, visitor, file, "it");
+}
+
+class IndexVisitor final : public JsonVisitor {
+ public:
+  explicit IndexVisitor(const std::string& file) : file_(file) {}
+
+  bool visit(const JsonValue& value) override {
+    if (value.depth == 0) return true;
+    if (value.depth == 1) {
+      const bool is_map = value.key == "weight_map" && value.type == JsonValue::Type::object;
+      found_ = found_ || is_map;
+      return is_map;
+    }
+    const std::string& shard = normal_shard(value);
+    const auto [entry, added] = weights_.emplace(value.key, shard);
+    if (!added && entry->second != shard) {
+      throw invalid_file(file_, text("is ambiguous: it lists tensor {} in both {} and {}",
+                                     quote(value.key), quote(entry->second), quote(shard)));
+    }
+    return false;
+  }
+
+  WeightMap take() {
+    if (found_) return std::move(weights_);
+    throw invalid_file(file_, "is not a safetensors index: it has no weight_map object",
+                       "Name a *.safetensors file, a *.safetensors.index.json, or their folder.");
+  }
+
+ private:
+  const std::string& normal_shard(const JsonValue& value) {
+    if (value.type != JsonValue::Type::string || value.string.empty()) {
+      throw invalid_file(file_,
+                         text("is damaged: it gives tensor {} no file name", quote(value.key)));
+    }
+    if (value.string == last_written_) return last_normal_;
+    const auto shard = std::filesystem::path(value.string).lexically_normal();
+    if (shard.is_absolute() || *shard.begin() == "..") {
+      throw invalid_file(file_, text("is refused: it puts tensor {} in {}, outside its own folder",
+                                     quote(value.key), quote(value.string)));
+    }
+    last_written_ = value.string;
+    return last_normal_ = shard;
+  }
+
+  const std::string& file_;
+  WeightMap weights_;
+  bool found_ = false;
+  std::string last_written_;
+  std::string last_normal_;
+};
+
+/// A component is a key whose value is [library, class]; the other keys are settings.
+class ComponentVisitor final : public JsonVisitor {
+ public:
+  bool visit(const JsonValue& value) override {
+    if (value.depth == 1) key_ = value.key;
+    if (value.depth == 2 && value.type == JsonValue::Type::string) components_.insert(key_);
+    return value.depth == 0 || (value.depth == 1 && value.type == JsonValue::Type::array);
+  }
+
+  std::set<std::string> take() { return std::move(components_); }
+
+ private:
+  std::string key_;
+  std::set<std::string> components_;
+};
+
+}  // namespace
+
+WeightMap parse_index(std::string_view bytes, const std::string& file) {
+  IndexVisitor visitor(file);
+  walk_json_file(bytes, visitor, file);
+  return visitor.take();
+}
+
+std::set<std::string> parse_components(std::string_view bytes, const std::string& file) {
+  ComponentVisitor visitor;
+  walk_json_file(bytes, visitor, file);
+  return visitor.take();
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,181 @@
+#include "keeper/desk.hpp"
+
+#include <algorithm>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "device/shared_region.hpp"
+
+namespace vramp::detail {
+namespace {
+
+void require_request(bool well_formed) {
+  if (!well_formed) throw Error(Errc::keeper_failure, "keeper", "the request is malformed");
+}
+
+/// Keeps every reply that repeats the record under the packet limit.
+void require_bounded(const BundleRecord& bundle) {
+  require_valid_name(bundle.name);
+  require_request(encode_message(Found{bundle}).size() <= kPacketLimit);
+}
+
+}  // namespace
+
+Desk::Desk(Catalog& catalog, std::list<Session>& sessions)
+    : catalog_(catalog), sessions_(sessions), grace_end_(Deadline::Clock::now() + kHandoverGrace) {}
+
+void Desk::serve() {
+  // One answer can free an older request, so go round until nothing moves.
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (Session& session : sessions_) {
+      if (!session.is_open() || !session.request || !try_answer(session, *session.request))
+        continue;
+      session.request.reset();
+      moved = true;
+    }
+  }
+  release_retired_users();
+}
+
+bool Desk::try_answer(Session& session, Request& request) {
+  try {
+    return std::visit(
+        [&](const auto& message) {
+          if constexpr (requires { answer(session, message, request.descriptors); }) {
+            return answer(session, message, request.descriptors);
+          } else {
+            require_request(false);
+            return true;
+          }
+        },
+        request.message);
+  } catch (const Error& error) {
+    log(text("refusing a request: {}", error.what()));
+    std::string cause = error.what();
+    cause.erase(std::min(cause.find(".\n"), cause.size() - 1));
+    session.send(Failure{Errc::keeper_failure, "keeper", "the keeper refused: " + cause, ""});
+    return true;
+  }
+}
+
+bool Desk::answer(Session& session, const Claim& claim, std::vector<Descriptor>& /*descriptors*/) {
+  const BundleRecord& wanted = claim.bundle;
+  require_valid_name(wanted.name);
+  if (is_being_loaded(wanted, session)) return false;
+  auto storage = catalog_.storage_like(wanted.storage);
+  if (storage && !storage->is_awaited()) {
+    require_bounded({wanted.name, wanted.source, 0, 0, storage->record});
+    catalog_.bind(wanted.name, wanted.source, std::move(storage));
+    session.send(found(wanted.name));
+    return true;
+  }
+  if (storage && in_grace()) return false;
+  session.claim = wanted;
+  session.send(Done{});
+  return true;
+}
+
+// It needs no claim, since the keeper that granted one may have died since.
+bool Desk::answer(Session& session, const Publish& publish, std::vector<Descriptor>& descriptors) {
+  const BundleRecord& bundle = publish.bundle;
+  const std::size_t pieces = bundle.storage.piece_sizes.size();
+  require_bounded(bundle);
+  require_request(pieces > 0 && pieces <= kMostPieces && descriptors.size() == 1 + pieces);
+  auto storage = catalog_.storage_like(bundle.storage);
+  if (!storage || storage->is_awaited()) {
+    storage = catalog_.make_storage(bundle.storage, std::move(descriptors));
+  }
+  catalog_.bind(bundle.name, bundle.source, std::move(storage));
+  session.claim.reset();
+  session.send(found(bundle.name));
+  return true;
+}
+
+bool Desk::answer(Session& session, const Attach& attach,
+                  std::vector<Descriptor>& /*descriptors*/) {
+  require_valid_name(attach.name);
+  const auto entry = catalog_.entries().find(attach.name);
+  if (entry == catalog_.entries().end()) {
+    session.send(no_such_bundle(attach.name));
+  } else if (const auto& storage = entry->second.storage; !storage->is_awaited()) {
+    session.used_storage = storage->record.id;
+    session.send(found(attach.name), storage);
+  } else if (in_grace()) {
+    return false;
+  } else {
+    session.send(Failure{Errc::keeper_failure, attach.name,
+                         text("the keeper was restarted, and the process that holds {} has not "
+                              "handed it over",
+                              quote(attach.name)),
+                         "That process may be stopped. Let it continue, or load the model again."});
+  }
+  return true;
+}
+
+bool Desk::answer(Session& session, const Handover& handover,
+                  std::vector<Descriptor>& descriptors) {
+  const auto storage = catalog_.storage_with_id(handover.bundle.storage.id);
+  if (!storage) {
+    session.send(Retired{});
+    return true;
+  }
+  require_request(descriptors.size() == kFirstPiecePosition + storage->record.piece_sizes.size());
+  if (storage->is_awaited()) {
+    storage->descriptors = std::move(descriptors);
+    log(text("{} is handed over", quote(handover.bundle.name)));
+  }
+  session.used_storage = storage->record.id;
+  session.send(Done{});
+  return true;
+}
+
+bool Desk::answer(Session& session, const Drop& drop, std::vector<Descriptor>& /*descriptors*/) {
+  require_valid_name(drop.name);
+  if (!catalog_.entries().contains(drop.name)) {
+    session.send(no_such_bundle(drop.name));
+    return true;
+  }
+  const Found held = found(drop.name);
+  catalog_.drop(drop.name);
+  session.send(held);
+  return true;
+}
+
+bool Desk::answer(Session& session, const List& /*list*/,
+                  std::vector<Descriptor>& /*descriptors*/) {
+  if (catalog_.awaits_any() && in_grace()) return false;
+  for (const auto& [name, entry] : catalog_.entries()) {
+    if (!entry.storage->is_awaited()) session.send(found(name));
+  }
+  session.send(Done{});
+  return true;
+}
+
+bool Desk::in_grace() const { return Deadline::Clock::now() < grace_end_; }
+
+bool Desk::is_being_loaded(const BundleRecord& wanted, const Session& asker) const {
+  return std::any_of(sessions_.begin(), sessions_.end(), [&](const Session& other) {
+    return &other != &asker && other.claim &&
+           (other.claim->name == wanted.name || same_content(other.claim->storage, wanted.storage));
+  });
+}
+
+Found Desk::found(const std::string& name) const {
+  Found reply{catalog_.record_of(name)};
+  for (const Session& session : sessions_) {
+    if (session.used_storage == reply.bundle.storage.id) ++reply.bundle.users;
+  }
+  return reply;
+}
+
+void Desk::release_retired_users() {
+  for (Session& session : sessions_) {
+    if (!session.used_storage || catalog_.storage_with_id(*session.used_storage)) continue;
+    session.used_storage.reset();
+    session.send(Retired{});
+    session.finish();
+  }
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,75 @@
+// vramp-keeper DIRECTORY. The library starts it, with a pipe as stderr: whatever is written there
+// is a failure to start, and closing it says that clients can connect.
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/log.hpp"
+#include "base/resources.hpp"
+#include "base/system_error.hpp"
+#include "keeper/server.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// Whatever the starter left open, a pipe or a GPU, would otherwise live as long as the keeper.
+void close_inherited_descriptors() {
+  std::vector<int> open_now;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    open_now.push_back(std::stoi(entry.path().filename()));
+  }
+  for (const int fd : open_now) {
+    if (fd > STDERR_FILENO) close(fd);
+  }
+}
+
+void run_keeper(const std::filesystem::path& path) {
+  const pid_t child = fork();
+  if (child < 0) throw system_error(errno, "fork for", path.native());
+  if (child > 0) _exit(0);
+
+  close_inherited_descriptors();
+  raise_descriptor_limit();
+  umask(S_IRWXG | S_IRWXO);
+  const auto directory = KeeperDirectory::open(path);
+  if (!directory) throw system_error(ENOENT, "open", path.native());
+  if (chdir("/") != 0) throw system_error(errno, "enter", "/");
+
+  // A lock on the directory itself also keeps systemd-tmpfiles from ageing its files away.
+  if (flock(directory->descriptor().get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) return;
+    throw system_error(errno, "lock", path.native());
+  }
+  log_to_file(directory->log());
+  log("the keeper starts");
+  Server server(*directory);
+  dup2(STDOUT_FILENO, STDERR_FILENO);
+  server.run();
+  log("the keeper exits");
+}
+
+}  // namespace
+}  // namespace vramp::detail
+
+int main(int argc, char** argv) {
+  const std::span arguments(argv, static_cast<std::size_t>(argc));
+  if (arguments.size() != 2 || arguments[1][0] != '/') {
+    std::fputs("vramp-keeper is started by vramp itself, when it is needed.\n", stderr);
+    return 2;
+  }
+  try {
+    vramp::detail::run_keeper(arguments[1]);
+    return 0;
+  } catch (const std::exception& error) {
+    vramp::detail::log(error.what());
+    std::fputs(error.what(), stderr);
+    return 1;
+  }
+}

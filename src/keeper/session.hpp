@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "keeper/catalog.hpp"
+#include "share/socket.hpp"
+
+namespace vramp::detail {
+
+struct Request {
+  Message message;
+  std::vector<Descriptor> descriptors;
+};
+
+/// One client's connection. It never blocks, and reads no request until the last one's replies are
+/// out, so a client that stalls or floods costs the others nothing.
+class Session {
+ public:
+  explicit Session(Descriptor socket) : socket_(std::move(socket)) {}
+
+  [[nodiscard]] int fd() const noexcept { return socket_.get(); }
+  [[nodiscard]] bool is_open() const noexcept { return static_cast<bool>(socket_); }
+
+  /// What to poll for, and what to do about the answer.
+  [[nodiscard]] short events() const noexcept;
+  void on_ready(short events) noexcept;
+
+  /// With the descriptors of `storage`, if given.
+  void send(const Message& message, std::shared_ptr<const Storage> storage = nullptr);
+
+  /// Closes once all that was sent is out.
+  void finish() noexcept;
+
+  std::optional<Request> request;     ///< Read, and not answered yet.
+  std::optional<BundleRecord> claim;  ///< What this client is loading.
+  std::optional<std::uint64_t> used_storage;
+
+ private:
+  struct Outgoing {
+    std::string packet;
+    std::shared_ptr<const Storage> storage;
+  };
+
+  void read();
+  void flush() noexcept;
+  void close() noexcept;
+
+  Descriptor socket_;
+  std::deque<Outgoing> outbox_;
+  bool finishing_ = false;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,126 @@
+#include "vramp/checkpoint.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/text.hpp"
+#include "base/wire.hpp"
+#include "format/index.hpp"
+#include "format/json_events.hpp"
+#include "format/namesakes.hpp"
+#include "format/safetensors.hpp"
+#include "model/folder.hpp"
+#include "model/open_checkpoint.hpp"
+
+namespace vramp {
+namespace detail {
+namespace {
+
+/// Opens the file, and adds those of its tensors that are `wanted`.
+template <class Wanted>
+void add_file(OpenCheckpoint& checkpoint, const std::filesystem::path& path,
+              const std::string& prefix, Wanted wanted) {
+  const SourceFile& file = *checkpoint.files.emplace_back(std::make_unique<SourceFile>(path));
+  const std::uint64_t file_bytes = file.stamp().bytes;
+  const std::uint64_t length =
+      header_length(file.read_text(0, std::min(file_bytes, kSniffBytes)), file_bytes, path);
+  const std::uint64_t data = kLengthBytes + length;
+  Header header = parse_header(file.read_text(kLengthBytes, length), file_bytes - data, path);
+
+  CheckpointInfo& info = checkpoint.info;
+  if (info.tensors.empty()) info.tensors.reserve(header.tensors.size());
+  for (HeaderEntry& entry : header.tensors) {
+    if (!wanted(entry.name)) continue;
+    entry.name.insert(0, prefix);
+    info.tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape),
+                            entry.end - entry.begin, info.files.size(), data + entry.begin});
+    info.bytes += entry.end - entry.begin;
+  }
+  info.files.push_back({path, file_bytes, std::move(header.metadata)});
+}
+
+Error lacking_tensor(const Component& component, const std::filesystem::path& shard,
+                     const std::string& name) {
+  return invalid_file(shard,
+                      text("lacks tensor {}, which the index {} lists in it", quote(name),
+                           quote(component.index.native())),
+                      "They may be from different versions of the model. Download both again.");
+}
+
+/// The index decides where each tensor that it lists comes from. A tensor that it does not list is
+/// loaded too, as transformers does.
+void add_indexed(OpenCheckpoint& checkpoint, const Component& component) {
+  const WeightMap weights = parse_index(read_small_file(component.index), component.index);
+  std::map<std::string_view, std::set<std::string_view>> unseen_by_shard;
+  for (const auto& [name, shard] : weights) unseen_by_shard[shard].insert(name);
+  for (auto& [shard, unseen] : unseen_by_shard) {
+    const auto path = component.index.parent_path() / shard;
+    std::error_code left_for_open_to_report;
+    if (std::filesystem::symlink_status(path, left_for_open_to_report).type() ==
+        std::filesystem::file_type::not_found) {
+      throw Error(Errc::not_found, path,
+                  text("the shard {} is missing, which the index {} lists", quote(path.native()),
+                       quote(component.index.native())),
+                  "Download the model again.");
+    }
+    add_file(checkpoint, path, component.prefix, [&, &unseen = unseen](const std::string& name) {
+      return unseen.erase(name) > 0 || !weights.contains(name);
+    });
+    if (!unseen.empty()) throw lacking_tensor(component, path, std::string(*unseen.begin()));
+  }
+}
+
+void require_unique_names(const CheckpointInfo& info, const std::filesystem::path& path) {
+  if (info.files.size() < 2) return;
+  const auto last = last_namesakes(info.tensors);
+  for (std::size_t i = 0; i < last.size(); ++i) {
+    if (last[i] == i) continue;
+    const auto file_of = [&](std::size_t tensor) {
+      return quote(info.files[info.tensors[tensor].file].path.native());
+    };
+    throw invalid_file(path,
+                       text("is ambiguous: tensor {} is in both {} and {}, and no index decides "
+                            "between them",
+                            quote(info.tensors[i].name), file_of(i), file_of(last[i])),
+                       "Name the file to load, or add an index.");
+  }
+}
+
+}  // namespace
+
+OpenCheckpoint OpenCheckpoint::open(const std::filesystem::path& path) {
+  OpenCheckpoint checkpoint;
+  for (const Component& component : find_components(path)) {
+    if (!component.index.empty()) add_indexed(checkpoint, component);
+    for (const auto& file : component.files) {
+      add_file(checkpoint, file, component.prefix, [](const std::string&) { return true; });
+    }
+  }
+  require_unique_names(checkpoint.info, path);
+  return checkpoint;
+}
+
+std::string OpenCheckpoint::fingerprint() const {
+  WireWriter writer;
+  for (const auto& file : files) writer.put(file->stamp());
+  for (const TensorInfo& tensor : info.tensors) {
+    writer.put(tensor.name);
+    writer.put(tensor.dtype);
+    writer.put(tensor.shape);
+    writer.put(tensor.file);
+    writer.put(tensor.offset);
+  }
+  const XXH128_hash_t hash = XXH3_128bits(writer.bytes().data(), writer.bytes().size());
+  return text("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+}  // namespace detail
+
+CheckpointInfo inspect(const std::filesystem::path& path) {
+  return detail::OpenCheckpoint::open(path).info;
+}
+
+}  // namespace vramp

@@ -1,0 +1,187 @@
+#include "model/folder.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "format/foreign_files.hpp"
+#include "format/index.hpp"
+#include "format/json_events.hpp"
+#include "model/weight_names.hpp"
+#include "transfer/source_file.hpp"
+
+namespace vramp::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_folder(const fs::path& path) {
+  std::error_code left_for_open_to_report;
+  return fs::is_directory(path, left_for_open_to_report);
+}
+
+std::set<std::string> list_folder(const fs::path& folder) {
+  std::set<std::string> names;
+  std::error_code failure;
+  for (fs::directory_iterator entry(folder, failure); !failure && entry != fs::directory_iterator();
+       entry.increment(failure)) {
+    names.insert(entry->path().filename());
+  }
+  if (failure) throw system_error(failure.value(), "list", folder);
+  return names;
+}
+
+Error undecided(const fs::path& folder, const WeightName& one, const WeightName& other) {
+  return invalid_file(folder,
+                      text("is ambiguous: it holds both {} and {}, and no index or rule decides "
+                           "between them",
+                           quote(one.file), quote(other.file)),
+                      "Name the file or the index to load, or move the others away.");
+}
+
+/// Variants count only where their plain weights are absent.
+std::vector<WeightName> weights_in(const fs::path& folder, const std::set<std::string>& names) {
+  std::vector<WeightName> weights;
+  std::set<std::string> plain_families;
+  for (const std::string& name : names) {
+    auto parsed = WeightName::parse(name);
+    if (!parsed || is_folder(folder / name)) continue;
+    if (parsed->variant.empty()) plain_families.insert(parsed->family);
+    weights.push_back(std::move(*parsed));
+  }
+  std::erase_if(weights, [&](const WeightName& weight) {
+    return !weight.variant.empty() && plain_families.contains(weight.family);
+  });
+  return weights;
+}
+
+std::optional<WeightName> choose_index(const fs::path& folder, std::vector<WeightName> weights) {
+  std::erase_if(weights, [](const WeightName& weight) { return !weight.is_index; });
+  const auto unconventional = [](const WeightName& index) {
+    return index.family != "model" && index.family != "diffusion_pytorch_model";
+  };
+  if (!std::all_of(weights.begin(), weights.end(), unconventional)) {
+    std::erase_if(weights, unconventional);
+  }
+  if (weights.size() > 1) throw undecided(folder, weights[0], weights[1]);
+  return weights.empty() ? std::nullopt : std::optional(weights[0]);
+}
+
+void require_one_set(const fs::path& folder, const std::vector<WeightName>& weights) {
+  const auto is_consolidated = [](const WeightName& weight) {
+    return weight.family.starts_with("consolidated");
+  };
+  const WeightName& first = weights.front();
+  std::set<std::size_t> shards;
+  for (const WeightName& weight : weights) {
+    const bool same_set = weight.shards == first.shards && weight.variant == first.variant &&
+                          is_consolidated(weight) == is_consolidated(first) &&
+                          (weight.shards == 0 || weight.family == first.family);
+    if (!same_set) throw undecided(folder, first, weight);
+    shards.insert(weight.shard);
+  }
+  if (first.shards == 0 || shards.size() >= first.shards) return;
+  std::size_t missing = shards.contains(0) ? 0 : 1;
+  while (shards.contains(missing)) ++missing;
+  throw Error(Errc::not_found, folder,
+              text("{} is incomplete: shard {:05}-of-{:05} of {} is missing",
+                   quote(folder.native()), missing, first.shards, quote(first.family)),
+              "Download the model again.");
+}
+
+/// Nothing if the folder itself holds no safetensors.
+std::optional<Component> component_in(const fs::path& folder, const std::set<std::string>& names) {
+  const auto weights = weights_in(folder, names);
+  if (weights.empty()) return std::nullopt;
+  Component component;
+  if (const auto index = choose_index(folder, weights)) {
+    component.index = folder / index->file;
+    return component;
+  }
+  require_one_set(folder, weights);
+  for (const WeightName& weight : weights) component.files.push_back(folder / weight.file);
+  return component;
+}
+
+void refuse_pickles(const fs::path& folder, const std::set<std::string>& names) {
+  const auto pickle = std::find_if(names.begin(), names.end(), has_pickle_extension);
+  if (pickle != names.end()) throw pickle_error(folder / *pickle);
+}
+
+/// A sub-folder each: those `listed`, or, if there is no list, all that are not hidden.
+std::vector<Component> components_below(const fs::path& folder, const std::set<std::string>& names,
+                                        const std::set<std::string>& listed) {
+  std::vector<Component> components;
+  for (const std::string& name : names) {
+    const bool wanted = listed.empty() ? !name.starts_with('.') : listed.contains(name);
+    if (!wanted || !is_folder(folder / name)) continue;
+    const auto inside = list_folder(folder / name);
+    if (auto component = component_in(folder / name, inside)) {
+      component->prefix = name + '.';
+      components.push_back(std::move(*component));
+    } else {
+      refuse_pickles(folder / name, inside);
+    }
+  }
+  return components;
+}
+
+/// In a Hugging Face cache, a repository's folder stands for the snapshot of its main branch.
+fs::path snapshot_of(const fs::path& folder) {
+  std::error_code absent;
+  if (!is_folder(folder / "snapshots") || !fs::exists(folder / "refs/main", absent)) return folder;
+  const std::string revision = read_small_file(folder / "refs/main");
+  return folder / "snapshots" /
+         fs::path(revision.substr(0, revision.find_first_of(" \r\n"))).filename();
+}
+
+std::vector<Component> components_of_folder(const fs::path& folder) {
+  const auto names = list_folder(folder);
+  // A pipeline often has a single-file export of itself on top, so its components come first.
+  if (names.contains("model_index.json")) {
+    const auto list = folder / "model_index.json";
+    auto components =
+        components_below(folder, names, parse_components(read_small_file(list), list));
+    if (!components.empty()) return components;
+  }
+  if (auto component = component_in(folder, names)) return {std::move(*component)};
+  refuse_pickles(folder, names);
+  auto components = components_below(folder, names, {});
+  if (!components.empty()) return components;
+  throw Error(
+      Errc::not_found, folder, text("{} holds no safetensors files", quote(folder.native())),
+      "Name a *.safetensors file, a *.safetensors.index.json, or the folder that has them.");
+}
+
+}  // namespace
+
+std::vector<Component> find_components(const fs::path& path) {
+  require_no_nul(path);
+  if (is_folder(path)) return components_of_folder(snapshot_of(path));
+  if (path.extension() == ".json") return {Component{{}, path, {}}};
+  return {Component{{}, {}, {path}}};
+}
+
+std::string default_bundle_name(const fs::path& path) {
+  if (!is_folder(path) && path.extension() != ".json") return printable(path.stem().native());
+  std::error_code stays_relative;
+  fs::path folder = fs::absolute(path, stays_relative).lexically_normal();
+  if (!is_folder(path) || !folder.has_filename()) folder = folder.parent_path();
+  if (folder.parent_path().filename() == "snapshots") folder = folder.parent_path().parent_path();
+  std::string name = folder.filename();
+  if (name.starts_with("models--")) name.erase(0, name.rfind("--") + 2);
+  return printable(name);
+}
+
+std::string read_small_file(const fs::path& path) {
+  const SourceFile file(path);
+  if (file.stamp().bytes > kIndexLimit) {
+    throw invalid_file(path, text("is refused: its size, {} bytes, is past the limit of {}",
+                                  file.stamp().bytes, kIndexLimit));
+  }
+  return file.read_text(0, file.stamp().bytes);
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+// Which files a path means. docs/loading.md gives the rules.
+
+namespace vramp::detail {
+
+/// The weights of one model, or of one part of a pipeline: an index, or else plain files.
+struct Component {
+  std::string prefix;  ///< Goes before the name of each tensor.
+  std::filesystem::path index;
+  std::vector<std::filesystem::path> files;
+};
+
+/// Throws Error if there are no weights, a shard is missing, or nothing decides between two sets.
+std::vector<Component> find_components(const std::filesystem::path& path);
+
+/// The name that a bundle from `path` gets unless the user gives one.
+std::string default_bundle_name(const std::filesystem::path& path);
+
+/// All of an index or another small file.
+std::string read_small_file(const std::filesystem::path& path);
+
+}  // namespace vramp::detail

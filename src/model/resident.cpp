@@ -1,0 +1,122 @@
+#include "vramp/resident.hpp"
+
+#include <algorithm>
+#include <map>
+#include <thread>
+
+#include "base/text.hpp"
+#include "device/discovery.hpp"
+#include "device/shared_region.hpp"
+#include "model/bundle_contents.hpp"
+#include "model/folder.hpp"
+#include "model/loader.hpp"
+#include "share/client.hpp"
+
+namespace vramp {
+namespace detail {
+namespace {
+
+BundleInfo describe(const BundleRecord& bundle) {
+  return {.name = bundle.name,
+          .device = local_device_name(bundle.storage.device_uuid),
+          .device_uuid = bundle.storage.device_uuid,
+          .source = bundle.source,
+          .bytes = bundle.storage.bytes,
+          .tensors = bundle.storage.tensors,
+          .generation = bundle.generation,
+          .users = bundle.users};
+}
+
+/// File times advance in ticks of up to 10 ms, and a write within the tick of the last one leaves
+/// no trace. Reading only after that tick makes sure that any write we miss changes the
+/// fingerprint.
+void outwait_clock_tick(const OpenCheckpoint& checkpoint) {
+  using std::chrono::nanoseconds;
+  constexpr nanoseconds kTwoTicks = std::chrono::milliseconds(20);
+  nanoseconds newest(0);
+  for (const auto& file : checkpoint.files) {
+    newest = std::max(newest, nanoseconds(file->stamp().changed_ns));
+  }
+  const nanoseconds age = std::chrono::system_clock::now().time_since_epoch() - newest;
+  if (age > -kTwoTicks) std::this_thread::sleep_for(kTwoTicks - age);
+}
+
+LoadResult load_resident(const std::filesystem::path& path, std::string_view name, Device& device,
+                         const LoadOptions& options) {
+  auto checkpoint = OpenCheckpoint::open(path);
+  std::error_code stays_empty;
+  BundleRecord wanted;
+  wanted.name = name.empty() ? default_bundle_name(path) : name;
+  wanted.source = std::filesystem::absolute(path, stays_empty).lexically_normal();
+  wanted.storage.content = checkpoint.fingerprint();
+  wanted.storage.device_uuid = device.uuid();
+  wanted.storage.bytes = checkpoint.info.bytes;
+  wanted.storage.tensors = checkpoint.info.tensors.size();
+
+  // Before any context exists, so that loads which only wait take no GPU memory.
+  LoadClaim claim(std::move(wanted), options.deadline);
+  if (const auto& resident = claim.resident()) return {describe(*resident), true};
+
+  SharedRegion memory = create_shared_region(device, region_bytes_for(checkpoint.info));
+  outwait_clock_tick(checkpoint);
+  const Manifest manifest = read_tensors(std::move(checkpoint), memory.region, options);
+  memory.descriptors.insert(memory.descriptors.begin(), write_manifest(manifest));
+  return {describe(claim.publish(memory.piece_sizes, memory.descriptors, options.deadline)), false};
+}
+
+/// So that a process maps each storage once, and counts as one user, however often it attaches.
+struct AttachedStorages {
+  std::mutex mutex;
+  std::map<std::uint64_t, std::weak_ptr<const BundleContents>> by_id;
+};
+
+std::shared_ptr<const BundleContents> map_attachment(Attachment attachment) {
+  const BundleRecord& bundle = attachment.bundle;
+  try {
+    Region region = import_region(Device::open(bundle.storage.device_uuid),
+                                  std::span(attachment.descriptors).subspan(kFirstPiecePosition),
+                                  bundle.storage.piece_sizes, Access::read);
+    auto manifest =
+        read_manifest(attachment.descriptors[kManifestPosition], region.size(), bundle.name);
+    return std::make_shared<BundleContents>(
+        std::move(region), std::move(manifest),
+        std::make_unique<Lease>(std::move(attachment.connection), bundle,
+                                std::move(attachment.descriptors)));
+  } catch (Error& error) {
+    error.add_context(text("cannot attach {}", quote(bundle.name)));
+    throw;
+  }
+}
+
+}  // namespace
+}  // namespace detail
+
+LoadResult load(const std::filesystem::path& path, std::string_view name, Device& device,
+                const LoadOptions& options) {
+  return detail::naming_the_model(
+      path, [&] { return detail::load_resident(path, name, device, options); });
+}
+
+Bundle attach(std::string_view name, const Deadline& deadline) {
+  auto attachment = detail::request_attachment(std::string(name), deadline);
+  auto& attached = detail::process_local<detail::AttachedStorages>();
+  const std::scoped_lock lock(attached.mutex);
+  std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });
+  auto& known = attached.by_id[attachment.bundle.storage.id];
+  auto contents = known.lock();
+  if (!contents) known = contents = detail::map_attachment(std::move(attachment));
+  return Bundle(std::move(contents));
+}
+
+std::vector<BundleInfo> list_bundles(const Deadline& deadline) {
+  const auto records = detail::request_listing(deadline).bundles;
+  std::vector<BundleInfo> bundles(records.size());
+  std::transform(records.begin(), records.end(), bundles.begin(), detail::describe);
+  return bundles;
+}
+
+BundleInfo drop(std::string_view name, const Deadline& deadline) {
+  return detail::describe(detail::request_drop(std::string(name), deadline));
+}
+
+}  // namespace vramp

@@ -1,0 +1,191 @@
+#include "python/tensor.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <memory>
+#include <optional>
+
+#include "base/text.hpp"
+#include "format/safetensors.hpp"
+#include "python/errors.hpp"
+
+namespace nb = nanobind;
+
+namespace vramp::python {
+namespace {
+
+/// A bundle's tensors. Freeing them waits for the device, which other Python threads should not.
+struct Tensors {
+  explicit Tensors(std::vector<Tensor> tensors) : all(std::move(tensors)) {}
+  Tensors(const Tensors&) = delete;
+  Tensors& operator=(const Tensors&) = delete;
+  ~Tensors() {
+    std::optional<nb::gil_scoped_release> released;
+    if (Py_IsInitialized() != 0) released.emplace();
+    all.clear();
+  }
+
+  std::vector<Tensor> all;
+};
+
+struct PyTensor {
+  std::shared_ptr<const Tensor> tensor;
+  bool as_bytes = false;
+
+  [[nodiscard]] DType dtype() const { return as_bytes ? DType::u8 : tensor->dtype(); }
+
+  [[nodiscard]] std::vector<std::int64_t> shape() const {
+    if (as_bytes) return {static_cast<std::int64_t>(tensor->bytes())};
+    return {tensor->shape().begin(), tensor->shape().end()};
+  }
+
+  [[nodiscard]] int dlpack_device_type() const {
+    return tensor->device().kind() == DeviceKind::cuda ? nb::device::cuda::value
+                                                       : nb::device::cpu::value;
+  }
+};
+
+nb::dlpack::dtype_code dlpack_code(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  switch (dtype) {
+    case DType::boolean:
+      return Code::Bool;
+    case DType::u8:
+    case DType::u16:
+    case DType::u32:
+    case DType::u64:
+      return Code::UInt;
+    case DType::i8:
+    case DType::i16:
+    case DType::i32:
+    case DType::i64:
+      return Code::Int;
+    case DType::f16:
+    case DType::f32:
+    case DType::f64:
+      return Code::Float;
+    case DType::bf16:
+      return Code::Bfloat;
+    case DType::c64:
+      return Code::Complex;
+    case DType::f8_e5m2:
+      return Code::Float8_E5M2;
+    case DType::f8_e4m3:
+      return Code::Float8_E4M3FN;
+    case DType::f8_e8m0:
+      return Code::Float8_E8M0FNU;
+    case DType::f8_e5m2fnuz:
+      return Code::Float8_E5M2FNUZ;
+    case DType::f8_e4m3fnuz:
+      return Code::Float8_E4M3FNUZ;
+    case DType::f6_e2m3:
+      return Code::Float6_E2M3FN;
+    case DType::f6_e3m2:
+      return Code::Float6_E3M2FN;
+    case DType::f4:
+      return Code::Float4_E2M1FN;
+  }
+  throw nb::buffer_error("this type has no DLPack code");
+}
+
+/// A view that keeps `self` alive. `Traits` are nanobind's: which protocol, and whether read-only.
+template <class... Traits>
+nb::object export_view(nb::handle self) {
+  const auto& view = nb::cast<const PyTensor&>(self);
+  const auto extents = view.shape();
+  const std::vector<std::size_t> shape(extents.begin(), extents.end());
+  if (shape.size() > 64)
+    throw nb::buffer_error("a tensor of over 64 dimensions cannot be exported");
+  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(dlpack_code(view.dtype())),
+                                static_cast<std::uint8_t>(bits_per_element(view.dtype())), 1};
+  return nb::ndarray<Traits...>(view.tensor->data(), shape.size(), shape.data(), self, nullptr,
+                                dtype, view.dlpack_device_type(), view.tensor->device().ordinal())
+      .cast(nb::rv_policy::reference);
+}
+
+// The bytes are in place before a tensor exists, so there is nothing to order the consumer's stream
+// after, and nanobind is right to ignore it.
+nb::object dlpack(nb::handle self, const nb::kwargs& options) {
+  const bool read_only = nb::cast<const PyTensor&>(self).tensor->read_only();
+  const nb::object view =
+      read_only ? export_view<nb::array_api, nb::ro>(self) : export_view<nb::array_api>(self);
+  return view.attr("__dlpack__")(**options);
+}
+
+nb::object to_numpy(nb::handle self, nb::handle dtype, nb::handle copy) {
+  const nb::object numpy = nb::module_::import_("numpy");
+  const nb::object view = numpy.attr("from_dlpack")(self);
+  if (copy.is_none()) return numpy.attr("asarray")(view, dtype);
+  return numpy.attr("array")(view, dtype, nb::arg("copy") = copy);
+}
+
+nb::bytes to_bytes(const PyTensor& self) {
+  const std::size_t size = self.tensor->bytes();
+  auto copy =
+      nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+  if (!copy.is_valid()) throw nb::python_error();
+  const auto target = std::as_writable_bytes(std::span(PyBytes_AsString(copy.ptr()), size));
+  without_gil([&](const Deadline& deadline) { self.tensor->copy_to_host(target, 0, deadline); });
+  return copy;
+}
+
+nb::tuple shape_tuple(const PyTensor& self) {
+  nb::list extents;
+  for (const std::int64_t extent : self.shape()) extents.append(extent);
+  return nb::tuple(extents);
+}
+
+std::string represent(const PyTensor& self) {
+  return detail::text("<vramp.Tensor {} {} {} on {}{}>", detail::quote(self.tensor->name()),
+                      to_string(self.dtype()), detail::shape_text(self.shape()),
+                      self.tensor->device().name(), self.tensor->read_only() ? ", read-only" : "");
+}
+
+}  // namespace
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<PyTensor>(
+      module, "Tensor",
+      "An array on a device. NumPy, PyTorch, CuPy and JAX take it without a copy, by "
+      "their from_dlpack. It keeps its memory alive, and so do they.")
+      .def_prop_ro(
+          "dtype", [](const PyTensor& self) { return to_string(self.dtype()); },
+          "As safetensors spells it: 'BF16'.")
+      .def_prop_ro("shape", shape_tuple)
+      .def_prop_ro("nbytes", [](const PyTensor& self) { return self.tensor->bytes(); })
+      .def_prop_ro(
+          "device", [](const PyTensor& self) { return self.tensor->device().name(); },
+          "'host' or 'cuda:N'.")
+      .def_prop_ro("read_only", [](const PyTensor& self) { return self.tensor->read_only(); })
+      .def(
+          "data_ptr",
+          [](const PyTensor& self) {
+            return reinterpret_cast<std::uintptr_t>(self.tensor->data());
+          },
+          "The address on the device, a multiple of 256.")
+      .def(
+          "raw", [](const PyTensor& self) { return PyTensor{self.tensor, true}; },
+          "The same memory as a flat U8 tensor, for libraries that lack the type.")
+      .def("tobytes", to_bytes, "A copy on the host.")
+      .def("__dlpack__", dlpack)
+      .def("__dlpack_device__",
+           [](const PyTensor& self) {
+             return nb::make_tuple(self.dlpack_device_type(), self.tensor->device().ordinal());
+           })
+      .def("__array__", to_numpy, nb::arg("dtype") = nb::none(), nb::arg("copy") = nb::none())
+      .def("_capsule", export_view<>)
+      .def("__repr__", represent);
+}
+
+nb::dict to_dict(Bundle bundle) {
+  const auto tensors = std::make_shared<const Tensors>(Bundle(std::move(bundle)).tensors());
+  nb::dict by_name;
+  for (const Tensor& tensor : tensors->all) {
+    by_name[nb::cast(tensor.name())] = PyTensor{{tensors, &tensor}};
+  }
+  return by_name;
+}
+
+}  // namespace vramp::python

@@ -1,0 +1,80 @@
+"""vramp for PyTorch: the same functions, returning state dicts."""
+
+import os
+
+import vramp
+
+try:
+    import torch
+    from torch.utils.dlpack import from_dlpack
+except ModuleNotFoundError as missing:
+    missing.msg += ". vramp.torch needs PyTorch (pip install torch); vramp itself does not."
+    raise
+
+__all__ = ["attach", "load_file"]
+
+# Older releases of PyTorch have these types, but do not take them by DLPack.
+_VIEWED_TYPES = {
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F4": "float4_e2m1fn_x2",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+}
+
+
+def load_file(
+    path: str | os.PathLike[str], device: str | int | torch.device = "cuda"
+) -> dict[str, torch.Tensor]:
+    """As `safetensors.torch.load_file`, but it also takes an index or a model folder.
+
+    `device` is anything that PyTorch or `vramp.load_file` takes for a GPU or the CPU.
+    """
+    return _to_state_dict(vramp.load_file(path, _device_name(device)))
+
+
+def attach(name: str, copy: bool = False) -> dict[str, torch.Tensor]:
+    """Map a bundle that `vramp load` made resident, without a copy.
+
+    The memory is read-only, which PyTorch cannot express: a write ends the CUDA context, or, on
+    the host, the process. With `copy=True` the tensors are a private, writable copy.
+    """
+    tensors = _to_state_dict(vramp.attach(name))
+    return {key: tensor.clone() for key, tensor in tensors.items()} if copy else tensors
+
+
+def _device_name(device: str | int | torch.device) -> str:
+    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    if name == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return f"cuda:{torch.cuda.current_device()}"
+    return "host" if name in ("cpu", "cpu:0") else name
+
+
+def _to_state_dict(tensors: dict[str, vramp.Tensor]) -> dict[str, torch.Tensor]:
+    if tensors and next(iter(tensors.values())).device != "host":
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    # A bare capsule spares each tensor the protocol's negotiation of versions and streams.
+    return {
+        name: _view_bytes(name, tensor)
+        if tensor.dtype in _VIEWED_TYPES
+        else from_dlpack(tensor._capsule())
+        for name, tensor in tensors.items()
+    }
+
+
+def _view_bytes(name: str, tensor: vramp.Tensor) -> torch.Tensor:
+    dtype = getattr(torch, _VIEWED_TYPES[tensor.dtype], None)
+    shape = tensor.shape
+    paired = tensor.dtype == "F4"  # PyTorch's element is two of them.
+    if dtype is None or (paired and shape[-1] % 2 != 0):
+        raise vramp.Error(
+            f"PyTorch {torch.__version__} cannot hold tensor {name!r}, "
+            f"{tensor.dtype} {list(shape)}.\n"
+            "Use vramp.load_file or vramp.attach, and take its bytes with .raw()."
+        )
+    if paired:
+        shape = (*shape[:-1], shape[-1] // 2)
+    return from_dlpack(tensor.raw()._capsule()).view(dtype).view(shape)

@@ -1,0 +1,69 @@
+#include "share/client.hpp"
+
+#include "base/settings.hpp"
+
+namespace vramp::detail {
+namespace {
+
+KeeperConnection connection_to_ask() {
+  return {keeper_directory_setting(), StartKeeper::if_bundles_are_named};
+}
+
+Error unexpected_reply() {
+  return {Errc::keeper_failure, "keeper", "the keeper's reply does not fit the request"};
+}
+
+/// Where no keeper runs, there is no bundle.
+BundleRecord found_in(const std::optional<Reply>& reply, const std::string& name) {
+  if (!reply) throw to_error(no_such_bundle(name));
+  if (const auto* found = std::get_if<Found>(&reply->message)) return found->bundle;
+  throw unexpected_reply();
+}
+
+}  // namespace
+
+LoadClaim::LoadClaim(BundleRecord wanted, const Deadline& deadline)
+    : connection_(keeper_directory_setting(), StartKeeper::always), wanted_(std::move(wanted)) {
+  require_valid_name(wanted_.name);
+  const auto reply = connection_.request(Claim{wanted_}, {}, deadline);
+  if (reply && std::holds_alternative<Done>(reply->message)) return;
+  resident_ = found_in(reply, wanted_.name);
+}
+
+BundleRecord LoadClaim::publish(std::vector<std::uint64_t> piece_sizes,
+                                std::span<const Descriptor> descriptors, const Deadline& deadline) {
+  wanted_.storage.piece_sizes = std::move(piece_sizes);
+  return found_in(connection_.request(Publish{wanted_}, descriptors, deadline), wanted_.name);
+}
+
+Attachment request_attachment(const std::string& name, const Deadline& deadline) {
+  require_valid_name(name);
+  KeeperConnection connection = connection_to_ask();
+  auto reply = connection.request(Attach{name}, {}, deadline);
+  BundleRecord bundle = found_in(reply, name);
+  if (!reply ||
+      reply->descriptors.size() != kFirstPiecePosition + bundle.storage.piece_sizes.size()) {
+    throw unexpected_reply();
+  }
+  return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
+}
+
+BundleRecord request_drop(const std::string& name, const Deadline& deadline) {
+  require_valid_name(name);
+  return found_in(connection_to_ask().request(Drop{name}, {}, deadline), name);
+}
+
+KeeperListing request_listing(const Deadline& deadline, StartKeeper start) {
+  KeeperConnection connection(keeper_directory_setting(), start);
+  // If the keeper goes in the middle of the list, the next one is asked for all of it.
+  while (auto reply = connection.request(List{}, {}, deadline)) {
+    KeeperListing listing{.pid = peer_of(connection.socket()).pid, .bundles = {}};
+    for (; reply; reply = connection.receive(deadline)) {
+      if (std::holds_alternative<Done>(reply->message)) return listing;
+      listing.bundles.push_back(found_in(reply, {}));
+    }
+  }
+  return {};
+}
+
+}  // namespace vramp::detail

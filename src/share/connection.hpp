@@ -1,0 +1,52 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <span>
+
+#include "share/protocol.hpp"
+#include "share/socket.hpp"
+
+namespace vramp::detail {
+
+enum class StartKeeper {
+  always,
+  if_bundles_are_named,  ///< For questions whose answer, without a ledger, is that there is
+                         ///< nothing.
+};
+
+struct Reply {
+  Message message;
+  std::vector<Descriptor> descriptors;
+};
+
+/// A client's line to the keeper. It connects on first use, and again if the keeper has gone.
+/// Move-only; one thread at a time.
+class KeeperConnection {
+ public:
+  KeeperConnection(std::filesystem::path directory, StartKeeper start);
+
+  /// The first reply; nothing if no keeper runs and none is to be started. If the keeper goes
+  /// before it answers, the next one is asked. Throws a Failure as its Error.
+  std::optional<Reply> request(const Message& message, std::span<const Descriptor> descriptors,
+                               const Deadline& deadline);
+
+  /// The next message; nothing if the keeper has gone.
+  std::optional<Reply> receive(const Deadline& deadline);
+
+  void hang_up() noexcept { socket_ = {}; }
+
+  /// Empty while there is no connection.
+  [[nodiscard]] const Descriptor& socket() const noexcept { return socket_; }
+
+ private:
+  bool connect(const Deadline& deadline);
+  bool send(const Message& message, std::span<const Descriptor> descriptors,
+            const Deadline& deadline);
+
+  std::filesystem::path directory_;
+  StartKeeper start_;
+  Descriptor socket_;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,67 @@
+#include "share/lease.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+
+#include "base/log.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+
+namespace vramp::detail {
+
+Lease::Lease(KeeperConnection connection, BundleRecord bundle, std::vector<Descriptor> descriptors)
+    : connection_(std::move(connection)),
+      bundle_(std::move(bundle)),
+      descriptors_(std::move(descriptors)),
+      wake_(eventfd(0, EFD_CLOEXEC)) {
+  if (!wake_) throw system_error(errno, "attach to", bundle_.name);
+  watcher_ = std::make_unique<std::thread>(start_thread("vramp-lease", [this] { watch(); }));
+}
+
+Lease::~Lease() {
+  if (guard_.inherited()) {
+    // The thread is the parent's. Here it can be neither joined nor detached, so nor destroyed.
+    std::ignore = watcher_.release();
+    return;
+  }
+  ending_ = true;
+  eventfd_write(wake_.get(), 1);
+  watcher_->join();
+}
+
+void Lease::watch() noexcept {
+  for (bool wanted = true; wanted;) {
+    try {
+      wanted = await_keepers_death() && hand_over();
+    } catch (const std::exception& error) {
+      log(text("cannot hand {} to the next keeper yet: {}", quote(bundle_.name), error.what()));
+      connection_.hang_up();
+      wanted = wait_unless_ending(-1, 1000);
+    }
+  }
+  connection_.hang_up();
+}
+
+/// False if the lease ends first, or the keeper retires the storage.
+bool Lease::await_keepers_death() {
+  if (!connection_.socket()) return true;
+  return wait_unless_ending(connection_.socket().get(), -1) && !connection_.receive({});
+}
+
+/// False if no keeper wants the storage, since its names were dropped or replaced.
+bool Lease::hand_over() {
+  const auto reply = connection_.request(Handover{bundle_}, descriptors_,
+                                         Deadline().or_when([this] { return ending_.load(); }));
+  return reply && std::holds_alternative<Done>(reply->message);
+}
+
+bool Lease::wait_unless_ending(int fd, int timeout_ms) {
+  std::array<pollfd, 2> watched{{{fd, POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
+  retry_on_signal([&] { return poll(watched.data(), watched.size(), timeout_ms); });
+  return !ending_;
+}
+
+}  // namespace vramp::detail

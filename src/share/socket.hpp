@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/descriptor.hpp"
+
+// Unix sockets that carry packets with descriptors. None of this blocks.
+
+namespace vramp::detail {
+
+struct Packet {
+  std::string bytes;
+  std::vector<Descriptor> descriptors;
+
+  /// The kernel drops the descriptors that would pass the receiver's limit.
+  bool lost_descriptors = false;
+};
+
+enum class SocketStatus { done, would_block, closed };
+
+/// `path` must not exist.
+Descriptor listen_at(const std::filesystem::path& path);
+
+/// Empty if nobody listens there, or the listener's queue is full.
+Descriptor connect_to(const std::filesystem::path& path);
+
+/// Who made the other end.
+ucred peer_of(const Descriptor& socket);
+
+SocketStatus send_packet(const Descriptor& socket, std::string_view bytes,
+                         std::span<const Descriptor> descriptors);
+
+/// A packet past kPacketLimit arrives cut short, so it fails to decode.
+SocketStatus receive_packet(const Descriptor& socket, Packet& packet);
+
+}  // namespace vramp::detail

@@ -1,0 +1,73 @@
+#include "transfer/fair_queue.hpp"
+
+#include <algorithm>
+
+namespace vramp::detail {
+
+void FairQueue::push(std::deque<Task> tasks) {
+  if (tasks.empty()) return;
+  const bool single = tasks.size() == 1;
+  const std::scoped_lock lock(mutex_);
+  const auto turn = std::find_if(turns_.begin(), turns_.end(), [&](const auto& queued) {
+    return queued.front().job == tasks.front().job;
+  });
+  if (turn == turns_.end()) {
+    turns_.push_back(std::move(tasks));
+  } else {
+    turn->insert(turn->end(), tasks.begin(), tasks.end());
+  }
+  purge_locked();
+  if (single) {
+    filled_.notify_one();
+  } else {
+    filled_.notify_all();
+  }
+}
+
+std::optional<Task> FairQueue::try_pop() {
+  const std::scoped_lock lock(mutex_);
+  return take();
+}
+
+std::optional<Task> FairQueue::pop() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    if (auto task = take(); task || closed_) return task;
+    filled_.wait(lock);
+  }
+}
+
+void FairQueue::purge() {
+  const std::scoped_lock lock(mutex_);
+  purge_locked();
+}
+
+void FairQueue::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  filled_.notify_all();
+}
+
+std::optional<Task> FairQueue::take() {
+  purge_locked();
+  if (turns_.empty()) return std::nullopt;
+  Task task = std::move(turns_.front().front());
+  turns_.front().pop_front();
+  if (turns_.front().empty()) {
+    turns_.pop_front();
+  } else {
+    turns_.splice(turns_.end(), turns_, turns_.begin());
+  }
+  return task;
+}
+
+void FairQueue::purge_locked() {
+  turns_.remove_if([](const std::deque<Task>& turn) {
+    Job& job = *turn.front().job;
+    if (!job.failed()) return false;
+    job.settle(turn.size());
+    return true;
+  });
+}
+
+}  // namespace vramp::detail

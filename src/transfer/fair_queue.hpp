@@ -1,0 +1,40 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "transfer/job.hpp"
+
+namespace vramp::detail {
+
+/// Hands out tasks from each job in turn, so that a small transfer never waits behind a large one.
+/// Tasks of a job that has failed are settled instead. Thread-safe.
+class FairQueue {
+ public:
+  /// `tasks` all belong to one job.
+  void push(std::deque<Task> tasks);
+
+  std::optional<Task> try_pop();
+
+  /// Waits for a task; returns nothing once closed.
+  std::optional<Task> pop();
+
+  /// Settles the tasks of failed jobs now, however busy the workers are.
+  void purge();
+  void close();
+
+ private:
+  std::optional<Task> take();
+  void purge_locked();
+
+  std::mutex mutex_;
+  std::condition_variable filled_;
+  std::list<std::deque<Task>> turns_;  // One for each job, never empty.
+  bool closed_ = false;
+};
+
+}  // namespace vramp::detail

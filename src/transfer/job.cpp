@@ -1,0 +1,45 @@
+#include "transfer/job.hpp"
+
+#include <utility>
+
+namespace vramp::detail {
+
+void Job::fail(std::exception_ptr failure) noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (!failed_.exchange(true)) failure_ = std::move(failure);
+  changed_.notify_all();
+}
+
+void Job::settle(std::size_t tasks) noexcept {
+  const std::scoped_lock lock(mutex_);
+  unsettled_ -= tasks;
+  if (unsettled_ == 0) changed_.notify_all();
+}
+
+bool Job::wait_for(std::optional<Deadline::Clock::duration> timeout) {
+  std::unique_lock lock(mutex_);
+  const auto over = [&] { return unsettled_ == 0 || failed_; };
+  if (timeout) return changed_.wait_for(lock, *timeout, over);
+  changed_.wait(lock, over);
+  return true;
+}
+
+void Job::finish() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return unsettled_ == 0; });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void Task::succeed() const noexcept {
+  if (const auto* read = std::get_if<const ReadChunk*>(&work)) job->bytes_done += (*read)->bytes;
+  if (const auto* upload = std::get_if<Upload>(&work)) job->bytes_done += upload->bytes;
+  if (const auto* download = std::get_if<Download>(&work)) job->bytes_done += download->bytes;
+  job->settle(1);
+}
+
+void Task::fail(std::exception_ptr failure) const noexcept {
+  job->fail(std::move(failure));
+  job->settle(1);
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <variant>
+
+#include "transfer/plan.hpp"
+#include "vramp/deadline.hpp"
+
+namespace vramp::detail {
+
+/// The tally of one transfer. Thread-safe.
+class Job {
+ public:
+  explicit Job(std::size_t tasks) : unsettled_(tasks) {}
+
+  /// Keeps the first failure. Tasks that have not started are skipped from then on.
+  void fail(std::exception_ptr failure) noexcept;
+  [[nodiscard]] bool failed() const noexcept { return failed_; }
+
+  /// Every task settles exactly once, when it will touch the caller's memory no more.
+  void settle(std::size_t tasks) noexcept;
+
+  /// Whether the job has failed or all its tasks have settled, by the end of `timeout`.
+  bool wait_for(std::optional<Deadline::Clock::duration> timeout);
+
+  /// Waits until all tasks have settled, then throws the failure, if any.
+  void finish();
+
+  std::atomic<std::uint64_t> bytes_done{0};
+  std::atomic<std::uint64_t> bytes_direct{0};  ///< Those that came by O_DIRECT.
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::size_t unsettled_;
+  std::exception_ptr failure_;
+  std::atomic<bool> failed_{false};
+};
+
+struct Upload : MemoryRange {};
+struct Download : MemoryRange {};
+
+/// Runs `step`, and returns what it threw, if anything.
+template <class Step>
+std::exception_ptr failure_of(Step step) noexcept {
+  try {
+    step();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+/// One chunk of a job. The job's caller owns the chunk, and waits until the task has settled.
+struct Task {
+  std::shared_ptr<Job> job;
+  std::variant<const ReadChunk*, Upload, Download> work;
+
+  [[nodiscard]] const ReadChunk& chunk() const { return *std::get<const ReadChunk*>(work); }
+
+  void succeed() const noexcept;
+  void fail(std::exception_ptr failure) const noexcept;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "transfer/source_file.hpp"
+
+// Cuts transfers into chunks that each fit a slot of the ring. Pure.
+
+namespace vramp::detail {
+
+struct FileRange {
+  const SourceFile* file = nullptr;
+  std::uint64_t offset = 0;
+  std::size_t bytes = 0;
+  std::byte* target = nullptr;  ///< On the device.
+  std::size_t padding = 0;      ///< Bytes after the target's end that may be set to zero.
+};
+
+struct MemoryRange {
+  const std::byte* source = nullptr;
+  std::byte* target = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// One read, and one copy to the device.
+struct ReadChunk {
+  const SourceFile* file = nullptr;
+  std::uint64_t offset = 0;
+  std::size_t bytes = 0;
+  std::span<std::byte> target;
+
+  /// Small neighbours in the file that have padding between them on the device, if that is what the
+  /// chunk holds. The target then covers the padding too.
+  std::vector<FileRange> packed;
+
+  /// The whole blocks around the chunk.
+  [[nodiscard]] std::uint64_t block_offset() const noexcept;
+  [[nodiscard]] std::size_t block_bytes() const noexcept;
+
+  /// Where the chunk starts within them.
+  [[nodiscard]] std::size_t skew() const noexcept { return offset - block_offset(); }
+
+  /// Turns the bytes as read, at the start of `staged`, into the target's contents.
+  void spread(std::span<std::byte> staged) const noexcept;
+};
+
+/// Ranges that follow each other are joined. With its skew, every chunk fits in `slot_bytes`, which
+/// is a multiple of kDiskBlock.
+std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t slot_bytes);
+
+std::vector<MemoryRange> plan_copies(std::span<const MemoryRange> ranges, std::size_t slot_bytes);
+
+}  // namespace vramp::detail

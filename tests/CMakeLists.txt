@@ -1,0 +1,48 @@
+vramp_require(VRAMP_GTEST_INCLUDE_DIR path gtest/gtest.h libgtest-dev)
+vramp_require(VRAMP_GTEST_LIBRARY library libgtest.a libgtest-dev)
+vramp_require(VRAMP_GTEST_MAIN_LIBRARY library libgtest_main.a libgtest-dev)
+vramp_require(VRAMP_GMOCK_INCLUDE_DIR path gmock/gmock.h libgmock-dev)
+vramp_require(VRAMP_GMOCK_LIBRARY library libgmock.a libgmock-dev)
+vramp_require(VRAMP_RAPIDCHECK_INCLUDE_DIR path rapidcheck.h librapidcheck-dev)
+vramp_require(VRAMP_RAPIDCHECK_LIBRARY library librapidcheck.a librapidcheck-dev)
+
+add_library(vramp_testing INTERFACE)
+target_include_directories(vramp_testing INTERFACE .)
+target_include_directories(vramp_testing SYSTEM INTERFACE "${VRAMP_GTEST_INCLUDE_DIR}"
+  "${VRAMP_GMOCK_INCLUDE_DIR}" "${VRAMP_RAPIDCHECK_INCLUDE_DIR}" "${VRAMP_CUDA_INCLUDE_DIR}")
+target_link_libraries(vramp_testing INTERFACE vramp_internal)
+target_compile_options(vramp_testing INTERFACE -O0)  # Optimizing tests costs more than it saves.
+
+file(GLOB fake_sources CONFIGURE_DEPENDS doubles/*.cpp)
+add_library(fake_cuda SHARED ${fake_sources})
+target_link_libraries(fake_cuda PRIVATE vramp_testing)
+set(fake_folder "${PROJECT_BINARY_DIR}/fake-driver")
+set_target_properties(fake_cuda PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
+
+add_executable(vramp-tests)
+set_target_properties(vramp-tests PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)
+# Two groups, one for each of two cores: GoogleTest's headers cost more than the tests.
+foreach(group "support;base;device;transfer" "format;share;keeper;model")
+  list(GET group 0 group_name)
+  list(TRANSFORM group APPEND "/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${group})
+  target_sources(vramp-tests PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group_name})
+endforeach()
+target_link_libraries(vramp-tests PRIVATE vramp vramp_testing "${VRAMP_GMOCK_LIBRARY}"
+  "${VRAMP_GTEST_MAIN_LIBRARY}" "${VRAMP_GTEST_LIBRARY}" "${VRAMP_RAPIDCHECK_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
+add_dependencies(vramp-tests vramp-keeper fake_cuda)
+
+# The same binary runs three ways: as the machine is, and its cuda tests and its fault injection
+# against the fake driver.
+include(GoogleTest)
+set(seeded "RC_PARAMS=seed=20260101 max_success=300")
+gtest_discover_tests(vramp-tests TEST_FILTER "-*Faults.*" NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 120 ENVIRONMENT "${seeded}")
+add_test(NAME FakeDriver.Conformance COMMAND vramp-tests --gtest_filter=*/cuda)
+add_test(NAME FakeDriver.Faults COMMAND vramp-tests --gtest_filter=*Faults.*)
+set(on_fake "LD_LIBRARY_PATH=${fake_folder};CUDA_VISIBLE_DEVICES=0,1;VRAMP_REQUIRE_GPU=1")
+set_tests_properties(FakeDriver.Conformance PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_fake}")
+set_tests_properties(FakeDriver.Faults PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_fake};VRAMP_THREADS=1")

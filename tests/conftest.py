@@ -1,0 +1,54 @@
+import functools
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from harness import BUILD, COMMAND
+
+
+@functools.cache
+def has_gpu():
+    doctor = subprocess.run([COMMAND, "doctor", "--json"], capture_output=True, check=False)
+    return any(check["name"] == "cuda:0" for check in json.loads(doctor.stdout)["checks"])
+
+
+@pytest.fixture(autouse=True)
+def keeper_directory(tmp_path_factory, monkeypatch):
+    """Each test has its own keeper, which exits when this is removed."""
+    directory = tmp_path_factory.mktemp("keeper")
+    monkeypatch.setenv("VRAMP_DIR", str(directory))
+    yield directory
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture
+def gpu():
+    if not has_gpu():
+        assert not os.environ.get("VRAMP_REQUIRE_GPU"), "there is no GPU"
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def fake_gpus(monkeypatch):
+    """Processes started from now on get the fake driver."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(BUILD / "fake-driver"), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+
+
+@pytest.fixture(params=["host", "gpu"])
+def device(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return "host" if request.param == "host" else "cuda:0"
+
+
+@pytest.fixture(params=["host", "fake_gpus", "gpu"])
+def command_device(request):
+    """For tests in which only other processes touch the device."""
+    if request.param == "host":
+        return "host"
+    request.getfixturevalue(request.param)
+    return "cuda:0"

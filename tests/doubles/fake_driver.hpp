@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+
+// A stand-in for libcuda.so.1 that needs no GPU; LD_LIBRARY_PATH selects it. It has two GPUs of
+// FAKE_CUDA_MEMORY_MIB each (1024 by default, counted per process), and obeys CUDA_VISIBLE_DEVICES.
+//
+// It is stricter than the real driver wherever that exposes a bug: the CPU cannot touch device
+// addresses, queued work runs only when something waits for it, and breaking a rule, which the real
+// driver may punish only now and then, aborts with the rule's name.
+
+extern "C" {
+
+/// Makes the `nth` call from now fail, counting from 1; 0 makes none fail. Calls that only release
+/// something are not counted.
+void fake_cuda_fail_call(int nth);
+
+/// Whether that call has been reached.
+bool fake_cuda_failure_was_injected();
+
+/// Reservations, handles, mappings, pinned ranges, streams and events.
+std::size_t fake_cuda_live_objects();
+}

@@ -1,0 +1,226 @@
+// The virtual memory API, and pinning.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+
+#include "doubles/fake_state.hpp"
+
+namespace fake_cuda {
+namespace {
+
+std::size_t capacity() {
+  const char* mebibytes = std::getenv("FAKE_CUDA_MEMORY_MIB");
+  return std::stoul(mebibytes != nullptr ? mebibytes : "1024") << 20U;
+}
+
+std::size_t free_bytes(int gpu) {
+  return capacity() - std::min(capacity(), state().used_by_gpu[gpu]);
+}
+
+std::string label_of(int gpu) { return "fake-gpu-" + std::to_string(gpu); }
+
+CUmemGenericAllocationHandle add_handle(std::shared_ptr<Memory> memory) {
+  static CUmemGenericAllocationHandle last = 0;
+  state().handles[++last] = std::move(memory);
+  return last;
+}
+
+const std::shared_ptr<Memory>& memory_of(CUmemGenericAllocationHandle handle) {
+  require(state().handles.contains(handle), "the handle is live");
+  return state().handles[handle];
+}
+
+bool is_mapped_within(CUdeviceptr address, std::size_t bytes) {
+  const auto after = state().mappings.lower_bound(address + bytes);
+  if (after == state().mappings.begin()) return false;
+  return std::prev(after)->first + std::prev(after)->second.memory->bytes > address;
+}
+
+/// Calls `visit` with the start of each mapping in a range that they must tile.
+template <class Visit>
+void visit_whole_mappings(CUdeviceptr address, std::size_t bytes, Visit visit) {
+  for (const CUdeviceptr end = address + bytes; address != end;) {
+    const auto found = state().mappings.find(address);
+    require(found != state().mappings.end() && found->second.memory->bytes <= end - address,
+            "the range is whole mappings");
+    address += found->second.memory->bytes;
+    visit(found->first);
+  }
+}
+
+}  // namespace
+
+Memory::Memory(int descriptor, std::size_t size, int owner)
+    : fd(descriptor),
+      bytes(size),
+      gpu(owner),
+      shadow(static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0))) {
+  require(shadow != MAP_FAILED, "the descriptor is of memory");
+  state().used_by_gpu[gpu] += bytes;
+}
+
+Memory::~Memory() {
+  state().used_by_gpu[gpu] -= bytes;
+  munmap(shadow, bytes);
+  close(fd);
+}
+
+void visit_device_range(CUdeviceptr address, std::size_t bytes, CUmemAccess_flags access,
+                        const std::function<void(char*, std::size_t, std::size_t)>& visit) {
+  for (std::size_t done = 0; done < bytes;) {
+    require(is_mapped_within(address + done, 1), "work touches only memory that is still mapped");
+    const auto& [start, mapping] = *std::prev(state().mappings.upper_bound(address + done));
+    require((mapping.access & access) == access, "work has the access that it needs");
+    const std::size_t offset = address + done - start;
+    const std::size_t count = std::min(bytes - done, mapping.memory->bytes - offset);
+    visit(mapping.memory->shadow + offset, done, count);
+    done += count;
+  }
+}
+
+}  // namespace fake_cuda
+
+using namespace fake_cuda;
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  return call(Needs::context, [&] {
+    *free = free_bytes(current_gpu());
+    *total = capacity();
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemGetAllocationGranularity(size_t* granularity,
+                                       const CUmemAllocationProp* /*properties*/,
+                                       CUmemAllocationGranularity_flags /*option*/) {
+  *granularity = kGranularity;
+  return call(Needs::start, [] { return CUDA_SUCCESS; });
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t /*alignment*/,
+                             CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
+  return call(Needs::context, [&] {
+    require(bytes > 0 && bytes % kGranularity == 0, "a reservation is granular");
+    // Addresses that no CPU can have, and that are never given twice.
+    static CUdeviceptr next = CUdeviceptr{1} << 60U;
+    *address = next;
+    next += bytes + kGranularity;
+    state().reservations[*address] = bytes;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  return call(Needs::context_and_never_fails, [&] {
+    const auto freed = state().reservations.extract(address);
+    require(freed && freed.mapped() == bytes, "a whole reservation is freed");
+    require(!is_mapped_within(address, bytes), "a reservation is unmapped before it is freed");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
+                     const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
+  return call(Needs::context, [&] {
+    require(bytes > 0 && bytes % kGranularity == 0, "memory is granular");
+    const int gpu = state().visible.at(static_cast<std::size_t>(properties->location.id));
+    if (bytes > free_bytes(gpu)) return CUDA_ERROR_OUT_OF_MEMORY;
+    const int fd = memfd_create(label_of(gpu).c_str(), MFD_CLOEXEC);
+    if (fd < 0 || ftruncate(fd, static_cast<off_t>(bytes)) != 0) return CUDA_ERROR_OPERATING_SYSTEM;
+    auto memory = std::make_shared<Memory>(fd, bytes, gpu);
+    memory->exportable =
+        properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    *handle = add_handle(std::move(memory));
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return call(Needs::context_and_never_fails, [&] {
+    require(state().handles.erase(handle) == 1, "a handle is released once");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType /*type*/,
+                                      unsigned long long /*flags*/) {
+  return call(Needs::context, [&] {
+    require(memory_of(handle)->exportable, "only memory created here as shareable is exported");
+    *static_cast<int*>(out) = dup(memory_of(handle)->fd);
+    return *static_cast<int*>(out) >= 0 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+                                        CUmemAllocationHandleType /*type*/) {
+  return call(Needs::context, [&] {
+    const auto path =
+        "/proc/self/fd/" + std::to_string(reinterpret_cast<std::intptr_t>(descriptor));
+    const std::string label = std::filesystem::read_symlink(path);
+    if (label.find(label_of(current_gpu())) == std::string::npos) return CUDA_ERROR_INVALID_DEVICE;
+    const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    if (fd < 0) return CUDA_ERROR_OPERATING_SYSTEM;
+    *handle =
+        add_handle(std::make_shared<Memory>(fd, std::filesystem::file_size(path), current_gpu()));
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
+  return call(Needs::context, [&] {
+    require(offset == 0 && bytes == memory_of(handle)->bytes, "memory is mapped whole");
+    require(address % kGranularity == 0, "a mapping is aligned");
+    const auto after = state().reservations.upper_bound(address);
+    require(after != state().reservations.begin() &&
+                address + bytes <= std::prev(after)->first + std::prev(after)->second,
+            "a mapping lies in a reservation");
+    require(!is_mapped_within(address, bytes), "mappings do not overlap");
+    state().mappings[address].memory = memory_of(handle);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  return call(Needs::context_and_never_fails, [&] {
+    visit_whole_mappings(address, bytes, [](CUdeviceptr start) { state().mappings.erase(start); });
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* wanted,
+                        size_t count) {
+  return call(Needs::context, [&] {
+    visit_whole_mappings(address, bytes, [&](CUdeviceptr start) {
+      Mapping& mapping = state().mappings[start];
+      require(count == 1 && state().visible.at(static_cast<std::size_t>(wanted->location.id)) ==
+                                mapping.memory->gpu,
+              "access is given to the memory's own GPU");
+      mapping.access = wanted->flags;
+    });
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
+  return call(Needs::context, [&] {
+    require(state().pinned.emplace(static_cast<char*>(memory), bytes).second,
+            "memory is pinned once");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemHostUnregister(void* memory) {
+  return call(Needs::context_and_never_fails, [&] {
+    require(state().pinned.erase(static_cast<char*>(memory)) == 1,
+            "only pinned memory is unpinned");
+    return CUDA_SUCCESS;
+  });
+}

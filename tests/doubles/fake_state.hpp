@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+namespace fake_cuda {
+
+constexpr std::size_t kGranularity = std::size_t{2} << 20U;
+constexpr int kGpus = 2;
+
+/// Physical memory: a memory file, which only the fake itself maps.
+struct Memory {
+  Memory(int descriptor, std::size_t size, int owner);
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory();
+
+  int fd;
+  std::size_t bytes;
+  int gpu;
+  char* shadow;
+  bool exportable = false;
+};
+
+struct Mapping {
+  std::shared_ptr<Memory> memory;
+  CUmemAccess_flags access = CU_MEM_ACCESS_FLAGS_PROT_NONE;
+};
+
+struct Queue {
+  std::deque<std::function<void()>> steps;
+  std::size_t finished = 0;
+
+  [[nodiscard]] std::size_t end() const { return finished + steps.size(); }
+  void run_until(std::size_t position);
+};
+
+struct State {
+  std::mutex mutex;
+  int started_by = 0;        // A process id.
+  std::vector<int> visible;  // Ordinal to GPU.
+  std::map<CUdeviceptr, std::size_t> reservations;
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Memory>> handles;
+  std::map<CUdeviceptr, Mapping> mappings;
+  std::map<const char*, std::size_t> pinned;
+  std::map<int, std::size_t> used_by_gpu;
+  std::set<const void*> streams_and_events;
+  std::vector<std::shared_ptr<Queue>> queues;  // Those of destroyed streams too.
+  int calls_until_failure = 0;
+  bool failure_injected = false;
+};
+
+State& state();
+
+/// Aborts unless `kept`.
+void require(bool kept, const char* rule);
+
+/// The GPU of the calling thread's context.
+int current_gpu();
+
+/// What every entry point does around `body`: lock, check for a context, and count or fail.
+enum class Needs { start, context, context_and_never_fails };
+CUresult call(Needs needs, const std::function<CUresult()>& body);
+
+/// Calls `visit(host view, bytes done, bytes)` for each mapped part of a device range.
+void visit_device_range(CUdeviceptr address, std::size_t bytes, CUmemAccess_flags access,
+                        const std::function<void(char*, std::size_t, std::size_t)>& visit);
+
+}  // namespace fake_cuda

@@ -1,0 +1,166 @@
+// Streams, events and copies. Work runs as late as it may: when something waits for it.
+
+#include <cstring>
+
+#include "doubles/fake_state.hpp"
+
+struct CUstream_st {
+  std::shared_ptr<fake_cuda::Queue> queue = std::make_shared<fake_cuda::Queue>();
+  int gpu = fake_cuda::current_gpu();
+};
+
+struct CUevent_st {
+  std::shared_ptr<fake_cuda::Queue> queue = std::make_shared<fake_cuda::Queue>();
+  std::size_t position = 0;
+  int gpu = fake_cuda::current_gpu();
+};
+
+namespace fake_cuda {
+namespace {
+
+constexpr auto kRead = CU_MEM_ACCESS_FLAGS_PROT_READ;
+constexpr auto kWrite = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+
+template <class Object>
+Object& live(Object* object) {
+  require(state().streams_and_events.contains(object), "the stream or event is live");
+  require(object->gpu == current_gpu(), "the stream or event is of the current context");
+  return *object;
+}
+
+template <class Object>
+CUresult create(Object** out) {
+  return call(Needs::context, [&] {
+    *out = new Object;
+    state().streams_and_events.insert(*out);
+    std::erase_if(state().queues,
+                  [](const auto& queue) { return queue.use_count() == 1 && queue->steps.empty(); });
+    state().queues.push_back((*out)->queue);
+    return CUDA_SUCCESS;
+  });
+}
+
+template <class Object>
+CUresult destroy(Object* object) {
+  return call(Needs::context_and_never_fails, [&] {
+    state().streams_and_events.erase(&live(object));
+    delete object;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult enqueue(CUstream stream, const std::function<void()>& step) {
+  return call(Needs::context, [&] {
+    live(stream).queue->steps.push_back(step);
+    return CUDA_SUCCESS;
+  });
+}
+
+/// Each query moves the work on by a step, so that polling ends.
+CUresult query(Queue& queue, std::size_t position) {
+  if (queue.finished >= position) return CUDA_SUCCESS;
+  queue.run_until(queue.finished + 1);
+  return CUDA_ERROR_NOT_READY;
+}
+
+void write_device(CUdeviceptr target, const char* source, std::size_t bytes) {
+  visit_device_range(target, bytes, kWrite, [&](char* view, std::size_t done, std::size_t count) {
+    std::memcpy(view, source + done, count);
+  });
+}
+
+void read_device(char* target, CUdeviceptr source, std::size_t bytes) {
+  visit_device_range(source, bytes, kRead,
+                     [&](const char* view, std::size_t done, std::size_t count) {
+                       std::memcpy(target + done, view, count);
+                     });
+}
+
+}  // namespace
+
+void Queue::run_until(std::size_t position) {
+  while (finished < position) {
+    steps.front()();
+    steps.pop_front();
+    ++finished;
+  }
+}
+
+}  // namespace fake_cuda
+
+using namespace fake_cuda;
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) { return create(stream); }
+CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) { return create(event); }
+CUresult cuEventDestroy(CUevent event) { return destroy(event); }
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
+  return enqueue(stream, [=] { write_device(target, static_cast<const char*>(source), bytes); });
+}
+
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return enqueue(stream, [=] { read_device(static_cast<char*>(target), source, bytes); });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return enqueue(stream, [=] {
+    std::vector<char> between(bytes);
+    read_device(between.data(), source, bytes);
+    write_device(target, between.data(), bytes);
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, CUstream stream) {
+  return enqueue(stream, [=] {
+    visit_device_range(target, bytes, kWrite,
+                       [&](char* view, std::size_t /*done*/, std::size_t count) {
+                         std::memset(view, value, count);
+                       });
+  });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return call(Needs::context, [&] {
+    live(event).queue = live(stream).queue;
+    event->position = stream->queue->end();
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  return call(Needs::context, [&] {
+    live(stream).queue->steps.emplace_back(
+        [point = live(event)] { point.queue->run_until(point.position); });
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+  return call(Needs::context, [&] { return query(*live(stream).queue, stream->queue->end()); });
+}
+
+CUresult cuEventQuery(CUevent event) {
+  return call(Needs::context, [&] { return query(*live(event).queue, event->position); });
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  return call(Needs::context, [&] {
+    live(stream).queue->run_until(stream->queue->end());
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  return call(Needs::context, [&] {
+    live(event).queue->run_until(event->position);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuCtxSynchronize() {
+  return call(Needs::context_and_never_fails, [] {
+    for (const auto& queue : state().queues) queue->run_until(queue->end());
+    return CUDA_SUCCESS;
+  });
+}

@@ -1,0 +1,17 @@
+#include <cstdlib>
+
+#include "format/invariants.hpp"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace vramp::test;
+  const std::string_view input(reinterpret_cast<const char*>(data), size);
+  if (!parses_soundly(input) || !parses_index_soundly(input)) std::abort();
+
+  // Mutation seldom keeps a length right, so the input also serves as a header under a correct one,
+  // with as much data as its first byte says.
+  if (input.empty()) return 0;
+  std::string file;
+  for (unsigned i = 0; i < 8; ++i) file += static_cast<char>((size - 1) >> (8 * i));
+  if (!parses_soundly(file.append(input.substr(1)).append(data[0] % 16U, 'x'))) std::abort();
+  return 0;
+}

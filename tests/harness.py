@@ -1,0 +1,110 @@
+"""What the Python tests share: running the command, and writing models without vramp."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("VRAMP_BUILD", ROOT / "build/release")).resolve()
+COMMAND = BUILD / "vramp/bin/vramp"
+MIB = 2**20
+
+
+def start(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    return subprocess.Popen([COMMAND, *arguments], **options)
+
+
+def run(*arguments, status=0, **options):
+    result = subprocess.run([COMMAND, *arguments], capture_output=True, check=False, **options)
+    assert result.returncode == status, result.stderr.decode()
+    return result
+
+
+def report(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def failure(*arguments, **options):
+    """The message of a command that must fail, and print no result."""
+    result = run(*arguments, status=1, **options)
+    assert result.stdout == b""
+    return result.stderr.decode()
+
+
+def names():
+    return [bundle["name"] for bundle in report("ls")]
+
+
+def python(script, *arguments, status=0):
+    """Run a script in a new interpreter, and return what it printed."""
+    result = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == status, result.stderr
+    return result.stdout
+
+
+def file_bytes(header, data=b""):
+    encoded = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(encoded)) + encoded + data
+
+
+def write_model(path, tensors, metadata=None):
+    """`tensors` maps a name to its bytes, or to (dtype, shape, bytes)."""
+    header = {"__metadata__": metadata} if metadata else {}
+    data = bytearray()
+    for name, tensor in tensors.items():
+        dtype, shape, content = (
+            tensor if isinstance(tensor, tuple) else ("U8", [len(tensor)], tensor)
+        )
+        offsets = [len(data), len(data) + len(content)]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        data += content
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(file_bytes(header, data))
+    return path
+
+
+def write_sparse_model(path, size):
+    path.write_bytes(file_bytes({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}))
+    os.truncate(path, path.stat().st_size + size)
+    return path
+
+
+def eventually(condition, pause=0.005):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(pause)
+    return value
+
+
+def keepers():
+    """The processes that serve this test's VRAMP_DIR."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            program, *arguments = (process / "cmdline").read_bytes().split(b"\0")
+        except OSError:
+            continue
+        if program.endswith(b"/vramp-keeper") and os.environb[b"VRAMP_DIR"] in arguments:
+            found.append(int(process.name))
+    return found
+
+
+def is_transferring(pid):
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+        return any((thread / "comm").read_text() == "vramp-transfer\n" for thread in threads)
+    except OSError:
+        return False
+
+
+def gpu_memory_in_use():
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split())) * MIB

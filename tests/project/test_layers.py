@@ -1,0 +1,69 @@
+"""A folder may use only those below it, and only device/cuda knows the driver."""
+
+import re
+
+from harness import ROOT
+
+# From the bottom up. Folders on one level do not use each other.
+LEVELS = [
+    {"base"},
+    {"device"},
+    {"transfer"},
+    {"format"},
+    {"share"},
+    {"model"},
+    {"keeper"},
+    {"bench", "doctor"},
+    {"cli", "python"},
+]
+LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
+UMBRELLA = "vramp/vramp.hpp"
+
+
+def folder_of(path):
+    """A public header belongs to the folder that implements it."""
+    top, _, rest = path.partition("/")
+    if top != "vramp":
+        return top
+    [source] = ROOT.glob(f"src/*/{rest.removesuffix('.hpp')}.cpp")
+    return source.parent.name
+
+
+def violations(path, code):
+    found = []
+    for bracket, header in re.findall(r'^\s*#\s*include\s*([<"])([^>"]+)', code, re.M):
+        if bracket == "<" and not header.startswith("vramp/"):
+            allowed = not re.match(r"cuda|cufile|nvml", header) or path.startswith("device/cuda/")
+        elif path.startswith("vramp/") and not header.startswith("vramp/"):
+            allowed = False
+        else:
+            user, used = folder_of(path), folder_of(header)
+            allowed = user == used or LEVEL_OF[used] < LEVEL_OF[user]
+            allowed &= not header.startswith("device/cuda/") or user == "device"
+        if not allowed:
+            found.append(f"{path} includes {header}")
+    return found
+
+
+def test_the_tree_keeps_the_rule():
+    files = {
+        str(file.relative_to(ROOT / top)): file.read_text()
+        for top in ("src", "include")
+        for file in (ROOT / top).rglob("*.[ch]pp")
+    }
+    public = {path for path in files if path.startswith("vramp/")} - {UMBRELLA}
+    assert set(re.findall(r'"(.+)"', files.pop(UMBRELLA))) == public
+    assert {folder_of(path) for path in files} == LEVEL_OF.keys()
+    assert [found for path, code in files.items() for found in violations(path, code)] == []
+
+
+def test_each_kind_of_violation_is_caught():
+    for path, include in [
+        ("device/region.cpp", '"transfer/plan.hpp"'),
+        ("transfer/plan.cpp", '"vramp/bundle.hpp"'),
+        ("python/module.cpp", '"cli/terminal.hpp"'),
+        ("vramp/region.hpp", '"base/text.hpp"'),
+        ("vramp/stream.hpp", "<cuda.h>"),
+        ("model/loader.cpp", '"device/cuda/driver.hpp"'),
+    ]:
+        assert len(violations(path, f"#include {include}\n")) == 1, include

@@ -1,0 +1,54 @@
+"""Installing as a user would, and using the result from outside the tree."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import BUILD, ROOT, write_model
+
+
+def output_of(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_cpp_example(folder, *definitions):
+    shutil.copytree(ROOT / "examples/attach", folder / "example")
+    output_of("cmake", "-S", "example", "-B", "example/build", *definitions, cwd=folder)
+    output_of("cmake", "--build", "example/build", cwd=folder)
+    model = write_model(folder / "m.safetensors", {"w": ("F32", [1], b"abcd")})
+    printed = output_of(folder / "example/build/attach", model, cwd=folder)
+    assert re.fullmatch(r"w: F32, 4 bytes at 0x\w+00 on \S+\n", printed)
+
+
+def test_cmake_install_can_be_moved_and_found(tmp_path):
+    output_of("cmake", "--install", BUILD, "--prefix", tmp_path / "first")
+    prefix = (tmp_path / "first").rename(tmp_path / "moved")
+    run_cpp_example(tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    assert output_of(prefix / "bin/vramp", "--version").startswith("vramp ")
+
+
+def test_the_library_needs_and_exports_nothing_foreign():
+    library = BUILD / "vramp/lib/libvramp.so"
+    needed = re.findall(r"NEEDED.*\[(?:lib)?([a-z_+]+)", output_of("readelf", "-d", library))
+    assert "c" in needed
+    assert set(needed) <= {"c", "m", "dl", "pthread", "stdc++", "gcc_s", "ld"}
+    symbols = output_of("nm", "-D", "--defined-only", "--demangle", library).splitlines()
+    assert [symbol for symbol in symbols if "vramp::" not in symbol] == []
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(1200)
+def test_pip_install(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    output_of(sys.executable, "-m", "venv", tmp_path / "venv")
+    monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)
+    output_of("pip", "install", ROOT)
+    assert "identical" in output_of("python", ROOT / "examples/demo.py", cwd=tmp_path)
+    assert output_of("vramp", "ls", "--json", cwd=tmp_path) == "[]\n"
+    run_cpp_example(tmp_path)
