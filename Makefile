@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 30
 BENCH_MODEL ?= build/bench-model
 
 VENV := build/venv
-CONFIGURE := cmake --log-level=WARNING $(if $(CI),-DVRAMP_WERROR=ON) --preset
+CONFIGURE := cmake --no-warn-unused-cli $(if $(CI),-DVRAMP_WERROR=ON) --preset
 CTEST := ctest --output-on-failure --no-tests=error --test-dir
 WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
 CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp')
@@ -57,8 +57,9 @@ fuzz: $(VENV)/build.installed
 	CXX=clang++-$(LLVM) $(CONFIGURE) fuzz >/dev/null
 	cmake --build build/fuzz --target vramp-fuzzer
 	mkdir -p build/fuzz/corpus
-	build/fuzz/tests/fuzz/vramp-fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 \
-	  -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/fuzz/seeds
+	build/fuzz/tests/fuzz/vramp-fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ \
+	  build/fuzz/corpus tests/fuzz/seeds 2>build/fuzz/log || { tail -n 100 build/fuzz/log; exit 1; }
+	tail -n 1 build/fuzz/log
 
 bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	build/release/vramp/bin/vramp bench load --device cuda $(if $(wildcard $(BENCH_MODEL)),,--save) $(BENCH_MODEL)

@@ -58,7 +58,7 @@ class WireReader {
   void get(T& value) {
     static_assert(!std::is_same_v<T, bool>, "not every byte is a bool");
     const auto bytes = take(sizeof value);
-    if (ok_) std::memcpy(&value, bytes.data(), sizeof value);
+    if (ok_) std::memcpy(&value, bytes.data(), bytes.size());
   }
 
   void get(std::string& value) { value = take(count()); }

@@ -98,7 +98,7 @@ class LoadBench {
 
   /// `timed(check)` returns seconds. The first and the last result are checked.
   template <class Timed>
-  Timings repeat(Timed timed) const {
+  [[nodiscard]] Timings repeat(Timed timed) const {
     const double first = timed(true);
     std::vector<double> later;
     while (later.size() < options_.runs) later.push_back(timed(later.size() + 1 == options_.runs));
@@ -112,8 +112,8 @@ class LoadBench {
     std::vector<Tensor> tensors;
     const double seconds = seconds_for([&] { tensors = bundle.emplace(open()).tensors(); });
     const auto peak = process_bytes("VmHWM:");
-    const auto not_ours =
-        baseline_bytes_ + process_bytes("RssShmem:") * (device_.kind() == DeviceKind::host ? 1 : 0);
+    const auto tensors_own = device_.kind() == DeviceKind::host ? process_bytes("RssShmem:") : 0;
+    const auto not_ours = baseline_bytes_ + tensors_own;
     report_.host_memory_bytes =
         std::max(report_.host_memory_bytes, peak - std::min(peak, not_ours));
     if (check && bundle) verify(*bundle, model, options_.deadline);

@@ -38,17 +38,17 @@ void Desk::serve() {
   release_retired_users();
 }
 
+template <class NoRequest>
+bool Desk::answer(Session& /*session*/, const NoRequest& /*reply*/,
+                  std::vector<Descriptor>& /*descriptors*/) {
+  require_request(false);
+  return true;
+}
+
 bool Desk::try_answer(Session& session, Request& request) {
   try {
     return std::visit(
-        [&](const auto& message) {
-          if constexpr (requires { answer(session, message, request.descriptors); }) {
-            return answer(session, message, request.descriptors);
-          } else {
-            require_request(false);
-            return true;
-          }
-        },
+        [&](const auto& message) { return this->answer(session, message, request.descriptors); },
         request.message);
   } catch (const Error& error) {
     log(text("refusing a request: {}", error.what()));

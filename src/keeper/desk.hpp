@@ -27,6 +27,8 @@ class Desk {
   bool answer(Session& session, const Handover& handover, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Drop& drop, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const List& list, std::vector<Descriptor>& descriptors);
+  template <class NoRequest>
+  bool answer(Session& session, const NoRequest& reply, std::vector<Descriptor>& descriptors);
 
   [[nodiscard]] bool in_grace() const;
   [[nodiscard]] bool is_being_loaded(const BundleRecord& wanted, const Session& asker) const;

@@ -25,10 +25,10 @@ void add_file(OpenCheckpoint& checkpoint, const std::filesystem::path& path,
               const std::string& prefix, Wanted wanted) {
   const SourceFile& file = *checkpoint.files.emplace_back(std::make_unique<SourceFile>(path));
   const std::uint64_t file_bytes = file.stamp().bytes;
-  const std::uint64_t length =
+  const std::uint64_t json_bytes =
       header_length(file.read_text(0, std::min(file_bytes, kSniffBytes)), file_bytes, path);
-  const std::uint64_t data = kLengthBytes + length;
-  Header header = parse_header(file.read_text(kLengthBytes, length), file_bytes - data, path);
+  const std::uint64_t data = kLengthBytes + json_bytes;
+  Header header = parse_header(file.read_text(kLengthBytes, json_bytes), file_bytes - data, path);
 
   CheckpointInfo& info = checkpoint.info;
   if (info.tensors.empty()) info.tensors.reserve(header.tensors.size());

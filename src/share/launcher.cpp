@@ -25,6 +25,7 @@ std::filesystem::path find_library() noexcept {
 
 // Found as the library loads, since the path may be relative to the working directory of that time.
 // Never freed: a handover may need it while the process exits.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only if memory is gone at start-up.
 const auto* const library_path = new std::filesystem::path(find_library());
 
 std::vector<char*> environment_without_preload() {

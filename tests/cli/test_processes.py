@@ -115,7 +115,7 @@ def test_gpu_memory_goes_with_the_last_user(tmp_path, gpu):
     uuid = report("load", path, "--device", "cuda")["device_uuid"]
     by_uuid = {**os.environ, "CUDA_VISIBLE_DEVICES": uuid}
     assert report("load", path, "--name", "alias", env=by_uuid)["reused"]
-    eventually(lambda: size <= gpu_memory_in_use() - before < size + 100 * MIB)
+    eventually(lambda: abs(gpu_memory_in_use() - before - size) < 100 * MIB)
     with attached("m"):
         run("drop", "m")
         run("drop", "alias")

@@ -52,12 +52,9 @@ CUresult call(Needs needs, const std::function<CUresult()>& body) {
   require(driver.started_by == getpid(), "cuInit comes first, and no call follows a fork");
   require(needs == Needs::start || context_depth > 0, "a context is current");
   const std::scoped_lock lock(driver.mutex);
-  if (needs != Needs::context_and_never_fails && driver.calls_until_failure > 0 &&
-      --driver.calls_until_failure == 0) {
-    driver.failure_injected = true;
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
-  return body();
+  if (needs == Needs::context_and_never_fails || driver.calls_until_failure == 0) return body();
+  driver.failure_injected = --driver.calls_until_failure == 0;
+  return driver.failure_injected ? CUDA_ERROR_OUT_OF_MEMORY : body();
 }
 
 }  // namespace fake_cuda

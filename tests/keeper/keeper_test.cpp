@@ -11,9 +11,7 @@ namespace vramp::test {
 
 class Keeper : public testing::Test, protected OwnKeeper {
  protected:
-  LoadResult load_model(
-      const std::string& name,
-      const std::string& content = "weights") {  // NOLINT(modernize-use-nodiscard)
+  LoadResult load_model(const std::string& name, const std::string& content = "weights") {
     return load(folder.write(name + ".safetensors", model_file({{"w", content}})), name,
                 Device::open("host"));
   }

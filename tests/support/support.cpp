@@ -12,6 +12,20 @@
 #include "format/safetensors.hpp"
 
 namespace vramp::test {
+namespace {
+
+bool other_threads_sleep() {
+  for (const auto& thread : fs::directory_iterator("/proc/self/task")) {
+    std::string status;
+    std::getline(std::ifstream(thread.path() / "stat"), status);
+    if (thread.path().filename() != std::to_string(gettid()) &&
+        status.find(") S ") == std::string::npos)
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 void OnEachDevice::SetUp() {
   if (GetParam() == "host" || !survey_gpus().gpus.empty()) return;
@@ -127,6 +141,8 @@ std::size_t open_descriptors() {
 }
 
 bool passes_in_child(const std::function<void()>& body) {
+  // AddressSanitizer's allocator stays locked in the child if another thread was in it.
+  EXPECT_TRUE(eventually(other_threads_sleep));
   std::fflush(nullptr);
   const pid_t child = fork();
   if (child == 0) {

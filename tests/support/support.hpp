@@ -42,8 +42,7 @@ class TempFolder {
   [[nodiscard]] const fs::path& path() const { return path_; }
 
   /// Makes the folders above the file too.
-  fs::path write(const fs::path& name,
-                 std::string_view content) const;  // NOLINT(modernize-use-nodiscard)
+  fs::path write(const fs::path& name, std::string_view content) const;
 
  private:
   fs::path path_;
