@@ -2,11 +2,17 @@ import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
 
 from harness import BUILD, COMMAND
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, which their children would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

@@ -27,7 +27,8 @@ class Device {
  public:
   /// `name` is "host", "cuda:N", a UUID ("GPU-..."), "cuda" (the calling thread's current GPU, else
   /// the first) or "auto" ("cuda" if there is a GPU, else "host").
-  /// Throws Error (no_device, invalid_argument); only "auto" ever falls back to the host.
+  /// Throws Error (no_device, invalid_argument); only "auto" ever falls back to the host, and
+  /// not for a GPU whose driver is broken.
   static Device& open(std::string_view name = "auto");
 
   Device(const Device&) = delete;

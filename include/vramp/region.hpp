@@ -18,6 +18,7 @@ class Region {
  public:
   /// Rounds `bytes` up to the device's granularity (2 MiB), which is also the least size.
   /// Throws OutOfMemory, with nothing left allocated, if the device has no room.
+  /// On the host, as with malloc, pages are taken only as they are first written.
   static Region create(Device& device, std::size_t bytes);
 
   Region(Region&& other) noexcept;

@@ -47,8 +47,8 @@ std::string compose(std::string_view cause, std::string_view advice) {
 }  // namespace
 
 const std::error_category& error_category() noexcept {
-  static const Category category;
-  return category;
+  static const auto* const category = new Category;  // Threads may fail while the process exits.
+  return *category;
 }
 
 std::error_code make_error_code(Errc errc) noexcept {
@@ -67,8 +67,8 @@ void Error::add_context(std::string_view action) {
 
 OutOfMemory::OutOfMemory(const std::string& device, std::uint64_t needed, std::uint64_t available)
     : Error(Errc::out_of_memory, device,
-            detail::text("it needs {} on {} and {} is free", detail::human_bytes(needed), device,
-                         detail::human_bytes(available)),
+            detail::text("the request needs {} on {} and {} is free", detail::human_bytes(needed),
+                         device, detail::human_bytes(available)),
             "Nothing was allocated. `vramp ls` shows what vramp holds, and `vramp drop` frees it."),
       needed_(needed),
       available_(available) {}

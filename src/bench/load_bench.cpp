@@ -13,6 +13,7 @@
 #include "bench/limits.hpp"
 #include "bench/synthetic_model.hpp"
 #include "bench/tools.hpp"
+#include "model/loader.hpp"
 #include "transfer/source_file.hpp"
 #include "vramp/resident.hpp"
 
@@ -84,14 +85,28 @@ class LoadBench {
   }
 
  private:
-  std::filesystem::path generate_model(std::uint64_t free) {
-    const auto folder = options_.save_to.empty() ? scratch_.path() : options_.save_to;
+  [[nodiscard]] std::filesystem::path generate_model(std::uint64_t free) const {
+    if (options_.save_to.empty()) return write_model(scratch_.path(), free);
+    // An index of ours beside a real model would win over it. And the folder appears whole, so that
+    // an interrupted run leaves nothing to be mistaken for a model.
+    const auto target = (std::filesystem::absolute(options_.save_to) / "").parent_path();
     std::error_code failure;
-    std::filesystem::create_directories(folder, failure);
-    if (failure) throw system_error(failure.value(), "create", folder);
+    if (std::filesystem::exists(target, failure) && !std::filesystem::is_empty(target, failure)) {
+      throw Error(Errc::invalid_argument, target, text("{} is not empty", quote(target.native())),
+                  "Name a new folder for --save.");
+    }
+    std::filesystem::create_directories(target.parent_path(), failure);
+    const ScratchFolder draft(target.parent_path());
+    std::filesystem::rename(write_model(draft.path(), free), target, failure);
+    if (failure) throw system_error(failure.value(), "create", target);
+    return target;
+  }
+
+  [[nodiscard]] std::filesystem::path write_model(const std::filesystem::path& folder,
+                                                  std::uint64_t free) const {
     // It has to fit in the page cache, and, on the host, once more beside that.
     const auto fitting = std::min({kLlamaBytes, free / 2, host_memory().available / 3,
-                                   std::filesystem::space(folder, failure).available / 2});
+                                   std::filesystem::space(folder).available / 2});
     write_llama_shaped(folder, options_.bytes > 0 ? options_.bytes : fitting, options_.deadline);
     return folder;
   }
@@ -112,7 +127,7 @@ class LoadBench {
     std::vector<Tensor> tensors;
     const double seconds = seconds_for([&] { tensors = bundle.emplace(open()).tensors(); });
     const auto peak = process_bytes("VmHWM:");
-    const auto tensors_own = device_.kind() == DeviceKind::host ? process_bytes("RssShmem:") : 0;
+    const auto tensors_own = device_.kind() == DeviceKind::host ? region_bytes_for(model) : 0;
     const auto not_ours = baseline_bytes_ + tensors_own;
     report_.host_memory_bytes =
         std::max(report_.host_memory_bytes, peak - std::min(peak, not_ours));

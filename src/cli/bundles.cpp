@@ -50,7 +50,7 @@ void load(const LoadArguments& arguments, Format format) {
              result.reused ? text("already on {} and unchanged", bundle.device)
                            : text("loaded onto {} in {} ({})", bundle.device,
                                   human_seconds(seconds), human_rate(rate)),
-             bundle.generation > 1 ? text(", generation {}", bundle.generation) : ""));
+             bundle.generation > 1 ? text("; generation {} of that name", bundle.generation) : ""));
 }
 
 void list(Format format) {
@@ -76,7 +76,7 @@ void drop(const std::string& name, Format format) {
     print_json(bundle_json(bundle));
     return;
   }
-  print(text("{}: dropped {} from {}{}\n", printable(bundle.name), human_bytes(bundle.bytes),
+  print(text("{}: dropped ({} on {}){}\n", printable(bundle.name), human_bytes(bundle.bytes),
              bundle.device,
              bundle.users > 0 ? text("; the memory stays while it is attached ({})",
                                      count_of(bundle.users, "user"))

@@ -18,7 +18,8 @@ class AddressRange {
   /// Waits for the device's queued work, then unmaps everything.
   ~AddressRange();
 
-  /// Maps all of `backing` onto free addresses. It is unusable until set_access().
+  /// Maps all of `backing` onto free addresses. It is unusable until set_access(). Only a shareable
+  /// backing may be in two places at once.
   void map(std::size_t offset, const Backing& backing);
 
   /// Removes the whole backing that starts at `offset`. No queued work may still use it.

@@ -27,8 +27,8 @@ struct Gpus {
 Device& open_gpu(std::string_view name) {
   const GpuSurvey& survey = survey_gpus();
   if (survey.gpus.empty()) {
-    throw Error(Errc::no_device, std::string(name), text("cannot use {}: {}", name, survey.problem),
-                survey.advice);
+    throw Error(Errc::no_device, std::string(name),
+                text("cannot use {}: {}", name, survey.absence.problem), survey.absence.advice);
   }
   if (name == "cuda") return *survey.gpus.at(current_gpu_ordinal(survey.gpus[0]->backend()));
   std::string visible;
@@ -55,7 +55,7 @@ const GpuSurvey& survey_gpus() {
   const std::scoped_lock lock(gpus.mutex);
   if (gpus.survey) return *gpus.survey;
   CudaSurvey found = survey_cuda();
-  GpuSurvey survey{{}, found.driver_version, found.problem, found.advice};
+  GpuSurvey survey{{}, found.driver_version, found.absence};
   for (auto& backend : found.backends) {
     survey.gpus.push_back(&gpus.devices.emplace_back(std::move(backend)));
   }
@@ -73,7 +73,10 @@ std::string local_device_name(const std::string& uuid) {
 }  // namespace detail
 
 Device& Device::open(std::string_view name) {
-  if (name == "auto") name = detail::survey_gpus().gpus.empty() ? "host" : "cuda";
+  if (name == "auto") {
+    const detail::GpuSurvey& survey = detail::survey_gpus();
+    name = survey.gpus.empty() && !survey.absence.is_fault ? "host" : "cuda";
+  }
   if (name == "host") return detail::process_local<detail::HostDevice>().device;
   if (detail::is_device_name(name)) return detail::open_gpu(name);
   throw Error(Errc::invalid_argument, std::string(name),

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "device/no_gpu.hpp"
 #include "vramp/device.hpp"
 
 namespace vramp::detail {
@@ -10,8 +11,7 @@ namespace vramp::detail {
 struct GpuSurvey {
   std::vector<Device*> gpus;  ///< Those that this process can see, by ordinal.
   int driver_version = 0;     ///< The CUDA version that it supports: 13000 is 13.0.
-  std::string problem;        ///< Why there are none,
-  std::string advice;         ///< and the fix.
+  NoGpu absence;              ///< If there are none.
 };
 
 /// Starts the driver, but no context. Throws Error (forked) where a parent process had started it.

@@ -34,7 +34,9 @@ Finding examine(const std::string& name, Check check) {
 void check_driver(Finding& finding) {
   const GpuSurvey& survey = survey_gpus();
   if (survey.gpus.empty()) {
-    finding = {Health::limited, finding.name, survey.problem, survey.advice};
+    const NoGpu& why = survey.absence;
+    finding = {why.is_fault ? Health::failed : Health::limited, finding.name, why.problem,
+               why.advice};
     return;
   }
   finding.detail = text("supports CUDA {}.{}, {}", survey.driver_version / 1000,

@@ -45,7 +45,7 @@ void refuse_foreign_file(std::string_view start, const std::string& file) {
   }
   const auto line = start.substr(0, std::min<std::size_t>(start.find_first_of("\r\n"), 80));
   throw invalid_file(
-      file, text("is text, not model weights: it starts with {}", quote(line)),
+      file, text("is not part of a model: it is text that starts with {}", quote(line)),
       "If that is a server's error message, check your access and download it again.");
 }
 

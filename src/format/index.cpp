@@ -64,7 +64,8 @@ class IndexVisitor final : public JsonVisitor {
   }
 
   WeightMap take() {
-    if (found_) return std::move(weights_);
+    if (!weights_.empty()) return std::move(weights_);
+    if (found_) throw invalid_file(file_, "is damaged: its weight_map is empty");
     throw invalid_file(file_, "is not a safetensors index: it has no weight_map object",
                        "Name a *.safetensors file, a *.safetensors.index.json, or their folder.");
   }

@@ -91,6 +91,11 @@ class JsonWalker final : public Json::json_sax_t {
 
 void walk_json(std::string_view json, JsonVisitor& visitor, const std::string& file,
                std::string_view part) {
+  // The parser would take one for the end, and ignore the rest.
+  if (const auto nul = json.find('\0'); nul != std::string_view::npos) {
+    throw invalid_file(file,
+                       text("is damaged: {} is not valid JSON at byte {} (a NUL)", part, nul + 1));
+  }
   JsonWalker walker(visitor, file, part);
   Json::sax_parse(json.begin(), json.end(), &walker);
 }

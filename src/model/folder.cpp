@@ -59,14 +59,35 @@ std::vector<WeightName> weights_in(const fs::path& folder, const std::set<std::s
 
 std::optional<WeightName> choose_index(const fs::path& folder, std::vector<WeightName> weights) {
   std::erase_if(weights, [](const WeightName& weight) { return !weight.is_index; });
-  const auto unconventional = [](const WeightName& index) {
-    return index.family != "model" && index.family != "diffusion_pytorch_model";
-  };
+  const auto unconventional = [](const WeightName& index) { return !index.is_conventional(); };
   if (!std::all_of(weights.begin(), weights.end(), unconventional)) {
     std::erase_if(weights, unconventional);
   }
   if (weights.size() > 1) throw undecided(folder, weights[0], weights[1]);
   return weights.empty() ? std::nullopt : std::optional(weights[0]);
+}
+
+/// Whether `index` decides, given that the folder may also hold weights in a single file.
+bool index_stands(const fs::path& folder, const WeightName& index,
+                  const std::vector<WeightName>& weights) {
+  const auto single = std::find_if(weights.begin(), weights.end(), [&](const WeightName& weight) {
+    return !weight.is_index && weight.shards == 0 &&
+           (weight.family == index.family ||
+            (weight.is_conventional() && !index.is_conventional()));
+  });
+  if (single == weights.end()) return true;
+  std::set<std::string> shards;
+  for (auto& [name, shard] :
+       parse_index(read_small_file(folder / index.file), folder / index.file)) {
+    shards.insert(std::move(shard));
+  }
+  if (single->family != index.family && !shards.contains(single->file))
+    throw undecided(folder, index, *single);
+  // Saving a sharded model again as one file removes its shards, and leaves their index behind.
+  return std::any_of(shards.begin(), shards.end(), [&](const std::string& shard) {
+    std::error_code absent;
+    return fs::exists(fs::symlink_status(folder / shard, absent));
+  });
 }
 
 void require_one_set(const fs::path& folder, const std::vector<WeightName>& weights) {
@@ -82,9 +103,9 @@ void require_one_set(const fs::path& folder, const std::vector<WeightName>& weig
     if (!same_set) throw undecided(folder, first, weight);
     shards.insert(weight.shard);
   }
-  if (first.shards == 0 || shards.size() >= first.shards) return;
-  std::size_t missing = shards.contains(0) ? 0 : 1;
+  std::size_t missing = shards.contains(0) ? 0 : 1;  // Some writers count from zero.
   while (shards.contains(missing)) ++missing;
+  if (shards.size() >= first.shards && missing > *shards.rbegin()) return;
   throw Error(Errc::not_found, folder,
               text("{} is incomplete: shard {:05}-of-{:05} of {} is missing",
                    quote(folder.native()), missing, first.shards, quote(first.family)),
@@ -93,13 +114,15 @@ void require_one_set(const fs::path& folder, const std::vector<WeightName>& weig
 
 /// Nothing if the folder itself holds no safetensors.
 std::optional<Component> component_in(const fs::path& folder, const std::set<std::string>& names) {
-  const auto weights = weights_in(folder, names);
+  auto weights = weights_in(folder, names);
   if (weights.empty()) return std::nullopt;
   Component component;
-  if (const auto index = choose_index(folder, weights)) {
+  if (const auto index = choose_index(folder, weights);
+      index && index_stands(folder, *index, weights)) {
     component.index = folder / index->file;
     return component;
   }
+  std::erase_if(weights, [](const WeightName& weight) { return weight.is_index; });
   require_one_set(folder, weights);
   for (const WeightName& weight : weights) component.files.push_back(folder / weight.file);
   return component;
@@ -128,6 +151,27 @@ std::vector<Component> components_below(const fs::path& folder, const std::set<s
   return components;
 }
 
+void require_complete(const fs::path& folder, const std::set<std::string>& listed,
+                      const std::vector<Component>& components) {
+  for (const std::string& name : listed) {
+    const auto is_this = [&](const Component& component) { return component.prefix == name + '.'; };
+    if (!always_has_weights(name) || std::any_of(components.begin(), components.end(), is_this))
+      continue;
+    throw Error(Errc::not_found, folder / name,
+                text("the weights in {} are missing, which model_index.json lists",
+                     quote((folder / name).native())),
+                "Download the model again, or load its components one by one.");
+  }
+}
+
+void refuse_training_run(const fs::path& folder, const std::vector<Component>& components) {
+  for (const Component& component : components) {
+    if (components.size() < 2 || !component.prefix.starts_with("checkpoint-")) continue;
+    throw invalid_file(folder, "is ambiguous: it holds several checkpoints of a training run",
+                       "Name the sub-folder to load.");
+  }
+}
+
 /// In a Hugging Face cache, a repository's folder stands for the snapshot of its main branch.
 fs::path snapshot_of(const fs::path& folder) {
   std::error_code absent;
@@ -142,13 +186,17 @@ std::vector<Component> components_of_folder(const fs::path& folder) {
   // A pipeline often has a single-file export of itself on top, so its components come first.
   if (names.contains("model_index.json")) {
     const auto list = folder / "model_index.json";
-    auto components =
-        components_below(folder, names, parse_components(read_small_file(list), list));
-    if (!components.empty()) return components;
+    const auto listed = parse_components(read_small_file(list), list);
+    auto components = components_below(folder, names, listed);
+    if (!components.empty()) {
+      require_complete(folder, listed, components);
+      return components;
+    }
   }
   if (auto component = component_in(folder, names)) return {std::move(*component)};
   refuse_pickles(folder, names);
   auto components = components_below(folder, names, {});
+  refuse_training_run(folder, components);
   if (!components.empty()) return components;
   throw Error(
       Errc::not_found, folder, text("{} holds no safetensors files", quote(folder.native())),
@@ -165,14 +213,18 @@ std::vector<Component> find_components(const fs::path& path) {
 }
 
 std::string default_bundle_name(const fs::path& path) {
-  if (!is_folder(path) && path.extension() != ".json") return printable(path.stem().native());
+  // So many files are called model.safetensors that their folder has to tell them apart.
+  const auto weights = WeightName::parse(path.filename());
+  const bool generic = weights && weights->shards == 0 && weights->is_generic();
+  if (!is_folder(path) && path.extension() != ".json" && !generic)
+    return printable(path.stem().native());
   std::error_code stays_relative;
   fs::path folder = fs::absolute(path, stays_relative).lexically_normal();
   if (!is_folder(path) || !folder.has_filename()) folder = folder.parent_path();
   if (folder.parent_path().filename() == "snapshots") folder = folder.parent_path().parent_path();
   std::string name = folder.filename();
   if (name.starts_with("models--")) name.erase(0, name.rfind("--") + 2);
-  return printable(name);
+  return name.empty() ? "model" : printable(name);
 }
 
 std::string read_small_file(const fs::path& path) {

@@ -6,6 +6,17 @@
 #include "transfer/pipeline.hpp"
 
 namespace vramp::detail {
+namespace {
+
+/// Host pages are taken as they are written, so others can take the room that was free at the
+/// start. Giving up is better than meeting the kernel's out-of-memory killer.
+void require_room_for_the_rest(const Device& host, std::uint64_t done, std::uint64_t total) {
+  if (done == total) return;
+  const std::uint64_t free = host.memory().free;
+  if (total - done > free) throw OutOfMemory(host.name(), total, done + free);
+}
+
+}  // namespace
 
 std::size_t region_bytes_for(const CheckpointInfo& info) {
   std::size_t bytes = 0;
@@ -28,8 +39,12 @@ Manifest read_tensors(OpenCheckpoint checkpoint, const Region& region, const Loa
                         tensor.bytes == 0 ? 0 : offset});
     offset += padded;
   }
-  const ReadReport report =
-      Pipeline::of(region.device()).read(ranges, {options.deadline, options.progress});
+  Device& device = region.device();
+  const auto watch = [&](std::uint64_t done, std::uint64_t total) {
+    if (device.kind() == DeviceKind::host) require_room_for_the_rest(device, done, total);
+    if (options.progress) options.progress(done, total);
+  };
+  const ReadReport report = Pipeline::of(device).read(ranges, {options.deadline, watch});
   for (const auto& file : checkpoint.files) file->require_unchanged();
   options.deadline.check("the load to finish");
   log(text("read {} through the page cache and {} by O_DIRECT", human_bytes(report.bytes_buffered),

@@ -61,6 +61,13 @@ std::optional<WeightName> WeightName::parse(const std::string& file) {
   return parsed;
 }
 
+bool always_has_weights(const std::string& component) {
+  constexpr std::array<std::string_view, 6> kNetworks{
+      "unet", "transformer", "vae", "text_encoder", "image_encoder", "controlnet"};
+  return std::any_of(kNetworks.begin(), kNetworks.end(),
+                     [&](std::string_view network) { return component.starts_with(network); });
+}
+
 bool has_pickle_extension(const std::string& file) {
   // The rest is what a trainer or a tokenizer saves beside the weights.
   if (file.ends_with(".bin")) return file.find("model") != std::string::npos;

@@ -1,11 +1,27 @@
 #include "python/errors.hpp"
 
-#include <nanobind/stl/string.h>
+#include <nanobind/nanobind.h>
+
+#include <array>
+
+#include "vramp/error.hpp"
 
 namespace nb = nanobind;
 
 namespace vramp::python {
 namespace {
+
+nb::object code_name(std::error_code code) {
+  // In the order of the enum.
+  constexpr std::array kNames{"invalid_argument", "not_found",   "invalid_file",   "file_changed",
+                              "out_of_memory",    "no_device",   "device_failure", "keeper_failure",
+                              "timed_out",        "interrupted", "forked"};
+  static_assert(kNames.size() == static_cast<std::size_t>(Errc::forked));
+  const auto index = static_cast<std::size_t>(code.value() - 1);
+  if (code.category() == error_category())
+    return nb::str(index < kNames.size() ? kNames[index] : "unknown");
+  return nb::module_::import_("errno").attr("errorcode").attr("get")(code.value(), "unknown");
+}
 
 nb::object to_python(const Error& error) {
   const nb::object errors = nb::module_::import_("vramp._errors");
@@ -23,6 +39,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     if (PyErr_Occurred() != nullptr) return;  // A signal handler's exception ended the wait.
     const nb::object raised = to_python(error);
+    raised.attr("code") = code_name(error.code());
+    raised.attr("subject") = nb::module_::import_("os").attr("fsdecode")(
+        nb::bytes(error.subject().data(), error.subject().size()));
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
 }
@@ -30,16 +49,5 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }  // namespace
 
 void register_errors() { nb::register_exception_translator(translate); }
-
-Deadline until_signal_raises() {
-  // A busy Python thread holds the GIL for 5 ms at a time, so asking at every check would be slow.
-  using Clock = Deadline::Clock;
-  return Deadline().or_when([next = Clock::now() + std::chrono::milliseconds(20)]() mutable {
-    if (Clock::now() < next) return false;
-    next = Clock::now() + std::chrono::milliseconds(20);
-    const nb::gil_scoped_acquire held;
-    return PyErr_CheckSignals() != 0;
-  });
-}
 
 }  // namespace vramp::python

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "python/errors.hpp"
+#include "python/gil.hpp"
 #include "python/tensor.hpp"
 #include "vramp/resident.hpp"
 #include "vramp/version.hpp"

@@ -9,7 +9,7 @@
 
 #include "base/text.hpp"
 #include "format/safetensors.hpp"
-#include "python/errors.hpp"
+#include "python/gil.hpp"
 
 namespace nb = nanobind;
 
@@ -22,7 +22,7 @@ struct Tensors {
   Tensors(const Tensors&) = delete;
   Tensors& operator=(const Tensors&) = delete;
   ~Tensors() {
-    std::optional<nb::gil_scoped_release> released;
+    std::optional<GilReleased> released;
     if (Py_IsInitialized() != 0) released.emplace();
     all.clear();
   }
@@ -115,6 +115,10 @@ nb::object dlpack(nb::handle self, const nb::kwargs& options) {
 }
 
 nb::object to_numpy(nb::handle self, nb::handle dtype, nb::handle copy) {
+  if (nb::cast<const PyTensor&>(self).tensor->device().kind() != DeviceKind::host) {
+    throw nb::type_error(
+        "NumPy cannot use GPU memory. Copy it with .tobytes(), or load with device='host'.");
+  }
   const nb::object numpy = nb::module_::import_("numpy");
   const nb::object view = numpy.attr("from_dlpack")(self);
   if (copy.is_none()) return numpy.attr("asarray")(view, dtype);

@@ -46,18 +46,27 @@ std::optional<Reply> KeeperConnection::receive(const Deadline& deadline) {
       hang_up();
       return std::nullopt;
     }
-    wait_for(socket_.get(), POLLIN, deadline, kKeeper);
+    wait_for(socket_.get(), POLLIN, deadline, awaited_);
   }
   if (packet.lost_descriptors) {
     throw system_error(EMFILE, "receive memory from the keeper in", directory_);
   }
-  Reply reply{decode_message(packet.bytes), std::move(packet.descriptors)};
+  Reply reply{{}, std::move(packet.descriptors)};
+  try {
+    reply.message = decode_message(packet.bytes);
+  } catch (Error& error) {
+    error.add_context(text("cannot use the keeper, process {}", peer_of(socket_).pid));
+    throw;
+  }
   if (const auto* failure = std::get_if<Failure>(&reply.message)) throw to_error(*failure);
   return reply;
 }
 
 bool KeeperConnection::send(const Message& message, std::span<const Descriptor> descriptors,
                             const Deadline& deadline) {
+  awaited_ = std::holds_alternative<Claim>(message)
+                 ? "the keeper, or another load of this model or name"
+                 : kKeeper;
   const std::string packet = encode_message(message);
   for (;;) {
     const SocketStatus status = send_packet(socket_, packet, descriptors);

@@ -48,7 +48,11 @@ void Lease::watch() noexcept {
 /// False if the lease ends first, or the keeper retires the storage.
 bool Lease::await_keepers_death() {
   if (!connection_.socket()) return true;
-  return wait_unless_ending(connection_.socket().get(), -1) && !connection_.receive({});
+  while (wait_unless_ending(connection_.socket().get(), -1)) {
+    const auto notice = connection_.receive({});
+    if (!notice || std::holds_alternative<Retired>(notice->message)) return !notice;
+  }
+  return false;
 }
 
 /// False if no keeper wants the storage, since its names were dropped or replaced.

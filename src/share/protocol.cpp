@@ -37,11 +37,11 @@ Message decode_message(std::string_view packet) {
   reader.get(magic);
   reader.get(version);
   if (reader.ok() && magic == kPacketMagic && version != kProtocolVersion) {
-    throw Error(
-        Errc::keeper_failure, "keeper",
-        text("the other end speaks version {} of the keeper's protocol, and this vramp {}", version,
-             kProtocolVersion),
-        "Drop the keeper's bundles with the vramp that loaded them, or set another VRAMP_DIR.");
+    throw Error(Errc::keeper_failure, "keeper",
+                text("the other end speaks version {} of the keeper's protocol, and this vramp {}",
+                     version, kProtocolVersion),
+                "Stop the processes that are attached and `kill` the keeper, which frees its "
+                "bundles, or set another VRAMP_DIR.");
   }
   std::uint8_t kind = 0;
   reader.get(kind);

@@ -14,8 +14,8 @@ namespace vramp::detail {
 
 struct PipelineOptions {
   std::size_t workers = 1;
-  std::size_t slot_bytes = 4 * kMiB;  ///< A multiple of kDiskBlock.
-  std::size_t disk_depth = 16;
+  std::size_t slot_bytes = 2 * kMiB;  ///< A multiple of kDiskBlock.
+  std::size_t disk_depth = 32;
   ReadPolicy read_policy = ReadPolicy::automatic;
 
   /// From the CPUs that the process may use, and the settings.

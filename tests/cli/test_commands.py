@@ -139,6 +139,20 @@ def test_cuda_never_becomes_the_host(tmp_path, monkeypatch):
     assert report("load", path)["device"] == "host"
 
 
+def test_a_broken_driver_is_not_taken_for_no_gpu(tmp_path, fake_gpus, monkeypatch):
+    monkeypatch.setenv("FAKE_CUDA_MISMATCHED", "1")
+    path = write_model(tmp_path / "m.safetensors", {"w": b"x"})
+    assert "driver did not start" in failure("load", path)
+    assert re.search(r"failed +driver", run("doctor", status=1).stdout.decode())
+    assert report("load", path, "--device", "host")["device"] == "host"
+
+
+def test_bench_never_saves_beside_a_model(tmp_path):
+    path = write_model(tmp_path / "model.safetensors", {"w": b"x"})
+    assert "is not empty" in failure("bench", "load", "--size", "1MB", "--save", tmp_path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_nothing_is_written_to_the_working_directory(tmp_path):
     path = write_model(tmp_path / "m.safetensors", {"w": b"x"})
     for arguments in (["doctor"], ["load", path.name], ["ls"], ["drop", "m"]):

@@ -80,6 +80,7 @@ std::size_t fake_cuda_live_objects() {
 }
 
 CUresult cuInit(unsigned /*flags*/) {
+  if (std::getenv("FAKE_CUDA_MISMATCHED") != nullptr) return CUDA_ERROR_SYSTEM_DRIVER_MISMATCH;
   State& driver = state();
   if (driver.started_by != 0) {
     return driver.started_by == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;

@@ -22,6 +22,7 @@ TEST(Indexes, AreRefusedWithTheCause) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {" \n", "is empty"},
       {"[]", "not a JSON object"},
+      {R"({"weight_map": {}})", "weight_map is empty"},
       {"<html>Forbidden</html>", "HTML"},
       {"\xFF\xFE{", "UTF-16"},
       {R"({"weight_map": {"a": "x")", "not valid JSON"},

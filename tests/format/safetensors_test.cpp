@@ -132,6 +132,7 @@ TEST(Headers, AreRefusedWithTheCause) {
       {raw_file(""), "not valid JSON"},
       {raw_file("[]"), "not a JSON object"},
       {raw_file("{} x"), "not valid JSON"},
+      {raw_file("{}\0x"s), "a NUL"},
       {raw_file("{\"\xff\":1}"), "not valid JSON"},
       {raw_file(R"({"__metadata__":{"a":1}})"), "not a string"},
       {raw_file(R"({"t":5})"), "'t' is not a JSON object"},

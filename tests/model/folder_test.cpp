@@ -116,6 +116,44 @@ TEST_F(Folders, AComponentThatIsOnlyAPickleIsNotLeftOutSilently) {
               AllOf(HasSubstr("diffusion_pytorch_model.bin"), HasSubstr("pickle")));
 }
 
+TEST_F(Folders, APipelineThatLacksANetworkIsIncomplete) {
+  folder.write("model_index.json",
+               R"({"unet": ["d", "U"], "vae": ["d", "V"], "tokenizer": ["t", "T"]})");
+  add("vae/model.safetensors", {"w"});
+  EXPECT_THAT(refusal(Errc::not_found), HasSubstr("unet' are missing"));
+  folder.write("unet/config.json", "{}");
+  EXPECT_THAT(refusal(Errc::not_found), HasSubstr("unet' are missing"));
+}
+
+TEST_F(Folders, AnIndexLeftBehindByASaveInOneFileIsPassedOver) {
+  add("model.safetensors", {"a", "b"});
+  add_index(R"("a": "one.safetensors", "b": "two.safetensors")");
+  EXPECT_THAT(found(), ElementsAre("a from model.safetensors", "b from model.safetensors"));
+  add("one.safetensors", {"a"});
+  EXPECT_THAT(refusal(Errc::not_found), HasSubstr("two.safetensors' is missing"));
+}
+
+TEST_F(Folders, NothingIsGuessed) {
+  add("run/checkpoint-500/model.safetensors", {"w"});
+  add("run/checkpoint-1000/model.safetensors", {"w"});
+  EXPECT_THAT(refusal(Errc::invalid_file, "run"), HasSubstr("several checkpoints"));
+
+  add("mix/model.safetensors", {"a"});
+  add("mix/part.safetensors", {"b"});
+  add_index(R"("b": "part.safetensors")", "mix/extra.safetensors.index.json");
+  EXPECT_THAT(refusal(Errc::invalid_file, "mix"), HasSubstr("ambiguous"));
+
+  add("zero/model-00000-of-00002.safetensors", {"a"});
+  add("zero/model-00002-of-00002.safetensors", {"c"});
+  EXPECT_THAT(refusal(Errc::not_found, "zero"), HasSubstr("00001-of-00002"));
+}
+
+TEST_F(Folders, NameTheFilesWhoseOwnNamesSayNothing) {
+  EXPECT_EQ(default_bundle_name("/models/bert/model.safetensors"), "bert");
+  EXPECT_EQ(default_bundle_name("/models/bert/large.safetensors"), "large");
+  EXPECT_EQ(default_bundle_name("/model.safetensors"), "model");
+}
+
 TEST_F(Folders, ACacheSnapshotIsFollowedThroughItsLinks) {
   const fs::path repository = "models--org--tiny-llm";
   const fs::path snapshot = repository / "snapshots/0123abc";

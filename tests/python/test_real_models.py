@@ -1,5 +1,6 @@
 """Checkpoints that others wrote. The loader is a process that has exited before any attach."""
 
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -19,7 +20,8 @@ def snapshot(repository):
         for name in ("config.json", "model.safetensors"):
             file = huggingface_hub.hf_hub_download(repository, name)
     except OSError as error:
-        pytest.skip(f"cannot download {repository}: {error}")
+        give_up = pytest.fail if os.environ.get("VRAMP_REQUIRE_GPU") else pytest.skip
+        give_up(f"cannot download {repository}: {error}")
     return Path(file).parent
 
 

@@ -96,8 +96,13 @@ def test_attached_host_memory_cannot_be_written(model):
 
 
 def test_errors_have_classes_that_python_knows(tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent"):
-        vramp.load_file(tmp_path / "absent", "host")
+    with pytest.raises(FileNotFoundError, match=r"^cannot open .*absent") as missing:
+        vramp.load_file(tmp_path / "absent", "cpu")
+    error = pickle.loads(pickle.dumps(missing.value))
+    assert (error.code, error.subject, error.errno) == ("not_found", str(tmp_path / "absent"), 2)
+    with pytest.raises(vramp.Error) as refused:
+        vramp.load_file(tmp_path / ("n" * 300), "host")
+    assert refused.value.code == "ENAMETOOLONG"
     with pytest.raises(vramp.NotFoundError, match="no bundle named 'absent'"):
         vramp.attach("absent")
     with pytest.raises(vramp.InvalidFileError, match="not a JSON object"):
@@ -164,17 +169,18 @@ def test_a_load_releases_the_gil_and_ends_on_ctrl_c(tmp_path, monkeypatch):
     monkeypatch.setenv("VRAMP_THREADS", "1")
     script = """
 import os, signal, sys, threading, vramp
-def is_mapped():
-    return "vramp-memory" in open("/proc/self/maps").read()
+def is_loading():
+    resident_pages = int(open("/proc/self/statm").read().split()[1])
+    return resident_pages * os.sysconf("SC_PAGESIZE") > 100 * 2**20
 def interrupt():
-    while not is_mapped():
+    while not is_loading():
         pass
     os.kill(os.getpid(), signal.SIGINT)
 threading.Thread(target=interrupt).start()
 try:
     kept = vramp.load_file(sys.argv[1], "host")
 except KeyboardInterrupt:
-    print("interrupted", is_mapped())
+    print("interrupted", is_loading())
 """
     path = write_sparse_model(tmp_path / "slow", 1000 * MIB)
     assert python(script, path) == "interrupted False\n"
@@ -197,6 +203,38 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert python(script, model) == "True\nTrue\n0\n"
+
+
+def test_a_forked_child_writes_only_to_its_own_copy(model):
+    script = """
+import ctypes, os, sys, vramp
+w = vramp.load_file(sys.argv[1], "host")["w"]
+before = w.tobytes()
+if os.fork() == 0:
+    ctypes.memset(w.data_ptr(), 0, w.nbytes)
+    os._exit(0)
+print(os.wait()[1], w.tobytes() == before)
+"""
+    assert python(script, model) == "0 True\n"
+
+
+def test_exit_while_a_daemon_thread_loads_is_quiet(tmp_path, command_device):
+    script = """
+import os, sys, threading, time, vramp
+os.dup2(1, 2)
+def load_forever():
+    while True:
+        vramp.load_file(*sys.argv[1:])
+        loaded.set()
+class SlowToFinalize:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+sys.slow = SlowToFinalize()
+loaded = threading.Event()
+threading.Thread(target=load_forever, daemon=True).start()
+loaded.wait()
+"""
+    assert python(script, write_sparse_model(tmp_path / "m", 200 * MIB), command_device) == ""
 
 
 def test_exit_with_tensors_alive_is_quiet(model, command_device):

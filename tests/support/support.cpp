@@ -29,8 +29,8 @@ bool other_threads_sleep() {
 
 void OnEachDevice::SetUp() {
   if (GetParam() == "host" || !survey_gpus().gpus.empty()) return;
-  if (environment("VRAMP_REQUIRE_GPU")) FAIL() << survey_gpus().problem;
-  GTEST_SKIP() << survey_gpus().problem;
+  if (environment("VRAMP_REQUIRE_GPU")) FAIL() << survey_gpus().absence.problem;
+  GTEST_SKIP() << survey_gpus().absence.problem;
 }
 
 TempFolder::TempFolder() {

@@ -167,9 +167,8 @@ std::string format_uuid(const CUuuid& uuid) {
 CudaSurvey survey_cuda() {
   CudaSurvey survey;
   const auto started = Driver::start();
-  if (const auto* missing = std::get_if<MissingDriver>(&started)) {
-    survey.problem = missing->problem;
-    survey.advice = missing->advice;
+  if (const auto* missing = std::get_if<NoGpu>(&started)) {
+    survey.absence = *missing;
     return survey;
   }
   const auto& driver = std::get<Driver>(started);

@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "device/backend.hpp"
+#include "device/no_gpu.hpp"
 
 namespace vramp::detail {
 
 struct CudaSurvey {
   std::vector<std::unique_ptr<Backend>> backends;  ///< By ordinal.
   int driver_version = 0;
-  std::string problem;  ///< Why there are none,
-  std::string advice;   ///< and the fix.
+  NoGpu absence;  ///< If there are none.
 };
 
 /// Starts the driver. Throws Error (forked, device_failure); a machine without a GPU is no error.

@@ -1,6 +1,7 @@
 #include "device/cuda/driver.hpp"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -15,6 +16,12 @@ void resolve(void* library, const char* symbol, Function& function, const char*&
   if (function == nullptr) missing = symbol;
 }
 
+/// Images often bring the driver's library, or the toolkit's stub, to machines that have no GPU.
+bool is_fault(CUresult result) {
+  if (result == CUDA_ERROR_SYSTEM_DRIVER_MISMATCH) return true;
+  return result != CUDA_ERROR_STUB_LIBRARY && access("/dev/nvidiactl", F_OK) == 0;
+}
+
 Error forked_after_start() {
   return {Errc::forked, "cuda", "CUDA cannot be used in a child forked after its parent started it",
           "Start the child with the 'spawn' method, or fork before the first use of CUDA."};
@@ -22,7 +29,7 @@ Error forked_after_start() {
 
 }  // namespace
 
-std::variant<Driver, MissingDriver> Driver::start() {
+std::variant<Driver, NoGpu> Driver::start() {
   // Unlike the devices, this survives a fork: that is how a child knows.
   static std::atomic<bool> started{false};
   static std::atomic<std::uint32_t> started_in{0};
@@ -30,7 +37,7 @@ std::variant<Driver, MissingDriver> Driver::start() {
 
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    return MissingDriver{
+    return NoGpu{
         text("NVIDIA's driver is not installed ({})", dlerror()),
         "Install it, or start the container with GPU access. The device 'host' needs none."};
   }
@@ -42,18 +49,20 @@ std::variant<Driver, MissingDriver> Driver::start() {
 #undef VRAMP_RESOLVE
 #undef VRAMP_SYMBOL
   if (missing != nullptr) {
-    return MissingDriver{text("NVIDIA's driver is too old: it has no {}", missing), "Update it."};
+    return NoGpu{text("NVIDIA's driver is too old: it has no {}", missing), "Update it.", true};
   }
 
   const CUresult result = driver.cuInit(0);
   if (result == CUDA_ERROR_NOT_INITIALIZED) throw forked_after_start();  // By another library.
   if (result == CUDA_ERROR_NO_DEVICE) {
-    return MissingDriver{"the driver shows this process no GPU",
-                         "Check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists one."};
+    return NoGpu{"the driver shows this process no GPU",
+                 "Check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists one."};
   }
   if (result != CUDA_SUCCESS) {
-    return MissingDriver{text("NVIDIA's driver did not start: {}", driver.describe(result)),
-                         "See what `nvidia-smi` says. After a driver update, reboot."};
+    return NoGpu{text("NVIDIA's driver did not start: {}", driver.describe(result)),
+                 "See what `nvidia-smi` says; after a driver update, reboot. The device 'host' "
+                 "needs no driver.",
+                 is_fault(result)};
   }
   started_in = fork_generation();
   started = true;

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "base/lifetime.hpp"
+#include "device/no_gpu.hpp"
 
 namespace vramp::detail {
 
@@ -56,11 +57,6 @@ namespace vramp::detail {
   X(cuEventQuery)                   \
   X(cuEventSynchronize)
 
-struct MissingDriver {
-  std::string problem;
-  std::string advice;
-};
-
 /// The entry points of libcuda.so.1, found at run time so that vramp also runs without it.
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
@@ -69,7 +65,7 @@ struct Driver {
 #undef VRAMP_DECLARE
 
   /// Loads and starts the driver. Throws Error (forked).
-  static std::variant<Driver, MissingDriver> start();
+  static std::variant<Driver, NoGpu> start();
 
   /// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
   [[nodiscard]] std::string describe(CUresult result) const;

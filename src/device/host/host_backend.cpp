@@ -9,6 +9,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "device/host/host_stream.hpp"
+#include "device/host/private_memory.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -26,9 +27,9 @@ Descriptor duplicate(int fd) {
   return copy;
 }
 
-class HostPiece final : public BackendMemory {
+class SharedPiece final : public BackendMemory {
  public:
-  explicit HostPiece(Descriptor file) : file_(std::move(file)) {}
+  explicit SharedPiece(Descriptor file) : file_(std::move(file)) {}
 
   void map_at(std::span<std::byte> range) override {
     if (mmap(range.data(), range.size(), PROT_NONE, MAP_SHARED | MAP_FIXED, file_.get(), 0) ==
@@ -70,15 +71,17 @@ class HostBackend final : public Backend {
   }
 
   void unmap(std::span<std::byte> range) noexcept override {
+    private_.rescue(range);
     if (mmap(range.data(), range.size(), PROT_NONE, kAnonymous | MAP_FIXED, -1, 0) == MAP_FAILED) {
       log("host memory could not be unmapped, and stays until its range is released");
     }
   }
 
   // Pages are committed as they are written, by whichever threads write them.
-  std::unique_ptr<BackendMemory> create_memory(std::size_t bytes, Sharing /*sharing*/) override {
+  std::unique_ptr<BackendMemory> create_memory(std::size_t bytes, Sharing sharing) override {
     if (const auto free = memory().free; bytes > free) throw OutOfMemory("host", bytes, free);
-    return std::make_unique<HostPiece>(create_memory_file("vramp-memory", bytes));
+    if (sharing == Sharing::exclusive) return private_.create();
+    return std::make_unique<SharedPiece>(create_memory_file("vramp-memory", bytes));
   }
 
   std::unique_ptr<BackendMemory> import_memory(int fd, std::size_t bytes) override {
@@ -86,7 +89,7 @@ class HostBackend final : public Backend {
       throw Error(Errc::invalid_argument, "host",
                   text("the shared memory has {} bytes, not {}", size, bytes));
     }
-    return std::make_unique<HostPiece>(duplicate(fd));
+    return std::make_unique<SharedPiece>(duplicate(fd));
   }
 
   void pin(std::span<std::byte> /*memory*/) override {}
@@ -98,6 +101,7 @@ class HostBackend final : public Backend {
 
  private:
   HostStreams streams_;
+  PrivateMemories private_;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ std::span<std::byte> map_huge_aligned(std::size_t bytes, int protection);
 /// each.
 void prepare_for_writing(std::span<std::byte> memory) noexcept;
 
-/// Memory files mapped into reserved addresses, and a thread for each stream.
+/// Anonymous pages or memory files mapped into reserved addresses, and a thread for each stream.
 std::unique_ptr<Backend> make_host_backend();
 
 }  // namespace vramp::detail

@@ -24,10 +24,10 @@ __all__ = [
 def load_file(path: str | os.PathLike[str], device: str = "auto") -> dict[str, Tensor]:
     """Read a safetensors file, an index or a model folder into this process's own memory.
 
-    `device` is "auto", "cuda", "cuda:N", a GPU's UUID or "host". The tensors are writable, and
-    usable from any stream on return.
+    `device` is "auto", "cuda", "cuda:N", a GPU's UUID, or "host" ("cpu" too). The tensors are
+    writable, and usable from any stream on return.
     """
-    return _core.load_file(os.fsencode(path), device)
+    return _core.load_file(os.fsencode(path), "host" if device == "cpu" else device)
 
 
 def attach(name: str) -> dict[str, Tensor]:

@@ -1,9 +1,20 @@
+import errno
+
+
 class Error(Exception):
     """Every failure of vramp. The message gives the cause, and then the remedy if there is one."""
+
+    code: str = "invalid_argument"
+    """The name of the C++ `vramp::Errc`, such as "no_device", or of an errno, such as "EACCES"."""
+
+    subject: str = ""
+    """The file, name or device concerned."""
 
 
 class NotFoundError(Error, FileNotFoundError):
     """There is no such file or bundle."""
+
+    errno = errno.ENOENT
 
 
 class InvalidFileError(Error, ValueError):

@@ -50,7 +50,7 @@ def _device_name(device: str | int | torch.device) -> str:
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
     if name == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return f"cuda:{torch.cuda.current_device()}"
-    return "host" if name in ("cpu", "cpu:0") else name
+    return "host" if name == "cpu:0" else name
 
 
 def _to_state_dict(tensors: dict[str, vramp.Tensor]) -> dict[str, torch.Tensor]:

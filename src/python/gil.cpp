@@ -1,0 +1,31 @@
+#include "python/gil.hpp"
+
+#include <unistd.h>
+
+namespace vramp::python {
+
+void GilReleased::retake() const noexcept {
+  try {
+    PyEval_RestoreThread(thread_);
+  } catch (...) {
+    // Python before 3.14 ends a thread that asks this late by unwinding it, which would abort in
+    // the first noexcept frame. Later ones park it, as this does.
+    for (;;) pause();
+  }
+}
+
+Deadline GilReleased::until_signal_raises() const {
+  // A busy Python thread holds the GIL for 5 ms at a time, so asking at every check would be slow.
+  using Clock = Deadline::Clock;
+  static constexpr std::chrono::milliseconds kPause(20);
+  return Deadline().or_when([this, next = Clock::now() + kPause]() mutable {
+    if (Clock::now() < next) return false;
+    next = Clock::now() + kPause;
+    retake();
+    const bool raised = PyErr_CheckSignals() != 0;
+    PyEval_SaveThread();
+    return raised;
+  });
+}
+
+}  // namespace vramp::python
