@@ -32,12 +32,12 @@ def load_safetensors(model: Path) -> StateDict:
     return tensors
 
 
-def load_fastsafetensors(model: Path, block: int = 16384 * MIB, **options: Any) -> StateDict:
+def load_fastsafetensors(model: Path, **options: Any) -> StateDict:
     import fastsafetensors
 
     loader = fastsafetensors.SafeTensorsFileLoader(None, DEVICE, **options)
     loader.add_filenames({0: shards_of(model)})
-    buffers = loader.copy_files_to_device(max_copy_block_size=block)
+    buffers = loader.copy_files_to_device()
     tensors = {name: buffers.get_tensor(name) for name in loader.get_keys()}
     buffers.close()
     loader.close()
@@ -83,15 +83,9 @@ def all_settings() -> list[Setting]:
 
     fast: list[dict[str, Any]] = [{}, {"nogds": True}]
     fast += [
-        {
-            "nogds": True,
-            "max_threads": threads,
-            "bbuf_size_kb": threads * slot * 1024,
-            "block": block,
-        }
-        for threads in (cpus // 2 or 1, cpus)
-        for slot in (4, 16)
-        for block in (256 * MIB, 16384 * MIB)
+        {"nogds": True, "max_threads": threads, "bbuf_size_kb": threads * slot * 1024}
+        for threads in (cpus * 3 // 4 or 1, cpus)
+        for slot in (2, 4, 6)
     ]
     buffered = {"FASTSAFETENSORS_ODIRECT": "0"}
     settings += [
@@ -103,12 +97,12 @@ def all_settings() -> list[Setting]:
     instant += [
         {"backend": "MMAP", "concurrency": threads, "chunk_size": chunk * MIB}
         for threads in (cpus * 3 // 4 or 1, cpus)
-        for chunk in (2, 8)
+        for chunk in (1, 2, 4)
     ]
     instant += [
         {"backend": "URING_BUFFERED", "io_depth": depth, "chunk_size": chunk * MIB}
         for depth in (cpus, 2 * cpus)
-        for chunk in (2, 4)
+        for chunk in (1, 2)
     ]
     settings += [Setting("InstantTensor", "instanttensor", load_instanttensor, o) for o in instant]
 
@@ -120,7 +114,7 @@ def all_settings() -> list[Setting]:
             "RUNAI_STREAMER_MEMORY_LIMIT": "-1",
         }
         for strategy in ("sync_buffered", "io_uring_buffered")
-        for threads in (cpus // 2 or 1, cpus, 2 * cpus)
+        for threads in (cpus // 2 or 1, cpus * 3 // 4 or 1, cpus)
     ]
     settings += [Setting("Run:ai", "runai_model_streamer", load_runai, {}, e) for e in runai]
     return settings

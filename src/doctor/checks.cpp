@@ -77,10 +77,10 @@ void check_keeper(Finding& finding) {
 void check_workers(Finding& finding) {
   const auto workers = PipelineOptions::for_this_process().workers;
   finding.detail = text("{} for transfers", count_of(workers, "thread"));
-  if (workers >= 8) return;
+  if (workers >= 12) return;
   finding.status = Health::limited;
   finding.fix =
-      "It takes about 8 to fill a PCIe 5 link from the page cache. Give the process more CPUs.";
+      "It takes about 12 to fill a PCIe 5 link from the page cache. Give the process more CPUs.";
 }
 
 void check_io_uring(Finding& finding) {

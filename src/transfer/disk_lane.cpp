@@ -2,6 +2,7 @@
 
 #include <liburing.h>
 
+#include <algorithm>
 #include <deque>
 #include <system_error>
 #include <utility>
@@ -60,11 +61,12 @@ class Ring {
     entry->user_data = tag;
   }
 
-  /// Submits what is queued, waits, and gives `done` the tag and result of each read that is over.
+  /// Submits what is queued, waits for `least` reads, and gives `done` the tag and result of each
+  /// that is over.
   template <class Done>
-  void reap(Done done) {
+  void reap(std::size_t least, Done done) {
     // The ring worked before, so a failure now is a passing shortage, and the reads stay queued.
-    if (io_uring_submit_and_wait(&ring_, 1) < 0) {
+    if (io_uring_submit_and_wait(&ring_, static_cast<unsigned>(least)) < 0) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     for (io_uring_cqe* entry = nullptr; io_uring_peek_cqe(&ring_, &entry) == 0;) {
@@ -90,7 +92,10 @@ class RingReader {
 
   void serve() {
     while (top_up()) {
-      ring_.reap([&](std::size_t index, int result) { complete(index, result); });
+      // Reads that are submitted together are merged into larger requests, so refill in batches.
+      const std::size_t in_flight = slots_.size() - vacant_.size();
+      ring_.reap(std::max<std::size_t>(1, in_flight / 4),
+                 [&](std::size_t index, int result) { complete(index, result); });
     }
   }
 

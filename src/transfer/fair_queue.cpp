@@ -14,7 +14,13 @@ void FairQueue::push(std::deque<Task> tasks) {
   if (turn == turns_.end()) {
     turns_.push_back(std::move(tasks));
   } else {
-    turn->insert(turn->end(), tasks.begin(), tasks.end());
+    const auto earlier = [](const Task& left, const Task& right) {
+      return left.position < right.position;
+    };
+    for (Task& task : tasks) {
+      const auto place = std::upper_bound(turn->begin(), turn->end(), task, earlier);
+      turn->insert(place, std::move(task));
+    }
   }
   purge_locked();
   if (single) {

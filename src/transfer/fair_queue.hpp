@@ -15,7 +15,8 @@ namespace vramp::detail {
 /// Tasks of a job that has failed are settled instead. Thread-safe.
 class FairQueue {
  public:
-  /// `tasks` all belong to one job.
+  /// `tasks` all belong to one job, and are in order. A job's tasks come out by position however
+  /// they were pushed, which keeps the reads of a disk sequential.
   void push(std::deque<Task> tasks);
 
   std::optional<Task> try_pop();

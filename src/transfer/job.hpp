@@ -61,6 +61,7 @@ std::exception_ptr failure_of(Step step) noexcept {
 struct Task {
   std::shared_ptr<Job> job;
   std::variant<const ReadChunk*, Upload, Download> work;
+  std::size_t position = 0;  ///< Among the job's tasks.
 
   [[nodiscard]] const ReadChunk& chunk() const { return *std::get<const ReadChunk*>(work); }
 

@@ -12,8 +12,9 @@
 namespace vramp::detail {
 namespace {
 
-// More fill the link no better, and their slots fall out of the last-level cache.
-constexpr std::size_t kMostWorkers = 12;
+// The ring has to stay in the last-level cache: at twice this size, loads can take half as long
+// again.
+constexpr std::size_t kMostWorkers = 16;
 constexpr std::size_t kSlotsPerWorker = 2;
 
 struct SharedPipelines {
@@ -58,7 +59,7 @@ ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferContr
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;
   for (const ReadChunk& chunk : chunks) {
-    tasks.push_back({job, &chunk});
+    tasks.push_back({job, &chunk, tasks.size()});
     bytes += chunk.bytes;
   }
   run(*job, std::move(tasks), bytes, control);
@@ -72,7 +73,7 @@ void Pipeline::copy(std::span<const MemoryRange> ranges, const TransferControl& 
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;
   for (const MemoryRange& chunk : chunks) {
-    tasks.push_back({job, Direction{chunk}});
+    tasks.push_back({job, Direction{chunk}, tasks.size()});
     bytes += chunk.bytes;
   }
   run(*job, std::move(tasks), bytes, control);

@@ -56,6 +56,15 @@ TEST(Plans, CoalesceTinyRanges) {
   EXPECT_EQ(plan_reads(ranges, 4 * kMiB).size(), 7U);  // 24.4 MiB on the device.
 }
 
+TEST(FairQueues, KeepAJobsTasksInOrder) {
+  FairQueue queue;
+  const auto job = std::make_shared<Job>(4);
+  for (const std::size_t position : {2U, 0U, 3U, 1U}) queue.push({{job, Upload{}, position}});
+  std::vector<std::size_t> served;
+  while (const auto task = queue.try_pop()) served.push_back(task->position);
+  EXPECT_THAT(served, ElementsAre(0, 1, 2, 3));
+}
+
 TEST(FairQueues, ServeJobsInTurnAndSettleThoseThatFailed) {
   FairQueue queue;
   const auto push = [&](std::size_t tasks) {
