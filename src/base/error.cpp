@@ -47,7 +47,8 @@ std::string compose(std::string_view cause, std::string_view advice) {
 }  // namespace
 
 const std::error_category& error_category() noexcept {
-  static const auto* const category = new Category;  // Threads may fail while the process exits.
+  // Never destroyed, since threads may fail while the process exits.
+  static const auto* const category = new Category;  // NOLINT(bugprone-unhandled-exception-at-new)
   return *category;
 }
 

@@ -53,38 +53,36 @@ Pipeline::Pipeline(Device& device, const PipelineOptions& options)
   }
 }
 
-ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferControl& control) {
-  const auto chunks = plan_reads(ranges, options_.slot_bytes);
+template <class Chunk, class ToWork>
+ReadReport Pipeline::transfer(const std::vector<Chunk>& chunks, ToWork to_work,
+                              const TransferControl& control) {
   const auto job = std::make_shared<Job>(chunks.size());
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;
-  for (const ReadChunk& chunk : chunks) {
-    tasks.push_back({job, &chunk, tasks.size()});
+  for (const Chunk& chunk : chunks) {
+    tasks.push_back({job, to_work(chunk), tasks.size()});
     bytes += chunk.bytes;
   }
   run(*job, std::move(tasks), bytes, control);
   return {.bytes_buffered = bytes - job->bytes_direct, .bytes_direct = job->bytes_direct};
 }
 
-template <class Direction>
-void Pipeline::copy(std::span<const MemoryRange> ranges, const TransferControl& control) {
-  const auto chunks = plan_copies(ranges, options_.slot_bytes);
-  const auto job = std::make_shared<Job>(chunks.size());
-  std::deque<Task> tasks;
-  std::uint64_t bytes = 0;
-  for (const MemoryRange& chunk : chunks) {
-    tasks.push_back({job, Direction{chunk}, tasks.size()});
-    bytes += chunk.bytes;
-  }
-  run(*job, std::move(tasks), bytes, control);
+ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferControl& control) {
+  return transfer(
+      plan_reads(ranges, options_.slot_bytes), [](const ReadChunk& chunk) { return &chunk; },
+      control);
 }
 
 void Pipeline::upload(std::span<const MemoryRange> ranges, const TransferControl& control) {
-  copy<Upload>(ranges, control);
+  transfer(
+      plan_copies(ranges, options_.slot_bytes),
+      [](const MemoryRange& chunk) { return Upload{chunk}; }, control);
 }
 
 void Pipeline::download(std::span<const MemoryRange> ranges, const TransferControl& control) {
-  copy<Download>(ranges, control);
+  transfer(
+      plan_copies(ranges, options_.slot_bytes),
+      [](const MemoryRange& chunk) { return Download{chunk}; }, control);
 }
 
 void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,

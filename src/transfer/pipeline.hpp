@@ -53,8 +53,9 @@ class Pipeline {
   void download(std::span<const MemoryRange> ranges, const TransferControl& control = {});
 
  private:
-  template <class Direction>
-  void copy(std::span<const MemoryRange> ranges, const TransferControl& control);
+  template <class Chunk, class ToWork>
+  ReadReport transfer(const std::vector<Chunk>& chunks, ToWork to_work,
+                      const TransferControl& control);
   void run(Job& job, std::deque<Task> tasks, std::uint64_t bytes, const TransferControl& control);
 
   void perform(const Task& task, Slot& slot);
