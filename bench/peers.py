@@ -126,11 +126,11 @@ def measure_all(model: Path, runs: int, timeout: float) -> list[Result]:
         results.append({"loader": setting.loader, "setting": str(setting), **result})
         outcome = result.get("error") or f"{result['later_seconds']:.3f} s"
         print(f"{setting.loader} ({setting}): {outcome}", file=sys.stderr)
+        if "error" in results[0]:
+            sys.exit("nothing can be checked without the reference library's tensors")
     results.append({"loader": "attach", "setting": "", **measure_attach(model, runs, timeout)})
 
-    expected = results[0].get("checksum")
-    if expected is None:
-        sys.exit(f"the reference library failed: {results[0]['error']}")
+    expected = results[0]["checksum"]
     for result in results:
         if result.pop("checksum", expected) != expected:
             result["error"] = "its tensors differ from the reference library's"
@@ -166,7 +166,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="as `vramp bench load --save` writes it")
     parser.add_argument("--runs", type=int, default=3, help="calls timed after the first")
-    parser.add_argument("--timeout", type=float, default=120, help="seconds for each setting")
+    parser.add_argument(
+        "--timeout", type=float, default=120, help="seconds for all calls of a setting"
+    )
     parser.add_argument("--json", type=Path, help="also write every setting's result here")
     arguments = parser.parse_args()
 
