@@ -8,6 +8,7 @@
 
 #include "base/descriptor.hpp"
 #include "base/lifetime.hpp"
+#include "device/services.hpp"
 #include "vramp/device.hpp"
 
 // The seam between vramp and a kind of device. The classes above it check arguments and enforce the
@@ -77,6 +78,8 @@ class Backend {
   [[nodiscard]] const DeviceIdentity& identity() const noexcept { return identity_; }
   [[nodiscard]] const ForkGuard& fork_guard() const noexcept { return guard_; }
 
+  [[nodiscard]] Services& services() noexcept { return services_; }
+
   /// Whether the CPU may dereference the device's addresses.
   [[nodiscard]] virtual bool host_addressable() const noexcept = 0;
 
@@ -108,6 +111,7 @@ class Backend {
  private:
   DeviceIdentity identity_;
   ForkGuard guard_;
+  Services services_;
 };
 
 /// Throws Error (forked) if `device`, and so every object on it, belongs to a parent process.

@@ -85,7 +85,7 @@ Device& Device::open(std::string_view name) {
 }
 
 Device::Device(std::unique_ptr<detail::Backend> backend) : backend_(std::move(backend)) {}
-Device::~Device() = default;
+Device::~Device() { backend_->services().clear(); }
 
 DeviceKind Device::kind() const noexcept { return backend_->identity().kind; }
 const std::string& Device::name() const noexcept { return backend_->identity().name; }

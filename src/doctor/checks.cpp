@@ -53,10 +53,11 @@ void check_device(Device& device, Finding& finding) {
   const Region imported =
       import_region(device, shared.descriptors, shared.piece_sizes, Access::read);
   Pipeline& pipeline = Pipeline::of(device);
-  pipeline.upload(std::array{
-      MemoryRange{std::as_bytes(std::span(sent)).data(), shared.region.data(), sent.size()}});
-  pipeline.download(std::array{MemoryRange{
-      imported.data(), std::as_writable_bytes(std::span(received)).data(), sent.size()}});
+  PlainBytes source(std::as_writable_bytes(std::span(sent)));
+  PlainBytes target(std::as_writable_bytes(std::span(received)));
+  pipeline.copy(Direction::upload, source,
+                std::array{CopyRange{{shared.region.data(), sent.size()}}});
+  pipeline.copy(Direction::download, target, std::array{CopyRange{{imported.data(), sent.size()}}});
   if (sent != received) {
     throw Error(Errc::device_failure, device.name(),
                 "bytes written to shared memory came back different");

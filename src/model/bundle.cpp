@@ -34,9 +34,11 @@ void Tensor::copy_to_host(std::span<std::byte> target, std::size_t offset,
                 detail::text("cannot copy {} bytes from offset {} of tensor {}, which has {}",
                              target.size(), offset, detail::quote(name()), bytes()));
   }
-  const std::array range{detail::MemoryRange{static_cast<const std::byte*>(data()) + offset,
-                                             target.data(), target.size()}};
-  detail::Pipeline::of(device()).download(range, {.deadline = deadline});
+  const std::array range{
+      detail::CopyRange{{static_cast<std::byte*>(data()) + offset, target.size()}}};
+  detail::PlainBytes host(target);
+  detail::Pipeline::of(device()).copy(detail::Direction::download, host, range,
+                                      {.deadline = deadline});
 }
 
 Bundle::Bundle(std::shared_ptr<const detail::BundleContents> contents) noexcept

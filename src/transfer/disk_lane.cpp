@@ -20,18 +20,26 @@ std::span<std::byte> blocks_of(const ReadChunk& chunk, Slot& slot) {
 /// Sends a chunk on, of whose blocks `count` bytes came by O_DIRECT. If that is too few, a buffered
 /// read either does better or finds out what is wrong.
 void forward(const Task& task, Slot& slot, std::size_t count) {
-  const ReadChunk& chunk = task.chunk();
+  const ReadChunk& chunk = *task.chunk();
+  const auto staged = slot.memory().subspan(chunk.skew(), chunk.target.size());
   if (count >= chunk.skew() + chunk.bytes) {
     task.job->bytes_direct += chunk.bytes;
+    chunk.spread(staged);
   } else {
-    chunk.file->read(slot.landing(chunk), chunk.offset);
+    task.exchange(staged, 0);
   }
-  slot.start_chunk(task);
+  slot.hold(task, chunk.skew());
+  slot.start_copies();
 }
 
 void read_blocking(const Task& task, Slot& slot) {
-  const ReadChunk& chunk = task.chunk();
+  const ReadChunk& chunk = *task.chunk();
   forward(task, slot, chunk.file->read_direct(blocks_of(chunk, slot), chunk.block_offset()));
+}
+
+void finish(Slot& slot) {
+  slot.await_copies();
+  slot.settle();
 }
 
 class Ring {
@@ -105,7 +113,7 @@ class RingReader {
     while (!vacant_.empty()) {
       auto task = queue_.try_pop();
       if (!task) {
-        for (const std::size_t index : vacant_) slots_[index].finish();
+        for (const std::size_t index : vacant_) finish(slots_[index]);
         if (vacant_.size() < slots_.size()) break;
         task = queue_.pop();
         if (!task) return false;
@@ -117,8 +125,8 @@ class RingReader {
 
   void begin(const Task& task) {
     const std::size_t index = vacant_.front();
-    const ReadChunk& chunk = task.chunk();
-    slots_[index].finish();
+    const ReadChunk& chunk = *task.chunk();
+    finish(slots_[index]);
     // Should the descriptor be -1 by now, the read fails, and complete() falls back.
     ring_.queue_read(index, chunk.file->direct_descriptor(), blocks_of(chunk, slots_[index]),
                      chunk.block_offset());
@@ -155,16 +163,17 @@ std::unique_ptr<Lane> start_disk_lane(StreamPool& streams, std::size_t depth,
   const auto ring = std::make_shared<Ring>(depth);
   if (ring->refusal() == 0) {
     lane->add_thread("vramp-uring", [ring, &queue, &streams, depth, slot_bytes] {
-      RingReader(*ring, queue, make_slots(streams, 0, depth, slot_bytes)).serve();
+      RingReader(*ring, queue, make_slots(streams, depth, slot_bytes)).serve();
     });
     return lane;
   }
   log(text("io_uring is unavailable ({}), so threads read the disk",
            std::generic_category().message(ring->refusal())));
   for (std::size_t index = 0; index < depth; ++index) {
-    lane->add_thread("vramp-disk", [&queue, &streams, index, slot_bytes] {
-      auto slots = make_slots(streams, index, 1, slot_bytes);
-      serve_in_turn(queue, slots, read_blocking);
+    const auto slot = std::make_shared<Slot>(streams, index, slot_bytes);
+    lane->add_worker("vramp-disk", [slot](const Task& task) {
+      read_blocking(task, *slot);
+      finish(*slot);
     });
   }
   return lane;

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "transfer/lane.hpp"
+#include "transfer/slot.hpp"
 
 namespace vramp::detail {
 

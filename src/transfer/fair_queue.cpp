@@ -35,6 +35,26 @@ std::optional<Task> FairQueue::try_pop() {
   return take();
 }
 
+std::vector<Task> FairQueue::try_pop_run(const std::function<bool(const Task&)>& accept) {
+  const std::scoped_lock lock(mutex_);
+  purge_locked();
+  std::vector<Task> run;
+  for (auto turn = turns_.begin(); turn != turns_.end(); ++turn) {
+    for (; !turn->empty() && accept(turn->front()); turn->pop_front()) {
+      run.push_back(std::move(turn->front()));
+    }
+    if (run.empty()) continue;
+    end_turn(turn);
+    break;
+  }
+  return run;
+}
+
+bool FairQueue::empty() {
+  const std::scoped_lock lock(mutex_);
+  return turns_.empty();
+}
+
 std::optional<Task> FairQueue::pop() {
   std::unique_lock lock(mutex_);
   for (;;) {
@@ -59,12 +79,16 @@ std::optional<Task> FairQueue::take() {
   if (turns_.empty()) return std::nullopt;
   Task task = std::move(turns_.front().front());
   turns_.front().pop_front();
-  if (turns_.front().empty()) {
-    turns_.pop_front();
-  } else {
-    turns_.splice(turns_.end(), turns_, turns_.begin());
-  }
+  end_turn(turns_.begin());
   return task;
+}
+
+void FairQueue::end_turn(std::list<std::deque<Task>>::iterator turn) {
+  if (turn->empty()) {
+    turns_.erase(turn);
+  } else {
+    turns_.splice(turns_.end(), turns_, turn);
+  }
 }
 
 void FairQueue::purge_locked() {

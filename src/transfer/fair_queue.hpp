@@ -2,12 +2,13 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "transfer/job.hpp"
+#include "transfer/task.hpp"
 
 namespace vramp::detail {
 
@@ -21,6 +22,11 @@ class FairQueue {
 
   std::optional<Task> try_pop();
 
+  /// One turn: the next tasks of the first job whose next one `accept` takes, for as long as it
+  /// does.
+  std::vector<Task> try_pop_run(const std::function<bool(const Task&)>& accept);
+  [[nodiscard]] bool empty();
+
   /// Waits for a task; returns nothing once closed.
   std::optional<Task> pop();
 
@@ -30,6 +36,7 @@ class FairQueue {
 
  private:
   std::optional<Task> take();
+  void end_turn(std::list<std::deque<Task>>::iterator turn);
   void purge_locked();
 
   std::mutex mutex_;

@@ -30,16 +30,4 @@ void Job::finish() {
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-void Task::succeed() const noexcept {
-  if (const auto* read = std::get_if<const ReadChunk*>(&work)) job->bytes_done += (*read)->bytes;
-  if (const auto* upload = std::get_if<Upload>(&work)) job->bytes_done += upload->bytes;
-  if (const auto* download = std::get_if<Download>(&work)) job->bytes_done += download->bytes;
-  job->settle(1);
-}
-
-void Task::fail(std::exception_ptr failure) const noexcept {
-  job->fail(std::move(failure));
-  job->settle(1);
-}
-
 }  // namespace vramp::detail

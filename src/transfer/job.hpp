@@ -4,12 +4,9 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
-#include <memory>
 #include <mutex>
 #include <optional>
-#include <variant>
 
-#include "transfer/plan.hpp"
 #include "vramp/deadline.hpp"
 
 namespace vramp::detail {
@@ -43,9 +40,6 @@ class Job {
   std::atomic<bool> failed_{false};
 };
 
-struct Upload : MemoryRange {};
-struct Download : MemoryRange {};
-
 /// Runs `step`, and returns what it threw, if anything.
 template <class Step>
 std::exception_ptr failure_of(Step step) noexcept {
@@ -56,17 +50,5 @@ std::exception_ptr failure_of(Step step) noexcept {
     return std::current_exception();
   }
 }
-
-/// One chunk of a job. The job's caller owns the chunk, and waits until the task has settled.
-struct Task {
-  std::shared_ptr<Job> job;
-  std::variant<const ReadChunk*, Upload, Download> work;
-  std::size_t position = 0;  ///< Among the job's tasks.
-
-  [[nodiscard]] const ReadChunk& chunk() const { return *std::get<const ReadChunk*>(work); }
-
-  void succeed() const noexcept;
-  void fail(std::exception_ptr failure) const noexcept;
-};
 
 }  // namespace vramp::detail

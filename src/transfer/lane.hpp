@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "transfer/fair_queue.hpp"
-#include "transfer/slot.hpp"
 
 namespace vramp::detail {
 
@@ -19,23 +18,15 @@ class Lane {
 
   FairQueue& queue() noexcept { return queue_; }
 
-  /// `serve` returns when the queue is closed.
+  /// `serve` returns when the queue is closed, if not before.
   void add_thread(const char* name, std::function<void()> serve);
+
+  /// Adds a thread that gives each task to `perform`, which settles it, passes it on, or throws.
+  void add_worker(const char* name, std::function<void(const Task&)> perform);
 
  private:
   FairQueue queue_;
   std::vector<std::thread> threads_;
 };
-
-/// Either settles the task, passes it on, or starts it on the slot, which is idle. If it throws, it
-/// has done none of these.
-using TaskStep = std::function<void(const Task&, Slot&)>;
-
-/// Runs each task of `queue` on the next of `slots`, so that one fills while the others' copies are
-/// in flight. Returns when the queue is closed.
-void serve_in_turn(FairQueue& queue, std::span<Slot> slots, const TaskStep& step);
-
-std::vector<Slot> make_slots(StreamPool& streams, std::size_t first_index, std::size_t count,
-                             std::size_t bytes);
 
 }  // namespace vramp::detail

@@ -9,12 +9,13 @@
 #include "base/sizes.hpp"
 #include "transfer/lane.hpp"
 #include "transfer/plan.hpp"
+#include "transfer/staging_ring.hpp"
 
 namespace vramp::detail {
 
 struct PipelineOptions {
   std::size_t workers = 1;
-  std::size_t slot_bytes = 2 * kMiB;  ///< A multiple of kDiskBlock.
+  std::size_t chunk_bytes = 2 * kMiB;  ///< A multiple of kDiskBlock.
   std::size_t disk_depth = 32;
   ReadPolicy read_policy = ReadPolicy::automatic;
 
@@ -45,29 +46,27 @@ class Pipeline {
   static Pipeline& of(Device& device);
 
   Pipeline(Device& device, const PipelineOptions& options);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+  ~Pipeline();
 
   ReadReport read(std::span<const FileRange> ranges, const TransferControl& control = {});
 
-  /// From and to any host memory.
-  void upload(std::span<const MemoryRange> ranges, const TransferControl& control = {});
-  void download(std::span<const MemoryRange> ranges, const TransferControl& control = {});
+  void copy(Direction direction, HostBytes& host, std::span<const CopyRange> ranges,
+            const TransferControl& control = {});
 
  private:
-  template <class Chunk, class ToWork>
-  ReadReport transfer(const std::vector<Chunk>& chunks, ToWork to_work,
-                      const TransferControl& control);
+  void start_workers();
   void run(Job& job, std::deque<Task> tasks, std::uint64_t bytes, const TransferControl& control);
 
-  void perform(const Task& task, Slot& slot);
-  void perform_read(const Task& task, Slot& slot);
-  [[nodiscard]] bool goes_direct(const ReadChunk& chunk) const;
-  FairQueue& disk_queue();
+  void perform_in_place(const Task& task);
+  bool divert_to_disk(const Task& task);
 
   PipelineOptions options_;
-  bool host_addressable_;
   StreamPool streams_;
   std::mutex disk_mutex_;
-  std::unique_ptr<Lane> disk_;  // Started by the first range that is not cached.
+  std::unique_ptr<Lane> disk_;       // Started by the first range that is not cached.
+  std::optional<StagingRing> ring_;  // The host needs none.
   Lane workers_;
 };
 

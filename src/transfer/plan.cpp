@@ -27,7 +27,7 @@ std::vector<FileRange> join_neighbours(std::span<const FileRange> ranges) {
   return runs;
 }
 
-bool try_to_pack(ReadChunk& chunk, const FileRange& run, std::size_t slot_bytes) {
+bool try_to_pack(ReadChunk& chunk, const FileRange& run, std::size_t chunk_bytes) {
   if (chunk.packed.empty()) return false;
   const FileRange& last = chunk.packed.back();
   const std::byte* end = last.target + last.bytes;
@@ -35,7 +35,7 @@ bool try_to_pack(ReadChunk& chunk, const FileRange& run, std::size_t slot_bytes)
     return false;
   }
   const auto span = static_cast<std::size_t>(run.target - chunk.target.data()) + run.bytes;
-  if (chunk.skew() + span > slot_bytes) return false;
+  if (chunk.skew() + span > chunk_bytes) return false;
   chunk.bytes += run.bytes;
   chunk.target = {chunk.target.data(), span};
   chunk.packed.push_back(run);
@@ -58,21 +58,21 @@ void ReadChunk::spread(std::span<std::byte> staged) const noexcept {
   }
 }
 
-std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t slot_bytes) {
+std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t chunk_bytes) {
   // Below this, a read and a copy of its own cost a range more than moving it within the slot.
-  const std::size_t small = slot_bytes / 16;
+  const std::size_t small = chunk_bytes / 16;
   std::vector<ReadChunk> chunks;
   for (const FileRange& run : join_neighbours(ranges)) {
     if (run.bytes < small) {
-      if (chunks.empty() || !try_to_pack(chunks.back(), run, slot_bytes)) {
+      if (chunks.empty() || !try_to_pack(chunks.back(), run, chunk_bytes)) {
         chunks.push_back({run.file, run.offset, run.bytes, {run.target, run.bytes}, {run}});
       }
       continue;
     }
-    // Cuts fall on the file's own multiples of the slot, so disk reads are aligned and disjoint.
+    // Cuts fall on the file's own multiples of a chunk, so disk reads are aligned and disjoint.
     for (std::size_t done = 0; done < run.bytes;) {
       const std::uint64_t offset = run.offset + done;
-      const std::size_t bytes = std::min(run.bytes - done, slot_bytes - (offset % slot_bytes));
+      const std::size_t bytes = std::min(run.bytes - done, chunk_bytes - (offset % chunk_bytes));
       chunks.push_back({run.file, offset, bytes, {run.target + done, bytes}, {}});
       done += bytes;
     }
@@ -80,12 +80,14 @@ std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t
   return chunks;
 }
 
-std::vector<MemoryRange> plan_copies(std::span<const MemoryRange> ranges, std::size_t slot_bytes) {
-  std::vector<MemoryRange> chunks;
-  for (const MemoryRange& range : ranges) {
-    for (std::size_t done = 0; done < range.bytes; done += slot_bytes) {
+std::vector<CopyRange> plan_copies(std::span<const CopyRange> ranges, std::size_t chunk_bytes) {
+  std::vector<CopyRange> chunks;
+  for (const CopyRange& range : ranges) {
+    for (std::size_t done = 0; done < range.device.size(); done += chunks.back().device.size()) {
+      const std::uint64_t offset = range.offset + done;
+      const std::size_t most = chunk_bytes - (offset % chunk_bytes);
       chunks.push_back(
-          {range.source + done, range.target + done, std::min(slot_bytes, range.bytes - done)});
+          {range.device.subspan(done, std::min(most, range.device.size() - done)), offset});
     }
   }
   return chunks;

@@ -7,7 +7,7 @@
 
 #include "transfer/source_file.hpp"
 
-// Cuts transfers into chunks that each fit a slot of the ring. Pure.
+// Cuts transfers into chunks that each fit a slot of the disk lane. Pure.
 
 namespace vramp::detail {
 
@@ -19,10 +19,9 @@ struct FileRange {
   std::size_t padding = 0;      ///< Bytes after the target's end that may be set to zero.
 };
 
-struct MemoryRange {
-  const std::byte* source = nullptr;
-  std::byte* target = nullptr;
-  std::size_t bytes = 0;
+struct CopyRange {
+  std::span<std::byte> device;
+  std::uint64_t offset = 0;  ///< At the host's end.
 };
 
 /// One read, and one copy to the device.
@@ -47,10 +46,11 @@ struct ReadChunk {
   void spread(std::span<std::byte> staged) const noexcept;
 };
 
-/// Ranges that follow each other are joined. With its skew, every chunk fits in `slot_bytes`, which
-/// is a multiple of kDiskBlock.
-std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t slot_bytes);
+/// Ranges that follow each other are joined. With its skew, every chunk fits in `chunk_bytes`,
+/// which is a multiple of kDiskBlock.
+std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t chunk_bytes);
 
-std::vector<MemoryRange> plan_copies(std::span<const MemoryRange> ranges, std::size_t slot_bytes);
+/// Cuts at the multiples of `chunk_bytes` at the host's end.
+std::vector<CopyRange> plan_copies(std::span<const CopyRange> ranges, std::size_t chunk_bytes);
 
 }  // namespace vramp::detail

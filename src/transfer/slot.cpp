@@ -1,25 +1,13 @@
 #include "transfer/slot.hpp"
 
-#include <cstring>
-#include <utility>
-
 namespace vramp::detail {
-namespace {
-
-/// After a failure, the last way to know that a copy has let go of its memory. If this fails too,
-/// the context is dead and nothing runs in it.
-void quiesce(const Stream& stream) noexcept {
-  failure_of([&] { stream.synchronize(); });
-}
-
-}  // namespace
 
 StreamPool::StreamPool(Device& device, std::size_t per_direction)
     : device_(device), streams_(2 * per_direction) {}
 
-Stream& StreamPool::at(std::size_t index) {
+Stream& StreamPool::at(Direction direction, std::size_t slot) {
   const std::scoped_lock lock(mutex_);
-  auto& stream = streams_[index % streams_.size()];
+  auto& stream = streams_[((2 * slot) + static_cast<std::size_t>(direction)) % streams_.size()];
   return stream ? *stream : stream.emplace(device_);
 }
 
@@ -32,53 +20,59 @@ std::span<std::byte> Slot::memory() {
   return buffer_->bytes();
 }
 
-void Slot::start_upload(const Task& task, std::byte* device_target,
-                        std::span<const std::byte> staged) {
-  Stream& stream = streams_->for_upload(index_);
-  stream.upload(device_target, staged);
-  mark_end(task, stream);
+void Slot::start_copies() noexcept {
+  if (held_.empty() || held_.front().task.job->failed()) return;
+  auto failure = failure_of([&] {
+    const Direction direction = held_.front().task.direction();
+    copying_ = &streams_->at(direction, index_);
+    queue_copies(*copying_, direction);
+    copying_->record(*copied_);
+  });
+  if (failure) give_up(std::move(failure));
 }
 
-void Slot::start_download(const Task& task, const Download& range) {
-  Stream& stream = streams_->for_download(index_);
-  stream.download(memory().first(range.bytes), range.source);
-  mark_end(task, stream);
-}
-
-std::span<std::byte> Slot::landing(const ReadChunk& chunk) {
-  return memory().subspan(chunk.skew(), chunk.bytes);
-}
-
-void Slot::start_chunk(const Task& task) {
-  const ReadChunk& chunk = task.chunk();
-  const auto staged = memory().subspan(chunk.skew(), chunk.target.size());
-  chunk.spread(staged);
-  start_upload(task, chunk.target.data(), staged);
-}
-
-void Slot::mark_end(const Task& task, Stream& stream) {
-  try {
-    stream.record(*copied_);
-  } catch (...) {
-    quiesce(stream);
-    throw;
+void Slot::queue_copies(Stream& stream, Direction direction) {
+  for (auto next = held_.begin(); next != held_.end();) {
+    std::byte* const on_device = next->task.on_device().data();
+    const std::size_t at = next->at;
+    std::size_t bytes = 0;
+    for (; next != held_.end() && next->at == at + bytes &&
+           next->task.on_device().data() == on_device + bytes;
+         ++next) {
+      bytes += next->task.on_device().size();
+    }
+    if (direction == Direction::upload) {
+      stream.upload(on_device, memory().subspan(at, bytes));
+    } else {
+      stream.download(memory().subspan(at, bytes), on_device);
+    }
   }
-  stream_ = &stream;
-  in_flight_ = task;
 }
 
-void Slot::finish() noexcept {
-  const auto task = std::exchange(in_flight_, std::nullopt);
-  if (!task) return;
-  if (auto failure = failure_of([&] { copied_->synchronize(); })) {
-    quiesce(*stream_);
-    task->fail(std::move(failure));
-    return;
-  }
-  if (const auto* download = std::get_if<Download>(&task->work)) {
-    std::memcpy(download->target, buffer_->bytes().data(), download->bytes);
-  }
-  task->succeed();
+void Slot::await_copies() noexcept {
+  if (copying_ == nullptr) return;
+  if (auto failure = failure_of([&] { copied_->synchronize(); })) give_up(std::move(failure));
+  copying_ = nullptr;
+}
+
+void Slot::give_up(std::exception_ptr failure) noexcept {
+  // The last way to know that a copy has let go of its memory. If this fails too, the context is
+  // dead and nothing runs in it.
+  if (copying_ != nullptr) failure_of([&] { copying_->synchronize(); });
+  copying_ = nullptr;
+  held_.front().task.job->fail(std::move(failure));
+}
+
+void Slot::settle() noexcept {
+  for (const Held& held : held_) held.task.settle();
+  held_.clear();
+}
+
+std::vector<Slot> make_slots(StreamPool& streams, std::size_t count, std::size_t bytes) {
+  std::vector<Slot> slots;
+  slots.reserve(count);
+  for (std::size_t index = 0; index < count; ++index) slots.emplace_back(streams, index, bytes);
+  return slots;
 }
 
 }  // namespace vramp::detail

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/pinned_buffer.hpp"
-#include "transfer/job.hpp"
+#include "transfer/task.hpp"
 #include "vramp/stream.hpp"
 
 namespace vramp::detail {
@@ -17,50 +17,51 @@ class StreamPool {
   StreamPool(Device& device, std::size_t per_direction);
 
   [[nodiscard]] Device& device() const noexcept { return device_; }
-  Stream& for_upload(std::size_t slot) { return at(2 * slot); }
-  Stream& for_download(std::size_t slot) { return at((2 * slot) + 1); }
+  Stream& at(Direction direction, std::size_t slot);
 
  private:
-  Stream& at(std::size_t index);
-
   Device& device_;
   std::mutex mutex_;
   std::vector<std::optional<Stream>> streams_;
 };
 
-/// A piece of the pinned ring, and the one copy in flight to or from it. It belongs to one thread,
-/// and takes its memory on first use.
+/// A piece of the pinned ring, and the tasks whose bytes are in it: all of one job. It takes its
+/// memory on first use. Callers serialize.
 class Slot {
  public:
+  struct Held {
+    Task task;
+    std::size_t at = 0;  ///< In memory().
+  };
+
   Slot(StreamPool& streams, std::size_t index, std::size_t bytes);
 
-  /// The slot must be idle.
   std::span<std::byte> memory();
 
-  /// These queue a copy and take over `task`. If they throw, nothing is in flight, and the task is
-  /// still the caller's to settle.
-  void start_upload(const Task& task, std::byte* device_target, std::span<const std::byte> staged);
-  void start_download(const Task& task, const Download& range);
+  /// The task is then the slot's to settle.
+  void hold(const Task& task, std::size_t at) { held_.push_back({task, at}); }
+  [[nodiscard]] std::span<const Held> held() const noexcept { return held_; }
 
-  /// Where the chunk's bytes belong in memory(): as an O_DIRECT read of its blocks leaves them.
-  std::span<std::byte> landing(const ReadChunk& chunk);
+  /// Queues the copies of what it holds; neighbours go in one. A failure goes to the job.
+  void start_copies() noexcept;
+  void await_copies() noexcept;
 
-  /// start_upload() for a chunk that has landed.
-  void start_chunk(const Task& task);
-
-  /// Waits for the copy in flight, if any, and settles its task. The slot is then idle.
-  void finish() noexcept;
+  /// No copy may be in flight. The slot is then empty.
+  void settle() noexcept;
 
  private:
-  void mark_end(const Task& task, Stream& stream);
+  void queue_copies(Stream& stream, Direction direction);
+  void give_up(std::exception_ptr failure) noexcept;
 
   StreamPool* streams_;
   std::size_t index_;
   std::size_t bytes_;
   std::unique_ptr<PinnedBuffer> buffer_;
   std::unique_ptr<Event> copied_;
-  Stream* stream_ = nullptr;
-  std::optional<Task> in_flight_;
+  Stream* copying_ = nullptr;
+  std::vector<Held> held_;
 };
+
+std::vector<Slot> make_slots(StreamPool& streams, std::size_t count, std::size_t bytes);
 
 }  // namespace vramp::detail

@@ -18,7 +18,7 @@ namespace {
 constexpr std::size_t kSmallSlot = 64 * kKiB;
 
 PipelineOptions small_pipeline(ReadPolicy policy = ReadPolicy::automatic) {
-  return {.workers = 3, .slot_bytes = kSmallSlot, .disk_depth = 4, .read_policy = policy};
+  return {.workers = 3, .chunk_bytes = kSmallSlot, .disk_depth = 4, .read_policy = policy};
 }
 
 /// A file of random bytes, and a region to read it into.
@@ -51,6 +51,12 @@ struct Source {
   SourceFile file;
   Region region;
 };
+
+void copy_string(Pipeline& pipeline, Direction direction, std::string& bytes,
+                 const Region& region) {
+  PlainBytes host(std::as_writable_bytes(std::span(bytes)));
+  pipeline.copy(direction, host, std::array{CopyRange{{region.data(), bytes.size()}}});
+}
 
 /// Makes a system call fail in this process, as a container's filter does: always, or if its third
 /// argument has one of `flags`.
@@ -169,18 +175,42 @@ TEST_P(Pipelines, CopyBothWaysFromManyThreadsAtOnce) {
     const Source source(device(), kMiB + seed, seed);
     source.read_with(pipeline);
     EXPECT_TRUE(source.arrived());
-    const auto sent = random_bytes(source.content.size(), seed + 100);
+    auto sent = random_bytes(source.content.size(), seed + 100);
     std::string received(sent.size(), '\0');
-    pipeline.upload(
-        std::array{MemoryRange{bytes_of(sent).data(), source.region.data(), sent.size()}});
-    pipeline.download(std::array{MemoryRange{
-        source.region.data(), reinterpret_cast<std::byte*>(received.data()), sent.size()}});
+    copy_string(pipeline, Direction::upload, sent, source.region);
+    copy_string(pipeline, Direction::download, received, source.region);
     EXPECT_TRUE(received == sent);
   };
   std::vector<std::future<void>> running;
   for (unsigned seed = 1; seed <= 6; ++seed)
     running.push_back(std::async(std::launch::async, round_trip, seed));
   for (auto& thread : running) thread.get();
+}
+
+TEST_P(Pipelines, GatherScatteredRangesAndLeaveWhatIsBetween) {
+  Pipeline pipeline(device(), {.workers = 3});
+  constexpr std::size_t kBytes = 24 * kMiB;
+  const Region region = Region::create(device(), kBytes);
+  std::string expected(kBytes, '.');
+  copy_string(pipeline, Direction::upload, expected, region);
+
+  std::string sent = random_bytes(kBytes);
+  std::vector<CopyRange> ranges;
+  std::size_t offset = 0;
+  for (std::size_t at = 1, size = 1; at + size <= kBytes; size += (size / 2) + 1) {
+    ranges.push_back({{region.data() + at, size}, offset});
+    expected.replace(at, size, sent, offset, size);
+    offset += size;
+    at += size + (ranges.size() % 3);  // Some adjoin.
+  }
+  PlainBytes source(std::as_writable_bytes(std::span(sent)));
+  pipeline.copy(Direction::upload, source, ranges);
+  EXPECT_TRUE(read_back(device(), region.data(), kBytes) == expected);
+
+  std::string received(offset, '\0');
+  PlainBytes target(std::as_writable_bytes(std::span(received)));
+  pipeline.copy(Direction::download, target, ranges);
+  EXPECT_TRUE(received == sent.substr(0, offset));
 }
 
 TEST_P(Pipelines, StopMidwayAndThenTouchNothing) {
@@ -226,8 +256,7 @@ TEST_F(TransferFaults, NoFailedCallHangsLeaksOrPassesForSuccess) {
       std::string received(source.content.size(), '\0');
       Pipeline pipeline(device(), small_pipeline(policy));
       pipeline.read(std::array{FileRange{&source.file, 0, received.size(), target.data(), 0}});
-      pipeline.download(std::array{MemoryRange{
-          target.data(), reinterpret_cast<std::byte*>(received.data()), received.size()}});
+      copy_string(pipeline, Direction::download, received, target);
       EXPECT_TRUE(received == source.content);
     });
   }

@@ -59,7 +59,7 @@ TEST(Plans, CoalesceTinyRanges) {
 TEST(FairQueues, KeepAJobsTasksInOrder) {
   FairQueue queue;
   const auto job = std::make_shared<Job>(4);
-  for (const std::size_t position : {2U, 0U, 3U, 1U}) queue.push({{job, Upload{}, position}});
+  for (const std::size_t position : {2U, 0U, 3U, 1U}) queue.push({{job, Copy{}, position}});
   std::vector<std::size_t> served;
   while (const auto task = queue.try_pop()) served.push_back(task->position);
   EXPECT_THAT(served, ElementsAre(0, 1, 2, 3));
@@ -69,7 +69,7 @@ TEST(FairQueues, ServeJobsInTurnAndSettleThoseThatFailed) {
   FairQueue queue;
   const auto push = [&](std::size_t tasks) {
     auto job = std::make_shared<Job>(tasks);
-    queue.push(std::deque<Task>(tasks, {job, Upload{}}));
+    queue.push(std::deque<Task>(tasks, {job, Copy{}}));
     return job;
   };
   const auto large = push(100);

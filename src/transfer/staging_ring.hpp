@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include "transfer/fair_queue.hpp"
+#include "transfer/slot.hpp"
+
+namespace vramp::detail {
+
+/// Moves tasks between the host and a GPU through a few large pinned slots, which all workers fill
+/// or empty together. The link wants large copies, and the CPUs want a ring that stays in their
+/// cache; a slot for each worker could give only one of the two. Thread-safe.
+class StagingRing {
+ public:
+  /// Returns true if it has taken the task elsewhere.
+  using Divert = std::function<bool(const Task&)>;
+
+  StagingRing(StreamPool& streams, FairQueue& queue, std::size_t workers, std::size_t slot_bytes,
+              Divert divert);
+
+  /// Each worker calls it. It returns after close(), when no job may be under way.
+  void serve();
+
+  /// Call after pushing to the queue.
+  void wake();
+  void close();
+
+ private:
+  /// A slot goes from `vacant` to `exchanging`, then `copying`, and back; a download takes the
+  /// middle two in the other order.
+  struct Passage {
+    Slot* slot = nullptr;
+    Direction direction = Direction::upload;
+    std::size_t next_task = 0;  // Where the next part starts.
+    std::size_t next_byte = 0;
+    std::size_t parts_unfinished = 0;
+  };
+
+  struct Way {
+    std::vector<Slot> slots;
+    std::vector<Passage> passages;
+    std::vector<Passage*> vacant;  // Last in, first out: small transfers pin one slot only.
+    std::deque<Passage*> copying;
+    bool awaited = false;
+  };
+
+  using Lock = std::unique_lock<std::mutex>;
+
+  // Each does one step, partly with `lock` released, or returns false at once.
+  bool admit_tasks(Lock& lock);
+  bool await_oldest_copy(Lock& lock);
+  bool exchange_part(Lock& lock);
+
+  void stage(Slot& slot, std::span<const Task> tasks);
+  void begin_exchange(Passage& passage);
+  void begin_copies(Passage& passage, Lock& lock);
+  void vacate(Passage& passage);
+  Way& way(Direction direction) { return ways_.at(static_cast<std::size_t>(direction)); }
+
+  FairQueue& queue_;
+  std::size_t workers_;
+  std::size_t slot_bytes_;
+  Divert divert_;
+
+  std::mutex mutex_;
+  std::condition_variable work_arrived_;
+  std::array<Way, 2> ways_;
+  std::deque<Passage*> exchanging_;  // Those with parts that no worker has taken.
+  std::size_t parts_untaken_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace vramp::detail
