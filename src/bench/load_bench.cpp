@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <fstream>
 
@@ -163,16 +164,28 @@ class LoadBench {
     report_.cold_seconds = median(seconds);
   }
 
+  /// The two sizes take turns, so that a change in the machine's speed falls on both.
   void measure_tiny_tensors() {
-    const auto seconds_for_count = [&](std::size_t count) {
-      const ScratchFolder folder(scratch_.path());
-      const auto file = folder.path() / "tiny.safetensors";
-      write_tiny_tensors(file, count, options_.deadline);
-      const CheckpointInfo model = inspect(file);
-      return repeat([&](bool check) { return timed_load(file, model, check); }).later;
+    struct Sample {
+      std::filesystem::path file;
+      CheckpointInfo model;
+      std::vector<double> seconds;
     };
-    report_.seconds_for_10k_tensors = seconds_for_count(10'000);
-    report_.seconds_for_100k_tensors = seconds_for_count(100'000);
+    const ScratchFolder folder(scratch_.path());
+    const auto prepare = [&](std::size_t count) {
+      const auto file = folder.path() / text("{}.safetensors", count);
+      write_tiny_tensors(file, count, options_.deadline);
+      Sample sample{file, inspect(file), {}};
+      timed_load(file, sample.model, true);
+      return sample;
+    };
+    std::array samples{prepare(10'000), prepare(100'000)};
+    for (std::size_t left = options_.runs; left > 0; --left) {
+      for (auto& [file, model, seconds] : samples)
+        seconds.push_back(timed_load(file, model, left == 1));
+    }
+    report_.seconds_for_10k_tensors = median(samples[0].seconds);
+    report_.seconds_for_100k_tensors = median(samples[1].seconds);
   }
 
   Device& device_;

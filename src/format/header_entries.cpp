@@ -13,7 +13,9 @@ namespace {
 /// Depth 1 is a tensor or the metadata, 2 their fields, 3 the numbers in a field.
 class HeaderVisitor final : public JsonVisitor {
  public:
-  explicit HeaderVisitor(const std::string& file) : file_(file) {}
+  HeaderVisitor(const std::string& file, std::size_t json_bytes) : file_(file) {
+    header_.tensors.reserve(json_bytes / 80);  // Few entries are shorter, so the list seldom moves.
+  }
 
   bool visit(const JsonValue& value) override {
     if (value.depth == 0) {
@@ -122,7 +124,7 @@ class HeaderVisitor final : public JsonVisitor {
 }  // namespace
 
 Header read_header_entries(std::string_view json, const std::string& file) {
-  HeaderVisitor visitor(file);
+  HeaderVisitor visitor(file, json.size());
   walk_json(json, visitor, file, "its header");
   return visitor.take();
 }

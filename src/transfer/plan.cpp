@@ -14,6 +14,7 @@ bool follows_in_file(const FileRange& last, const FileRange& next) {
 
 std::vector<FileRange> join_neighbours(std::span<const FileRange> ranges) {
   std::vector<FileRange> runs;
+  runs.reserve(ranges.size());
   for (const FileRange& range : ranges) {
     if (range.bytes == 0) continue;
     if (!runs.empty() && follows_in_file(runs.back(), range) &&
