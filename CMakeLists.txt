@@ -29,7 +29,7 @@ add_library(vramp_internal INTERFACE)
 target_include_directories(vramp_internal INTERFACE include src)
 target_link_libraries(vramp_internal INTERFACE vramp_dependencies)
 target_compile_options(vramp_internal INTERFACE
-  -Wall -Wextra -Wpedantic -Wconversion -Wshadow -fno-semantic-interposition
+  -Wall -Wextra -Wpedantic -Wconversion -Wshadow -fno-semantic-interposition -fvisibility-inlines-hidden
   $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>  # GCC 12 sees overlaps in std::string that are not there.
   $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>  # It finds them inside libstdc++ 12.
   $<$<BOOL:${VRAMP_WERROR}>:-Werror>)

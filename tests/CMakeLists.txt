@@ -20,11 +20,15 @@ set(fake_folder "${PROJECT_BINARY_DIR}/fake-driver")
 set_target_properties(fake_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
 
+add_library(fake_profiler MODULE doubles/profiler/fake_profiler.cpp)
+target_include_directories(fake_profiler SYSTEM PRIVATE "${VRAMP_NVTX_INCLUDE_DIR}")
+set_target_properties(fake_profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
+
 add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)
 # Two groups, one for each of two cores: GoogleTest's headers cost more than the tests.
-foreach(group "support;base;device;transfer" "format;share;keeper;model")
+foreach(group "support;base;device;transfer;memory" "format;share;keeper;model;c")
   list(GET group 0 group_name)
   list(TRANSFORM group APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${group})
@@ -33,7 +37,7 @@ foreach(group "support;base;device;transfer" "format;share;keeper;model")
 endforeach()
 target_link_libraries(vramp-tests PRIVATE vramp vramp_testing "${VRAMP_GMOCK_LIBRARY}"
   "${VRAMP_GTEST_MAIN_LIBRARY}" "${VRAMP_GTEST_LIBRARY}" "${VRAMP_RAPIDCHECK_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
-add_dependencies(vramp-tests vramp-keeper fake_cuda)
+add_dependencies(vramp-tests vramp-keeper fake_cuda fake_profiler)
 
 # The same binary runs three ways: as the machine is, and its cuda tests and its fault injection
 # against the fake driver.

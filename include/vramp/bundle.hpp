@@ -17,7 +17,7 @@
 namespace vramp {
 
 namespace detail {
-struct BundleContents;
+class TensorMemory;
 }
 
 /// A dense, row-major array on a device. A cheap handle that keeps its memory alive; thread-safe.
@@ -36,20 +36,21 @@ class Tensor {
   [[nodiscard]] bool read_only() const noexcept;
 
   /// Fills `target` with the bytes from `offset` on. It does not wait for the caller's own streams.
-  /// Throws Error (invalid_argument) if the range passes the tensor's end.
+  /// Throws Error (invalid_argument) if the range passes the tensor's end, and (parked).
   void copy_to_host(std::span<std::byte> target, std::size_t offset = 0,
                     const Deadline& deadline = {}) const;
 
+  [[nodiscard]] const detail::TensorMemory& memory() const noexcept { return *memory_; }
+
  private:
   friend class Bundle;
-  Tensor(std::shared_ptr<const detail::BundleContents> contents, std::size_t index) noexcept;
+  Tensor(std::shared_ptr<const detail::TensorMemory> memory, std::size_t index) noexcept;
 
-  std::shared_ptr<const detail::BundleContents> contents_;
+  std::shared_ptr<const detail::TensorMemory> memory_;
   std::size_t index_;
 };
 
-/// Named tensors on one device. A cheap handle; thread-safe. The memory goes with the last Bundle
-/// or Tensor that refers to it.
+/// Named tensors on one device. A handle that keeps them all alive; thread-safe.
 class Bundle {
  public:
   /// In the order of the files.
@@ -59,10 +60,10 @@ class Bundle {
   [[nodiscard]] Tensor at(std::string_view name) const;
   [[nodiscard]] Device& device() const noexcept;
 
-  explicit Bundle(std::shared_ptr<const detail::BundleContents> contents) noexcept;
+  explicit Bundle(std::vector<std::shared_ptr<const detail::TensorMemory>> runs) noexcept;
 
  private:
-  std::shared_ptr<const detail::BundleContents> contents_;
+  std::vector<std::shared_ptr<const detail::TensorMemory>> runs_;  // Never empty.
 };
 
 struct LoadOptions {
@@ -71,10 +72,14 @@ struct LoadOptions {
   /// Called on the loading thread, about every 50 ms and at the end. If it throws, so does the
   /// load.
   std::function<void(std::uint64_t bytes_done, std::uint64_t bytes_total)> progress{};
+
+  /// As in AllocationOptions. Only for load_file.
+  std::string tag{};
 };
 
-/// Reads a safetensors file, an index or a model folder into writable memory of this process's own.
-/// On return the tensors are usable from any stream. On failure nothing is left allocated.
+/// Reads a safetensors file, an index or a model folder into writable blocks of the device's
+/// Manager. Each is freed with the last handle to it; small neighbours share one. On return the
+/// tensors are usable from any stream. On failure nothing is left allocated.
 Bundle load_file(const std::filesystem::path& path, Device& device,
                  const LoadOptions& options = {});
 

@@ -21,8 +21,14 @@ enum class Errc {
   keeper_failure,
   timed_out,
   interrupted,
-  forked,  ///< The object, or CUDA itself, belongs to the parent of this forked process.
+  forked,         ///< The object, or CUDA itself, belongs to the parent of this forked process.
+  not_allocated,  ///< The address was freed already, or is not one that the manager gave out.
+  parked,         ///< The tag has to be woken first.
+  refused,        ///< An installation, or a change of the current resource.
 };
+
+/// As the enum spells it.
+std::string_view to_string(Errc errc) noexcept;
 
 const std::error_category& error_category() noexcept;
 std::error_code make_error_code(Errc errc) noexcept;
@@ -48,16 +54,25 @@ class Error : public std::runtime_error {
   std::shared_ptr<const std::string> subject_;  // Shared, so that copying never throws.
 };
 
+/// What a request for memory ran into.
+enum class Limit { device, hard_limit, pool_maximum };
+std::string_view to_string(Limit limit) noexcept;
+
 class OutOfMemory : public Error {
  public:
+  /// For a full device.
   OutOfMemory(const std::string& device, std::uint64_t needed, std::uint64_t available);
+  OutOfMemory(const std::string& device, std::uint64_t needed, std::uint64_t available, Limit limit,
+              std::string_view cause, std::string_view advice);
 
   [[nodiscard]] std::uint64_t needed() const noexcept { return needed_; }
   [[nodiscard]] std::uint64_t available() const noexcept { return available_; }
+  [[nodiscard]] Limit limit() const noexcept { return limit_; }
 
  private:
   std::uint64_t needed_;
   std::uint64_t available_;
+  Limit limit_;
 };
 
 }  // namespace vramp

@@ -12,6 +12,7 @@ namespace vramp {
 namespace detail {
 class BackendEvent;
 class BackendStream;
+struct StreamState;
 }  // namespace detail
 
 /// A point in a stream's work. One that was never recorded counts as reached.
@@ -33,6 +34,12 @@ class Event {
   friend class Stream;
   Device* device_;
   std::unique_ptr<detail::BackendEvent> event_;
+};
+
+/// What a program will do with a stream's native handle.
+enum class HandleUse {
+  any,
+  never_captured,  ///< A promise that the stream will take part in no graph capture.
 };
 
 /// Work that runs in order, while the caller goes on. It is not ordered with CUDA's default stream.
@@ -61,15 +68,43 @@ class Stream {
   [[nodiscard]] bool done() const;
   void synchronize(const Deadline& deadline = {}) const;
 
-  /// The CUstream, still owned by this object; null on the host.
-  [[nodiscard]] void* native_handle() const noexcept;
+  /// The CUstream, still owned by this object; null on the host. Only the driver can tell that a
+  /// stream is being captured, so without the promise the memory manager asks it from then on, and
+  /// is as slow on this stream as on a native one.
+  [[nodiscard]] void* native_handle(HandleUse use = HandleUse::any) const noexcept;
 
  private:
+  friend class StreamView;
   [[nodiscard]] detail::BackendStream& checked() const;
   [[nodiscard]] detail::BackendEvent& checked(const Event& event) const;
 
-  Device* device_;
-  std::unique_ptr<detail::BackendStream> stream_;
+  std::unique_ptr<detail::StreamState> state_;
+};
+
+/// Names the stream that orders a call: one of vramp's, a native one, or, by default, none.
+/// It owns nothing.
+class StreamView {
+ public:
+  StreamView() = default;
+  StreamView(const Stream& stream) noexcept : target_(stream.state_.get()), kind_(Kind::own) {}
+
+  /// A CUstream or cudaStream_t of the device's primary context. Null is CUDA's default stream.
+  static StreamView native(void* handle) noexcept;
+
+  [[nodiscard]] bool empty() const noexcept { return kind_ == Kind::none; }
+
+  /// As Stream::native_handle; also null if empty.
+  [[nodiscard]] void* native_handle(HandleUse use = HandleUse::any) const noexcept;
+
+  [[nodiscard]] detail::StreamState* state() const noexcept {
+    return kind_ == Kind::own ? static_cast<detail::StreamState*>(target_) : nullptr;
+  }
+
+ private:
+  enum class Kind { none, own, native };
+
+  void* target_ = nullptr;
+  Kind kind_ = Kind::none;
 };
 
 }  // namespace vramp

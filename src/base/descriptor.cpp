@@ -85,6 +85,17 @@ std::size_t read_at(int fd, std::span<std::byte> target, std::uint64_t offset,
   return done;
 }
 
+void write_at(int fd, std::span<const std::byte> bytes, std::uint64_t offset,
+              const std::string& subject) {
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t count = retry_on_signal([&] {
+      return pwrite(fd, &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
+    });
+    if (count < 0) throw system_error(errno, "write to", subject);
+    done += static_cast<std::size_t>(count);
+  }
+}
+
 void write_all(int fd, std::span<const std::byte> bytes, const std::string& subject) {
   while (!bytes.empty()) {
     const ssize_t count = retry_on_signal([&] { return write(fd, bytes.data(), bytes.size()); });

@@ -44,6 +44,8 @@ class Descriptor {
 /// Fills `target` from `offset` on. Returns the count, which is short only at the end of the file.
 std::size_t read_at(int fd, std::span<std::byte> target, std::uint64_t offset,
                     const std::string& subject);
+void write_at(int fd, std::span<const std::byte> bytes, std::uint64_t offset,
+              const std::string& subject);
 void write_all(int fd, std::span<const std::byte> bytes, const std::string& subject);
 
 /// From the descriptor's position to its end.

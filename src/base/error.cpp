@@ -1,40 +1,47 @@
 #include "vramp/error.hpp"
 
+#include <array>
+
 #include "base/text.hpp"
 
 namespace vramp {
 namespace {
+
+struct ErrcWords {
+  std::string_view name;
+  std::string_view message;
+};
+
+// In the order of the enum.
+constexpr auto kErrcWords = std::to_array<ErrcWords>({
+    {"invalid_argument", "invalid argument"},
+    {"not_found", "not found"},
+    {"invalid_file", "invalid file"},
+    {"file_changed", "file changed"},
+    {"out_of_memory", "out of memory"},
+    {"no_device", "no such device"},
+    {"device_failure", "device failure"},
+    {"keeper_failure", "keeper failure"},
+    {"timed_out", "timed out"},
+    {"interrupted", "interrupted"},
+    {"forked", "inherited across fork"},
+    {"not_allocated", "not a live block of this manager: freed already, or from elsewhere"},
+    {"parked", "the tag is parked"},
+    {"refused", "refused"},
+});
+static_assert(kErrcWords.size() == static_cast<std::size_t>(Errc::refused));
+
+ErrcWords words_for(int value) {
+  const auto index = static_cast<std::size_t>(value) - 1;
+  return index < kErrcWords.size() ? kErrcWords[index] : ErrcWords{"unknown", "unknown error"};
+}
 
 class Category final : public std::error_category {
  public:
   [[nodiscard]] const char* name() const noexcept override { return "vramp"; }
 
   [[nodiscard]] std::string message(int value) const override {
-    switch (static_cast<Errc>(value)) {
-      case Errc::invalid_argument:
-        return "invalid argument";
-      case Errc::not_found:
-        return "not found";
-      case Errc::invalid_file:
-        return "invalid file";
-      case Errc::file_changed:
-        return "file changed";
-      case Errc::out_of_memory:
-        return "out of memory";
-      case Errc::no_device:
-        return "no such device";
-      case Errc::device_failure:
-        return "device failure";
-      case Errc::keeper_failure:
-        return "keeper failure";
-      case Errc::timed_out:
-        return "timed out";
-      case Errc::interrupted:
-        return "interrupted";
-      case Errc::forked:
-        return "inherited across fork";
-    }
-    return "unknown error";
+    return std::string(words_for(value).message);
   }
 };
 
@@ -45,6 +52,13 @@ std::string compose(std::string_view cause, std::string_view advice) {
 }
 
 }  // namespace
+
+std::string_view to_string(Errc errc) noexcept { return words_for(static_cast<int>(errc)).name; }
+
+std::string_view to_string(Limit limit) noexcept {
+  if (limit == Limit::device) return "device";
+  return limit == Limit::hard_limit ? "hard_limit" : "pool_maximum";
+}
 
 const std::error_category& error_category() noexcept {
   // Never destroyed, since threads may fail while the process exits.
@@ -67,11 +81,17 @@ void Error::add_context(std::string_view action) {
 }
 
 OutOfMemory::OutOfMemory(const std::string& device, std::uint64_t needed, std::uint64_t available)
-    : Error(Errc::out_of_memory, device,
-            detail::text("the request needs {} on {} and {} is free", detail::human_bytes(needed),
-                         device, detail::human_bytes(available)),
-            "Nothing was allocated. `vramp ls` shows what vramp holds, and `vramp drop` frees it."),
+    : OutOfMemory(
+          device, needed, available, Limit::device,
+          detail::text("the request needs {} on {} and {} is free", detail::human_bytes(needed),
+                       device, detail::human_bytes(available)),
+          "Nothing was allocated. `vramp ls` shows what vramp holds, and `vramp drop` frees it.") {}
+
+OutOfMemory::OutOfMemory(const std::string& device, std::uint64_t needed, std::uint64_t available,
+                         Limit limit, std::string_view cause, std::string_view advice)
+    : Error(Errc::out_of_memory, device, cause, advice),
       needed_(needed),
-      available_(available) {}
+      available_(available),
+      limit_(limit) {}
 
 }  // namespace vramp

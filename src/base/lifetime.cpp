@@ -10,17 +10,16 @@
 namespace vramp::detail {
 namespace {
 
-std::atomic<std::uint32_t> forks{0};
 std::atomic<bool> exiting{false};
 
 // Registered when the library loads: a lazy registration could itself be cut in half by a fork.
 [[gnu::constructor]] void count_forks() {
-  pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  pthread_atfork(nullptr, nullptr, [] { ++forks_so_far; });
 }
 
 }  // namespace
 
-std::uint32_t fork_generation() noexcept { return forks.load(std::memory_order_relaxed); }
+std::atomic<std::uint32_t> forks_so_far{0};
 
 void ForkGuard::check(std::string_view subject) const {
   if (!inherited()) return;

@@ -9,8 +9,12 @@
 
 namespace vramp::detail {
 
-/// Differs between a process and each child that it forks after the first call.
-std::uint32_t fork_generation() noexcept;
+extern std::atomic<std::uint32_t> forks_so_far;
+
+/// Differs between a process and each child that it forks.
+inline std::uint32_t fork_generation() noexcept {
+  return forks_so_far.load(std::memory_order_relaxed);
+}
 
 /// Remembers the process that made an object. A forked child has none of its threads, and its locks
 /// may be held forever, so the child must neither use the object nor release it.

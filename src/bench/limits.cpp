@@ -49,16 +49,19 @@ double read_every_block(const CheckpointInfo& model, ReadShape shape, const Dead
 
 }  // namespace
 
-double measure_link_rate(Device& device) {
+double measure_link_rate(Device& device, Direction direction) {
   constexpr std::size_t kBytes = 256 * kMiB;
   constexpr std::size_t kCopies = 8;
-  const PinnedBuffer source(device, kBytes);
-  fill_random(source.bytes(), 0);
-  const Region target = Region::create(device, kBytes);
+  const PinnedBuffer pinned(device, kBytes);
+  fill_random(pinned.bytes(), 0);
+  const Region region = Region::create(device, kBytes);
   std::vector<Stream> streams;
   const auto count =
       device.kind() == DeviceKind::host ? PipelineOptions::for_this_process().workers : 1;
   while (streams.size() < count) streams.emplace_back(device);
+
+  streams.front().upload(region.data(), pinned.bytes());
+  streams.front().synchronize();
 
   const std::size_t share = kBytes / count;
   double best = 0;
@@ -66,7 +69,11 @@ double measure_link_rate(Device& device) {
     const double seconds = seconds_for([&] {
       for (std::size_t copy = 0; copy < kCopies * count; ++copy) {
         const std::size_t at = copy % count * share;
-        streams[copy % count].upload(target.data() + at, source.bytes().subspan(at, share));
+        if (direction == Direction::upload) {
+          streams[copy % count].upload(region.data() + at, pinned.bytes().subspan(at, share));
+        } else {
+          streams[copy % count].download(pinned.bytes().subspan(at, share), region.data() + at);
+        }
       }
       for (const Stream& stream : streams) stream.synchronize();
     });

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "transfer/task.hpp"
 #include "vramp/checkpoint.hpp"
 #include "vramp/deadline.hpp"
 #include "vramp/device.hpp"
@@ -12,7 +13,7 @@ namespace vramp::detail {
 
 /// The best of several rounds of large copies from pinned memory. On the host, that is memcpy from
 /// as many threads as a load has.
-double measure_link_rate(Device& device);
+double measure_link_rate(Device& device, Direction direction);
 
 /// The best of several depths and block sizes, each reading the files whole with O_DIRECT. Nothing
 /// if their file system refuses that.

@@ -80,7 +80,7 @@ class LoadBench {
     report_.warm = repeat([&](bool check) { return timed_load(path, model, check); });
     measure_resident(path, model);
     measure_cold(path, model);
-    report_.link_rate = measure_link_rate(device_);
+    report_.link_rate = measure_link_rate(device_, Direction::upload);
     measure_tiny_tensors();
     return report_;
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "bench/alloc_bench.hpp"
 #include "bench/load_bench.hpp"
 
 // One function for each command. They print results on stdout and throw on failure.
@@ -26,6 +27,7 @@ void load(const LoadArguments& arguments, Format format);
 void list(Format format);
 void drop(const std::string& name, Format format);
 void cat(const std::string& name, const std::string& tensor_name);
+void bench_alloc(const std::string& device_name, detail::AllocBenchOptions options, Format format);
 void bench_load(const std::string& device_name, detail::LoadBenchOptions options, Format format);
 
 }  // namespace vramp::cli

@@ -98,7 +98,28 @@ class CommandLine {
   void add_bench() {
     CLI::App* bench = app_.add_subcommand("bench", "Measure vramp against this machine's limits");
     bench->require_subcommand(1);
-    CLI::App* command = add_reporting(*bench, "load", "Loading and attaching");
+    add_bench_load(*bench);
+    add_bench_alloc(*bench);
+  }
+
+  void add_bench_alloc(CLI::App& bench) {
+    CLI::App* command = add_reporting(bench, "alloc", "The memory manager");
+    add_device_option(*command);
+    command
+        ->add_option("--size", alloc_bench_.bytes,
+                     "Of the memory that it parks; by default 16GiB, or what fits")
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->type_name("SIZE");
+    command->add_option("--peers", peers_, "A library of other allocators to compare")
+        ->type_name("LIBRARY");
+    command->callback([this] {
+      alloc_bench_.peers = peers_;
+      bench_alloc(load_.device, alloc_bench_, format());
+    });
+  }
+
+  void add_bench_load(CLI::App& bench) {
+    CLI::App* command = add_reporting(bench, "load", "Loading and attaching");
     CLI::Option* path = command->add_option(
         "PATH", load_.path, "A model; by default, a generated one shaped like Llama 3");
     add_device_option(*command);
@@ -132,6 +153,8 @@ class CommandLine {
   std::string save_to_;
   std::string scratch_ = "/var/tmp";  // Unlike /tmp, it is on a disk.
   detail::LoadBenchOptions bench_;
+  std::string peers_;
+  detail::AllocBenchOptions alloc_bench_;
   int status_ = 0;
 };
 

@@ -53,12 +53,15 @@ void AddressRange::unmap(std::size_t offset) {
   mapped_.erase(entry);
 }
 
-void AddressRange::set_access(Access access) {
+void AddressRange::set_access(Access access) { set_access(0, addresses_.size(), access); }
+
+void AddressRange::set_access(std::size_t offset, std::size_t bytes, Access access) {
+  const auto last = mapped_.lower_bound(offset + bytes);
   // One call for each run of neighbours, since the driver charges by the call.
-  for (auto entry = mapped_.begin(); entry != mapped_.end();) {
+  for (auto entry = mapped_.lower_bound(offset); entry != last;) {
     const std::size_t start = entry->first;
     std::size_t end = start;
-    for (; entry != mapped_.end() && entry->first == end; ++entry) end += entry->second;
+    for (; entry != last && entry->first == end; ++entry) end += entry->second;
     device_.backend().set_access(addresses_.subspan(start, end - start), access);
   }
 }

@@ -28,6 +28,9 @@ class AddressRange {
   /// Applies to all that is mapped.
   void set_access(Access access);
 
+  /// Applies to the backings that start in these bytes.
+  void set_access(std::size_t offset, std::size_t bytes, Access access);
+
   [[nodiscard]] std::span<std::byte> addresses() const noexcept { return addresses_; }
   [[nodiscard]] Device& device() const noexcept { return device_; }
 

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -34,7 +37,16 @@ class Awaitable {
   virtual void* native_handle() noexcept = 0;
 };
 
-class BackendEvent : public Awaitable {};
+class BackendEvent : public Awaitable {
+ public:
+  std::atomic<bool> exposed{false};  ///< The program has its native handle.
+};
+
+/// A CUDA graph that a stream's work is going into, instead of running.
+struct Capture {
+  std::uint64_t id = 0;
+  void* graph = nullptr;  ///< Null once the capture has failed.
+};
 
 class BackendStream : public Awaitable {
  public:
@@ -44,6 +56,35 @@ class BackendStream : public Awaitable {
   /// `event` comes from the same back end.
   virtual void record(BackendEvent& event) = 0;
   virtual void wait(BackendEvent& event) = 0;
+};
+
+/// A stream that the program owns, for the length of one call.
+class NativeStream : public BackendStream {
+ public:
+  virtual std::optional<Capture> capture() = 0;
+
+  /// Unlike the handle, never given to another stream. Asking during a capture ruins that.
+  virtual std::uint64_t id() = 0;
+};
+
+/// The driver's own stream-ordered allocator. Its memory goes back at destruction.
+class BackendPool {
+ public:
+  BackendPool() = default;
+  BackendPool(const BackendPool&) = delete;
+  BackendPool& operator=(const BackendPool&) = delete;
+  virtual ~BackendPool() = default;
+
+  /// Null if the device has no room.
+  virtual void* allocate(std::size_t bytes, BackendStream& stream) = 0;
+  virtual void free(void* address, BackendStream& stream) noexcept = 0;
+
+  /// No queued work may still use the block.
+  virtual void free_unused(void* address) noexcept = 0;
+
+  /// Gives back what it holds for blocks whose free is known to have finished.
+  virtual void trim() noexcept = 0;
+  virtual std::size_t reserved() = 0;
 };
 
 /// A whole piece of physical memory. It is freed once it has no object, mapping or descriptor left,
@@ -105,8 +146,17 @@ class Backend {
   virtual std::unique_ptr<BackendStream> create_stream() = 0;
   virtual std::unique_ptr<BackendEvent> create_event() = 0;
 
-  /// Waits for all that this process has queued on the device, vramp's or not.
-  virtual void drain() noexcept = 0;
+  /// These three throw Error (invalid_argument) on a device that has no such thing.
+  virtual std::unique_ptr<NativeStream> borrow_stream(void* handle) = 0;
+  virtual std::unique_ptr<BackendPool> create_pool(std::uint64_t release_threshold) = 0;
+
+  /// Calls `notify`, on any thread, once the graph and all made from it are gone and have finished.
+  /// It may not use the device.
+  virtual void when_graph_is_gone(const Capture& capture, std::function<void()> notify) = 0;
+
+  /// Waits for all that this process has queued on the device, vramp's or not. It fails, and ruins
+  /// the capture, if any thread is capturing a graph.
+  virtual bool drain() noexcept = 0;
 
  private:
   DeviceIdentity identity_;

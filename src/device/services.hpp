@@ -1,10 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
-#include <typeindex>
-#include <utility>
-#include <vector>
 
 namespace vramp::detail {
 
@@ -12,37 +10,51 @@ namespace vramp::detail {
 /// Thread-safe.
 class Services {
  public:
+  Services() = default;
+  Services(const Services&) = delete;
+  Services& operator=(const Services&) = delete;
+  ~Services() { clear(); }
+
   /// `make` returns a shared_ptr<T>, and must not ask for another service.
   template <class T, class Make>
   T& get(Make make) {
+    if (T* known = find<T>()) return *known;
     const std::scoped_lock lock(mutex_);
-    if (T* known = find_locked<T>()) return *known;
-    std::shared_ptr<T> made = make();
-    all_.emplace_back(typeid(T), made);
+    if (T* known = find<T>()) return *known;
+    const std::shared_ptr<T> made = make();
+    newest_ = new Entry{&kKey<T>, made, newest_};
     return *made;
   }
 
-  /// Null if there is none yet.
+  /// Null if there is none yet. It takes no lock.
   template <class T>
-  T* find() {
-    const std::scoped_lock lock(mutex_);
-    return find_locked<T>();
-  }
-
-  /// For the device's destructor.
-  void clear() noexcept { all_.clear(); }
-
- private:
-  template <class T>
-  T* find_locked() {
-    for (const auto& [type, service] : all_) {
-      if (type == typeid(T)) return static_cast<T*>(service.get());
+  [[nodiscard]] T* find() const noexcept {
+    for (const Entry* entry = newest_; entry != nullptr; entry = entry->older) {
+      if (entry->key == &kKey<T>) return static_cast<T*>(entry->service.get());
     }
     return nullptr;
   }
 
+  /// For the device's destructor.
+  void clear() noexcept {
+    while (const Entry* entry = newest_) {
+      newest_ = entry->older;
+      delete entry;
+    }
+  }
+
+ private:
+  template <class T>
+  static constexpr char kKey = 0;  // Only its address counts.
+
+  struct Entry {
+    const void* key;
+    std::shared_ptr<void> service;
+    const Entry* older;
+  };
+
   std::mutex mutex_;
-  std::vector<std::pair<std::type_index, std::shared_ptr<void>>> all_;
+  std::atomic<const Entry*> newest_{nullptr};
 };
 
 }  // namespace vramp::detail

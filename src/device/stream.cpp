@@ -1,30 +1,11 @@
 #include "vramp/stream.hpp"
 
-#include <algorithm>
-#include <thread>
-
 #include "base/text.hpp"
-#include "device/backend.hpp"
+#include "device/stream_state.hpp"
+#include "device/waiting.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp {
-namespace {
-
-void await(const Device& device, detail::Awaitable& work, const Deadline& deadline) {
-  detail::require_own(device);
-  if (!deadline.next_check()) {
-    work.synchronize();
-    return;
-  }
-  // The driver has no timed wait.
-  using std::chrono::microseconds;
-  for (microseconds pause(10); !work.done(); pause = std::min(2 * pause, microseconds(1000))) {
-    deadline.check(device.name());
-    std::this_thread::sleep_for(pause);
-  }
-}
-
-}  // namespace
 
 Event::Event(Device& device) : device_(&device) {
   detail::require_own(device);
@@ -40,27 +21,30 @@ bool Event::done() const {
   return event_->done();
 }
 
-void Event::synchronize(const Deadline& deadline) const { await(*device_, *event_, deadline); }
-void* Event::native_handle() const noexcept { return event_->native_handle(); }
-
-Stream::Stream(Device& device) : device_(&device) {
-  detail::require_own(device);
-  stream_ = device.backend().create_stream();
+void Event::synchronize(const Deadline& deadline) const {
+  detail::await(*device_, *event_, deadline);
 }
 
+void* Event::native_handle() const noexcept {
+  event_->exposed = true;
+  return event_->native_handle();
+}
+
+Stream::Stream(Device& device) : state_(std::make_unique<detail::StreamState>(device)) {}
 Stream::Stream(Stream&& other) noexcept = default;
 Stream& Stream::operator=(Stream&& other) noexcept = default;
 Stream::~Stream() = default;
 
 detail::BackendStream& Stream::checked() const {
-  detail::require_own(*device_);
-  return *stream_;
+  detail::require_own(state_->device);
+  return *state_->backend;
 }
 
 detail::BackendEvent& Stream::checked(const Event& event) const {
-  if (event.device_ != device_) {
-    throw Error(Errc::invalid_argument, device_->name(),
-                detail::text("a stream of {} cannot use an event of {}", device_->name(),
+  const Device& device = state_->device;
+  if (event.device_ != &device) {
+    throw Error(Errc::invalid_argument, device.name(),
+                detail::text("a stream of {} cannot use an event of {}", device.name(),
                              event.device_->name()));
   }
   return *event.event_;
@@ -85,9 +69,33 @@ void Stream::fill(void* device_target, std::byte value, std::size_t bytes) {
 }
 
 void Stream::record(Event& event) { checked().record(checked(event)); }
-void Stream::wait(const Event& event) { checked().wait(checked(event)); }
+
+void Stream::wait(const Event& event) {
+  // Waiting for an event that was recorded in a capture joins that capture.
+  if (checked(event).exposed) state_->expose();
+  checked().wait(checked(event));
+}
+
 bool Stream::done() const { return checked().done(); }
-void Stream::synchronize(const Deadline& deadline) const { await(*device_, *stream_, deadline); }
-void* Stream::native_handle() const noexcept { return stream_->native_handle(); }
+void Stream::synchronize(const Deadline& deadline) const {
+  detail::await(state_->device, *state_->backend, deadline);
+}
+void* Stream::native_handle(HandleUse use) const noexcept {
+  return StreamView(*this).native_handle(use);
+}
+
+StreamView StreamView::native(void* handle) noexcept {
+  StreamView view;
+  view.target_ = handle;
+  view.kind_ = Kind::native;
+  return view;
+}
+
+void* StreamView::native_handle(HandleUse use) const noexcept {
+  detail::StreamState* own = state();
+  if (own == nullptr) return target_;
+  if (use == HandleUse::any) own->expose();
+  return own->backend->native_handle();
+}
 
 }  // namespace vramp

@@ -113,7 +113,7 @@ bool Desk::answer(Session& session, const Attach& attach,
   return true;
 }
 
-bool Desk::answer(Session& session, const Handover& handover,
+bool Desk::answer(Session& session, const StorageHandover& handover,
                   std::vector<Descriptor>& descriptors) {
   const auto storage = catalog_.storage_with_id(handover.bundle.storage.id);
   if (!storage) {

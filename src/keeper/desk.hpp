@@ -24,7 +24,8 @@ class Desk {
   bool answer(Session& session, const Claim& claim, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Publish& publish, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Attach& attach, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const Handover& handover, std::vector<Descriptor>& descriptors);
+  bool answer(Session& session, const StorageHandover& handover,
+              std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Drop& drop, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const List& list, std::vector<Descriptor>& descriptors);
   template <class NoRequest>

@@ -1,30 +1,37 @@
 #include "vramp/bundle.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "base/text.hpp"
 #include "device/backend.hpp"
-#include "model/bundle_contents.hpp"
-#include "model/loader.hpp"
+#include "model/tensor_memory.hpp"
 #include "transfer/pipeline.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp {
 
-Tensor::Tensor(std::shared_ptr<const detail::BundleContents> contents, std::size_t index) noexcept
-    : contents_(std::move(contents)), index_(index) {}
+namespace {
 
-const std::string& Tensor::name() const noexcept { return contents_->manifest[index_].name; }
-DType Tensor::dtype() const noexcept { return contents_->manifest[index_].dtype; }
-std::span<const std::int64_t> Tensor::shape() const noexcept {
-  return contents_->manifest[index_].shape;
+const detail::Placement& placement(const detail::TensorMemory& memory, std::size_t index) {
+  return memory.table->manifest[index];
 }
-std::size_t Tensor::bytes() const noexcept { return contents_->manifest[index_].bytes; }
-Device& Tensor::device() const noexcept { return contents_->region.device(); }
-bool Tensor::read_only() const noexcept { return contents_->lease != nullptr; }
 
+}  // namespace
+
+Tensor::Tensor(std::shared_ptr<const detail::TensorMemory> memory, std::size_t index) noexcept
+    : memory_(std::move(memory)), index_(index) {}
+
+const std::string& Tensor::name() const noexcept { return placement(*memory_, index_).name; }
+DType Tensor::dtype() const noexcept { return placement(*memory_, index_).dtype; }
+std::span<const std::int64_t> Tensor::shape() const noexcept {
+  return placement(*memory_, index_).shape;
+}
+std::size_t Tensor::bytes() const noexcept { return placement(*memory_, index_).bytes; }
+Device& Tensor::device() const noexcept { return memory_->table->device; }
+bool Tensor::read_only() const noexcept { return memory_->read_only(); }
 void* Tensor::data() const noexcept {
-  return contents_->region.data() + contents_->manifest[index_].offset;
+  return memory_->table->base + placement(*memory_, index_).offset;
 }
 
 void Tensor::copy_to_host(std::span<std::byte> target, std::size_t offset,
@@ -34,6 +41,7 @@ void Tensor::copy_to_host(std::span<std::byte> target, std::size_t offset,
                 detail::text("cannot copy {} bytes from offset {} of tensor {}, which has {}",
                              target.size(), offset, detail::quote(name()), bytes()));
   }
+  memory_->require_present();
   const std::array range{
       detail::CopyRange{{static_cast<std::byte*>(data()) + offset, target.size()}}};
   detail::PlainBytes host(target);
@@ -41,39 +49,34 @@ void Tensor::copy_to_host(std::span<std::byte> target, std::size_t offset,
                                       {.deadline = deadline});
 }
 
-Bundle::Bundle(std::shared_ptr<const detail::BundleContents> contents) noexcept
-    : contents_(std::move(contents)) {}
+Bundle::Bundle(std::vector<std::shared_ptr<const detail::TensorMemory>> runs) noexcept
+    : runs_(std::move(runs)) {}
 
-Device& Bundle::device() const noexcept { return contents_->region.device(); }
+Device& Bundle::device() const noexcept { return runs_.front()->table->device; }
 
 std::vector<Tensor> Bundle::tensors() const {
   std::vector<Tensor> all;
-  all.reserve(contents_->manifest.size());
-  for (std::size_t i = 0; i < contents_->manifest.size(); ++i) all.push_back({contents_, i});
+  all.reserve(runs_.back()->end);
+  for (const auto& run : runs_) {
+    while (all.size() < run->end) all.push_back({run, all.size()});
+  }
   return all;
 }
 
 Tensor Bundle::at(std::string_view name) const {
   detail::require_own(device());
-  std::call_once(contents_->indexed, [&] {
-    for (std::size_t i = 0; i < contents_->manifest.size(); ++i) {
-      contents_->by_name.emplace(contents_->manifest[i].name, i);
-    }
+  const detail::TensorTable& table = *runs_.front()->table;
+  std::call_once(table.indexed, [&] {
+    for (std::size_t i = 0; i < table.manifest.size(); ++i)
+      table.by_name.emplace(table.manifest[i].name, i);
   });
-  const auto found = contents_->by_name.find(name);
-  if (found != contents_->by_name.end()) return {contents_, found->second};
+  if (const auto found = table.by_name.find(name); found != table.by_name.end()) {
+    const auto ends_before = [&](const auto& run) { return run->end <= found->second; };
+    return {*std::partition_point(runs_.begin(), runs_.end(), ends_before), found->second};
+  }
   throw Error(Errc::not_found, std::string(name),
               detail::text("the bundle has no tensor named {}", detail::quote(name)),
               "`vramp inspect` lists a model's tensors.");
-}
-
-Bundle load_file(const std::filesystem::path& path, Device& device, const LoadOptions& options) {
-  return detail::naming_the_model(path, [&] {
-    auto checkpoint = detail::OpenCheckpoint::open(path);
-    Region region = Region::create(device, detail::region_bytes_for(checkpoint.info));
-    auto manifest = detail::read_tensors(std::move(checkpoint), region, options);
-    return Bundle(std::make_shared<detail::BundleContents>(std::move(region), std::move(manifest)));
-  });
 }
 
 }  // namespace vramp

@@ -3,6 +3,7 @@
 #include "base/log.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "device/trace_range.hpp"
 #include "transfer/pipeline.hpp"
 
 namespace vramp::detail {
@@ -24,7 +25,9 @@ std::size_t region_bytes_for(const CheckpointInfo& info) {
   return bytes;
 }
 
-Manifest read_tensors(OpenCheckpoint checkpoint, const Region& region, const LoadOptions& options) {
+Manifest read_tensors(OpenCheckpoint checkpoint, Device& device, std::byte* base,
+                      const LoadOptions& options) {
+  const TraceRange range("load");
   Manifest manifest;
   std::vector<FileRange> ranges;
   manifest.reserve(checkpoint.info.tensors.size());
@@ -33,13 +36,13 @@ Manifest read_tensors(OpenCheckpoint checkpoint, const Region& region, const Loa
   for (TensorInfo& tensor : checkpoint.info.tensors) {
     const std::size_t padded = round_up(tensor.bytes, kTensorAlignment);
     ranges.push_back({checkpoint.files[tensor.file].get(), tensor.offset, tensor.bytes,
-                      region.data() + offset, padded - tensor.bytes});
+                      base + offset, padded - tensor.bytes});
     // An empty tensor could otherwise point just past the region, at no device's memory.
     manifest.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape), tensor.bytes,
                         tensor.bytes == 0 ? 0 : offset});
     offset += padded;
   }
-  Device& device = region.device();
+
   const auto watch = [&](std::uint64_t done, std::uint64_t total) {
     if (device.kind() == DeviceKind::host) require_room_for_the_rest(device, done, total);
     if (options.progress) options.progress(done, total);

@@ -4,16 +4,16 @@
 #include "model/open_checkpoint.hpp"
 #include "vramp/bundle.hpp"
 #include "vramp/error.hpp"
-#include "vramp/region.hpp"
 
 namespace vramp::detail {
 
 /// The size of the region that holds the tensors, each aligned.
 std::size_t region_bytes_for(const CheckpointInfo& info);
 
-/// Fills `region` and says where each tensor went. Throws Error (file_changed) if a file was
-/// written to before the last byte was in.
-Manifest read_tensors(OpenCheckpoint checkpoint, const Region& region, const LoadOptions& options);
+/// Fills that many bytes from `base` and says where each tensor went. Throws Error (file_changed)
+/// if a file was written to before the last byte was in.
+Manifest read_tensors(OpenCheckpoint checkpoint, Device& device, std::byte* base,
+                      const LoadOptions& options);
 
 /// Adds "cannot load `path`" to an error that is not about one of its files already.
 void name_the_model(Error& error, const std::filesystem::path& path);

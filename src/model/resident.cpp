@@ -7,10 +7,11 @@
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
-#include "model/bundle_contents.hpp"
 #include "model/folder.hpp"
 #include "model/loader.hpp"
+#include "model/tensor_memory.hpp"
 #include "share/client.hpp"
+#include "share/lease.hpp"
 
 namespace vramp {
 namespace detail {
@@ -43,6 +44,9 @@ void outwait_clock_tick(const OpenCheckpoint& checkpoint) {
 
 LoadResult load_resident(const std::filesystem::path& path, std::string_view name, Device& device,
                          const LoadOptions& options) {
+  if (!options.tag.empty())
+    throw Error(Errc::invalid_argument, options.tag,
+                "a resident bundle is the keeper's, and cannot have a tag");
   auto checkpoint = OpenCheckpoint::open(path);
   std::error_code stays_empty;
   BundleRecord wanted;
@@ -59,18 +63,34 @@ LoadResult load_resident(const std::filesystem::path& path, std::string_view nam
 
   SharedRegion memory = create_shared_region(device, region_bytes_for(checkpoint.info));
   outwait_clock_tick(checkpoint);
-  const Manifest manifest = read_tensors(std::move(checkpoint), memory.region, options);
+  const Manifest manifest =
+      read_tensors(std::move(checkpoint), device, memory.region.data(), options);
   memory.descriptors.insert(memory.descriptors.begin(), write_manifest(manifest));
   return {describe(claim.publish(memory.piece_sizes, memory.descriptors, options.deadline)), false};
 }
 
+class AttachedMemory final : public TensorMemory {
+ public:
+  AttachedMemory(Region region, Manifest manifest, std::unique_ptr<Lease> lease)
+      : lease_(std::move(lease)), region_(std::move(region)) {
+    end = manifest.size();
+    table = std::make_shared<TensorTable>(region_.device(), region_.data(), std::move(manifest));
+  }
+
+  [[nodiscard]] bool read_only() const noexcept override { return true; }
+
+ private:
+  std::unique_ptr<Lease> lease_;  // It outlasts the mapping.
+  Region region_;
+};
+
 /// So that a process maps each storage once, and counts as one user, however often it attaches.
 struct AttachedStorages {
   std::mutex mutex;
-  std::map<std::uint64_t, std::weak_ptr<const BundleContents>> by_id;
+  std::map<std::uint64_t, std::weak_ptr<const TensorMemory>> by_id;
 };
 
-std::shared_ptr<const BundleContents> map_attachment(Attachment attachment) {
+std::shared_ptr<const TensorMemory> map_attachment(Attachment attachment) {
   const BundleRecord& bundle = attachment.bundle;
   try {
     Region region = import_region(Device::open(bundle.storage.device_uuid),
@@ -78,7 +98,7 @@ std::shared_ptr<const BundleContents> map_attachment(Attachment attachment) {
                                   bundle.storage.piece_sizes, Access::read);
     auto manifest =
         read_manifest(attachment.descriptors[kManifestPosition], region.size(), bundle.name);
-    return std::make_shared<BundleContents>(
+    return std::make_shared<AttachedMemory>(
         std::move(region), std::move(manifest),
         std::make_unique<Lease>(std::move(attachment.connection), bundle,
                                 std::move(attachment.descriptors)));
@@ -105,7 +125,7 @@ Bundle attach(std::string_view name, const Deadline& deadline) {
   auto& known = attached.by_id[attachment.bundle.storage.id];
   auto contents = known.lock();
   if (!contents) known = contents = detail::map_attachment(std::move(attachment));
-  return Bundle(std::move(contents));
+  return Bundle({std::move(contents)});
 }
 
 std::vector<BundleInfo> list_bundles(const Deadline& deadline) {

@@ -1,8 +1,7 @@
 #include "python/errors.hpp"
 
 #include <nanobind/nanobind.h>
-
-#include <array>
+#include <nanobind/stl/string_view.h>
 
 #include "vramp/error.hpp"
 
@@ -12,21 +11,16 @@ namespace vramp::python {
 namespace {
 
 nb::object code_name(std::error_code code) {
-  // In the order of the enum.
-  constexpr std::array kNames{"invalid_argument", "not_found",   "invalid_file",   "file_changed",
-                              "out_of_memory",    "no_device",   "device_failure", "keeper_failure",
-                              "timed_out",        "interrupted", "forked"};
-  static_assert(kNames.size() == static_cast<std::size_t>(Errc::forked));
-  const auto index = static_cast<std::size_t>(code.value() - 1);
   if (code.category() == error_category())
-    return nb::str(index < kNames.size() ? kNames[index] : "unknown");
+    return nb::cast(to_string(static_cast<Errc>(code.value())));
   return nb::module_::import_("errno").attr("errorcode").attr("get")(code.value(), "unknown");
 }
 
 nb::object to_python(const Error& error) {
   const nb::object errors = nb::module_::import_("vramp._errors");
   if (const auto* memory = dynamic_cast<const OutOfMemory*>(&error)) {
-    return errors.attr("OutOfMemoryError")(error.what(), memory->needed(), memory->available());
+    return errors.attr("OutOfMemoryError")(error.what(), memory->needed(), memory->available(),
+                                           to_string(memory->limit()));
   }
   if (error.code() == Errc::not_found) return errors.attr("NotFoundError")(error.what());
   if (error.code() == Errc::invalid_file) return errors.attr("InvalidFileError")(error.what());

@@ -3,15 +3,27 @@
 #include <unistd.h>
 
 namespace vramp::python {
+namespace {
 
-void GilReleased::retake() const noexcept {
+template <class Take>
+void take_or_park(Take take) noexcept {
   try {
-    PyEval_RestoreThread(thread_);
+    take();
   } catch (...) {
     // Python before 3.14 ends a thread that asks this late by unwinding it, which would abort in
     // the first noexcept frame. Later ones park it, as this does.
     for (;;) pause();
   }
+}
+
+}  // namespace
+
+void GilReleased::retake() const noexcept {
+  take_or_park([&] { PyEval_RestoreThread(thread_); });
+}
+
+GilHeld::GilHeld() noexcept {
+  take_or_park([&] { state_ = PyGILState_Ensure(); });
 }
 
 Deadline GilReleased::until_signal_raises() const {

@@ -24,6 +24,18 @@ class GilReleased {
   PyThreadState* thread_;
 };
 
+/// Holds the GIL until destruction, on any thread, and is as safe.
+class GilHeld {
+ public:
+  GilHeld() noexcept;
+  GilHeld(const GilHeld&) = delete;
+  GilHeld& operator=(const GilHeld&) = delete;
+  ~GilHeld() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_{};
+};
+
 /// Runs `work(deadline)` without the GIL. Ctrl-C ends it with KeyboardInterrupt.
 template <class Work>
 auto without_gil(Work work) {

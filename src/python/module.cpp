@@ -4,6 +4,7 @@
 
 #include "python/errors.hpp"
 #include "python/gil.hpp"
+#include "python/memory.hpp"
 #include "python/tensor.hpp"
 #include "vramp/resident.hpp"
 #include "vramp/version.hpp"
@@ -13,10 +14,11 @@ namespace nb = nanobind;
 namespace vramp::python {
 namespace {
 
-nb::dict load_tensors(const nb::bytes& encoded_path, const std::string& device) {
+nb::dict load_tensors(const nb::bytes& encoded_path, const std::string& device,
+                      const std::string& tag) {
   const std::string path(encoded_path.c_str(), encoded_path.size());
   return to_dict(without_gil([&](const Deadline& deadline) {
-    return load_file(path, Device::open(device), {.deadline = deadline});
+    return load_file(path, Device::open(device), {.deadline = deadline, .tag = tag});
   }));
 }
 
@@ -32,7 +34,10 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Tensors that other libraries still hold at exit are no leak.
   register_errors();
   bind_tensor(module);
+  bind_memory(module);
+  bind_installation(module);
+  bind_torch_allocator(module);
   module.attr("__version__") = vramp::version();
-  module.def("load_file", load_tensors, nb::arg("path"), nb::arg("device"));
+  module.def("load_file", load_tensors, nb::arg("path"), nb::arg("device"), nb::arg("tag"));
   module.def("attach", attach_tensors, nb::arg("name"));
 }

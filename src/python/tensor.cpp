@@ -16,9 +16,10 @@ namespace nb = nanobind;
 namespace vramp::python {
 namespace {
 
-/// A bundle's tensors. Freeing them waits for the device, which other Python threads should not.
+/// Tensors that share memory. Freeing it waits for the device, which other Python threads should
+/// not.
 struct Tensors {
-  explicit Tensors(std::vector<Tensor> tensors) : all(std::move(tensors)) {}
+  Tensors() = default;
   Tensors(const Tensors&) = delete;
   Tensors& operator=(const Tensors&) = delete;
   ~Tensors() {
@@ -184,10 +185,15 @@ void bind_tensor(nb::module_& module) {
 }
 
 nb::dict to_dict(Bundle bundle) {
-  const auto tensors = std::make_shared<const Tensors>(Bundle(std::move(bundle)).tensors());
+  std::vector<Tensor> all = Bundle(std::move(bundle)).tensors();
   nb::dict by_name;
-  for (const Tensor& tensor : tensors->all) {
-    by_name[nb::cast(tensor.name())] = PyTensor{{tensors, &tensor}};
+  for (auto next = all.begin(); next != all.end();) {
+    const auto run = std::make_shared<Tensors>();
+    for (const auto* memory = &next->memory(); next != all.end() && &next->memory() == memory;
+         ++next)
+      run->all.push_back(std::move(*next));
+    for (const Tensor& tensor : run->all)
+      by_name[nb::cast(tensor.name())] = PyTensor{{run, &tensor}};
   }
   return by_name;
 }

@@ -57,7 +57,7 @@ bool Lease::await_keepers_death() {
 
 /// False if no keeper wants the storage, since its names were dropped or replaced.
 bool Lease::hand_over() {
-  const auto reply = connection_.request(Handover{bundle_}, descriptors_,
+  const auto reply = connection_.request(StorageHandover{bundle_}, descriptors_,
                                          Deadline().or_when([this] { return ending_.load(); }));
   return reply && std::holds_alternative<Done>(reply->message);
 }

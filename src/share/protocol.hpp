@@ -84,7 +84,7 @@ using Publish = AboutBundle<struct PublishTag>;
 using Attach = AboutName<struct AttachTag>;
 
 /// Gives a new keeper the storage's descriptors: Done, as for Attach; or Retired.
-using Handover = AboutBundle<struct HandoverTag>;
+using StorageHandover = AboutBundle<struct HandoverTag>;
 
 /// Found, with what the name held.
 using Drop = AboutName<struct DropTag>;
@@ -110,8 +110,8 @@ struct Failure {
   }
 };
 
-using Message =
-    std::variant<Failure, Claim, Publish, Attach, Handover, Drop, List, Found, Done, Retired>;
+using Message = std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found,
+                             Done, Retired>;
 
 std::string encode_message(const Message& message);
 

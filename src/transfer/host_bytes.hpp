@@ -26,14 +26,14 @@ class HostBytes {
 };
 
 /// Over memory that stays the caller's.
-class PlainBytes : public HostBytes {
+class PlainBytes final : public HostBytes {
  public:
   explicit PlainBytes(std::span<std::byte> memory) : memory_(memory) {}
 
   void get(std::uint64_t offset, std::span<std::byte> target) override;
   void put(std::uint64_t offset, std::span<const std::byte> source) override;
 
- protected:
+ private:
   std::span<std::byte> memory_;
 };
 

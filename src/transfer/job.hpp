@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/failure.hpp"
 #include "vramp/deadline.hpp"
 
 namespace vramp::detail {
@@ -39,16 +40,5 @@ class Job {
   std::exception_ptr failure_;
   std::atomic<bool> failed_{false};
 };
-
-/// Runs `step`, and returns what it threw, if anything.
-template <class Step>
-std::exception_ptr failure_of(Step step) noexcept {
-  try {
-    step();
-    return nullptr;
-  } catch (...) {
-    return std::current_exception();
-  }
-}
 
 }  // namespace vramp::detail

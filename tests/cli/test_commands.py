@@ -192,3 +192,14 @@ def test_bench_reports_every_figure_and_cleans_up(tmp_path, command_device):
     assert {"link_bytes_per_second", "warm_first_seconds", "cold_seconds"} <= figures.keys()
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
     assert names() == []
+
+
+def test_bench_alloc(command_device):
+    result = report("bench", "alloc", "--device", command_device, "--size", "256MiB")
+    others = [] if command_device == "host" else ["vramp, native stream", "cudaMallocAsync"]
+    assert [pair["allocator"] for pair in result["pairs"]] == ["vramp, own stream", *others]
+    assert all(pair["random_seconds"] > 0 for pair in result["pairs"])
+    live, reserved = result["trace_peak_live_bytes"], result["trace_peak_reserved_bytes"]
+    assert live <= reserved <= 1.05 * live + 64 * MIB
+    assert "256.0 MiB or more" in failure("bench", "alloc", "--size", "1MiB")
+    assert "cannot load the peers" in failure("bench", "alloc", "--peers", "absent.so")

@@ -52,6 +52,7 @@ CUresult call(Needs needs, const std::function<CUresult()>& body) {
   require(driver.started_by == getpid(), "cuInit comes first, and no call follows a fork");
   require(needs == Needs::start || context_depth > 0, "a context is current");
   const std::scoped_lock lock(driver.mutex);
+  ++driver.calls;
   if (needs == Needs::context_and_never_fails || driver.calls_until_failure == 0) return body();
   driver.failure_injected = --driver.calls_until_failure == 0;
   return driver.failure_injected ? CUDA_ERROR_OUT_OF_MEMORY : body();
@@ -76,7 +77,12 @@ std::size_t fake_cuda_live_objects() {
   State& driver = state();
   const std::scoped_lock lock(driver.mutex);
   return driver.reservations.size() + driver.handles.size() + driver.mappings.size() +
-         driver.pinned.size() + driver.streams_and_events.size();
+         driver.pinned.size() + driver.streams_and_events.size() + driver.pools_and_user_objects;
+}
+
+std::size_t fake_cuda_calls() {
+  const std::scoped_lock lock(state().mutex);
+  return state().calls;
 }
 
 CUresult cuInit(unsigned /*flags*/) {

@@ -19,6 +19,9 @@ void fake_cuda_fail_call(int nth);
 /// Whether that call has been reached.
 bool fake_cuda_failure_was_injected();
 
-/// Reservations, handles, mappings, pinned ranges, streams and events.
+/// Reservations, handles, mappings, pinned ranges, streams, events, pools and user objects.
 std::size_t fake_cuda_live_objects();
+
+/// How many calls there have been.
+std::size_t fake_cuda_calls();
 }

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <string>
+#include <utility>
 
 #include "doubles/fake_state.hpp"
 
@@ -19,8 +20,11 @@ std::size_t capacity() {
   return std::stoul(mebibytes != nullptr ? mebibytes : "1024") << 20U;
 }
 
-std::size_t free_bytes(int gpu) {
-  return capacity() - std::min(capacity(), state().used_by_gpu[gpu]);
+CUdeviceptr reserve(std::size_t bytes) {
+  // Addresses that no CPU can have, and that are never given twice.
+  static CUdeviceptr next = CUdeviceptr{1} << 60U;
+  state().reservations[next] = bytes;
+  return std::exchange(next, next + bytes + kGranularity - (bytes % kGranularity));
 }
 
 std::string label_of(int gpu) { return "fake-gpu-" + std::to_string(gpu); }
@@ -55,6 +59,21 @@ void visit_whole_mappings(CUdeviceptr address, std::size_t bytes, Visit visit) {
 }
 
 }  // namespace
+
+std::size_t free_bytes(int gpu) {
+  return capacity() - std::min(capacity(), state().used_by_gpu[gpu]);
+}
+
+CUdeviceptr map_new_memory(std::size_t bytes) {
+  if (bytes > free_bytes(current_gpu())) return 0;
+  const int fd = memfd_create("fake-pool", MFD_CLOEXEC);
+  require(fd >= 0 && ftruncate(fd, static_cast<off_t>(bytes)) == 0,
+          "the fake has descriptors left");
+  const CUdeviceptr address = reserve(bytes);
+  state().mappings[address] = {std::make_shared<Memory>(fd, bytes, current_gpu()),
+                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return address;
+}
 
 Memory::Memory(int descriptor, std::size_t size, int owner)
     : fd(descriptor),
@@ -107,11 +126,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t /*alignm
                              CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
   return call(Needs::context, [&] {
     require(bytes > 0 && bytes % kGranularity == 0, "a reservation is granular");
-    // Addresses that no CPU can have, and that are never given twice.
-    static CUdeviceptr next = CUdeviceptr{1} << 60U;
-    *address = next;
-    next += bytes + kGranularity;
-    state().reservations[*address] = bytes;
+    *address = reserve(bytes);
     return CUDA_SUCCESS;
   });
 }
@@ -129,6 +144,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
   return call(Needs::context, [&] {
     require(bytes > 0 && bytes % kGranularity == 0, "memory is granular");
+    require_allowed_beside_captures();
     const int gpu = state().visible.at(static_cast<std::size_t>(properties->location.id));
     if (bytes > free_bytes(gpu)) return CUDA_ERROR_OUT_OF_MEMORY;
     const int fd = memfd_create(label_of(gpu).c_str(), MFD_CLOEXEC);

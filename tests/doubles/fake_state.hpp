@@ -42,6 +42,13 @@ struct Queue {
   void run_until(std::size_t position);
 };
 
+/// The steps that a capture has gathered. Its executable shares it.
+struct Graph {
+  std::uint64_t capture_id = 0;
+  std::vector<std::function<void()>> steps;
+  std::vector<std::shared_ptr<void>> user_objects;
+};
+
 struct State {
   std::mutex mutex;
   int started_by = 0;        // A process id.
@@ -52,6 +59,9 @@ struct State {
   std::map<const char*, std::size_t> pinned;
   std::map<int, std::size_t> used_by_gpu;
   std::set<const void*> streams_and_events;
+  std::size_t pools_and_user_objects = 0;
+  int captures = 0;
+  std::size_t calls = 0;
   std::vector<std::shared_ptr<Queue>> queues;  // Those of destroyed streams too.
   int calls_until_failure = 0;
   bool failure_injected = false;
@@ -69,8 +79,31 @@ int current_gpu();
 enum class Needs { start, context, context_and_never_fails };
 CUresult call(Needs needs, const std::function<CUresult()>& body);
 
+/// For the calls that a capture on any thread forbids, unless this one has relaxed its mode.
+void require_allowed_beside_captures();
+
+/// With the lock held. A null stream is the default one.
+void add_step(CUstream stream, const std::function<void()>& step);
+std::size_t free_bytes(int gpu);
+
+/// A reservation with new memory mapped in it; 0 if the GPU is full.
+CUdeviceptr map_new_memory(std::size_t bytes);
+
 /// Calls `visit(host view, bytes done, bytes)` for each mapped part of a device range.
 void visit_device_range(CUdeviceptr address, std::size_t bytes, CUmemAccess_flags access,
                         const std::function<void(char*, std::size_t, std::size_t)>& visit);
+
+}  // namespace fake_cuda
+
+struct CUstream_st {
+  std::shared_ptr<fake_cuda::Queue> queue = std::make_shared<fake_cuda::Queue>();
+  int gpu = fake_cuda::current_gpu();
+  std::uint64_t id = 0;
+  std::shared_ptr<fake_cuda::Graph>* capture = nullptr;  // A CUgraph is one of these.
+};
+
+namespace fake_cuda {
+
+CUstream_st& live_stream(CUstream stream);
 
 }  // namespace fake_cuda

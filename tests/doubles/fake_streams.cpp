@@ -4,11 +4,6 @@
 
 #include "doubles/fake_state.hpp"
 
-struct CUstream_st {
-  std::shared_ptr<fake_cuda::Queue> queue = std::make_shared<fake_cuda::Queue>();
-  int gpu = fake_cuda::current_gpu();
-};
-
 struct CUevent_st {
   std::shared_ptr<fake_cuda::Queue> queue = std::make_shared<fake_cuda::Queue>();
   std::size_t position = 0;
@@ -28,10 +23,32 @@ Object& live(Object* object) {
   return *object;
 }
 
+/// As with the real driver, a new stream often has the handle of one that was destroyed.
+template <class Object>
+std::vector<void*>& unused_storage() {
+  static auto* const unused = new std::vector<void*>;
+  return *unused;
+}
+
+template <class Object>
+void* storage() {
+  auto& unused = unused_storage<Object>();
+  if (unused.empty()) return operator new(sizeof(Object));
+  void* last = unused.back();
+  unused.pop_back();
+  return last;
+}
+
+CUstream_st& running(CUstream stream) {
+  require(live_stream(stream).capture == nullptr,
+          "a capturing stream is not examined, waited for or given events");
+  return live_stream(stream);
+}
+
 template <class Object>
 CUresult create(Object** out) {
   return call(Needs::context, [&] {
-    *out = new Object;
+    *out = new (storage<Object>()) Object;
     state().streams_and_events.insert(*out);
     std::erase_if(state().queues,
                   [](const auto& queue) { return queue.use_count() == 1 && queue->steps.empty(); });
@@ -44,14 +61,15 @@ template <class Object>
 CUresult destroy(Object* object) {
   return call(Needs::context_and_never_fails, [&] {
     state().streams_and_events.erase(&live(object));
-    delete object;
+    object->~Object();
+    unused_storage<Object>().push_back(object);
     return CUDA_SUCCESS;
   });
 }
 
 CUresult enqueue(CUstream stream, const std::function<void()>& step) {
   return call(Needs::context, [&] {
-    live(stream).queue->steps.push_back(step);
+    add_step(stream, step);
     return CUDA_SUCCESS;
   });
 }
@@ -77,6 +95,23 @@ void read_device(char* target, CUdeviceptr source, std::size_t bytes) {
 }
 
 }  // namespace
+
+CUstream_st& live_stream(CUstream stream) {
+  if (stream != nullptr) return live(stream);
+  static auto* const defaults = new std::map<int, CUstream_st>;
+  const auto [entry, made] = defaults->try_emplace(current_gpu());
+  if (made) state().queues.push_back(entry->second.queue);
+  return entry->second;
+}
+
+void add_step(CUstream stream, const std::function<void()>& step) {
+  const CUstream_st& target = live_stream(stream);
+  if (target.capture != nullptr) {
+    (*target.capture)->steps.push_back(step);
+  } else {
+    target.queue->steps.push_back(step);
+  }
+}
 
 void Queue::run_until(std::size_t position) {
   while (finished < position) {
@@ -122,37 +157,51 @@ CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, 
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return call(Needs::context, [&] {
-    live(event).queue = live(stream).queue;
-    event->position = stream->queue->end();
+    live(event).queue = running(stream).queue;
+    event->position = event->queue->end();
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   return call(Needs::context, [&] {
-    live(stream).queue->steps.emplace_back(
+    running(stream).queue->steps.emplace_back(
         [point = live(event)] { point.queue->run_until(point.position); });
     return CUDA_SUCCESS;
   });
 }
 
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  return call(Needs::context, [&] {
+    static std::uint64_t last = 0;
+    if (running(stream).id == 0) running(stream).id = ++last;
+    *id = running(stream).id;
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamQuery(CUstream stream) {
-  return call(Needs::context, [&] { return query(*live(stream).queue, stream->queue->end()); });
+  return call(Needs::context,
+              [&] { return query(*running(stream).queue, running(stream).queue->end()); });
 }
 
 CUresult cuEventQuery(CUevent event) {
-  return call(Needs::context, [&] { return query(*live(event).queue, event->position); });
+  return call(Needs::context, [&] {
+    require_allowed_beside_captures();
+    return query(*live(event).queue, event->position);
+  });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   return call(Needs::context, [&] {
-    live(stream).queue->run_until(stream->queue->end());
+    running(stream).queue->run_until(running(stream).queue->end());
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   return call(Needs::context, [&] {
+    require_allowed_beside_captures();
     live(event).queue->run_until(event->position);
     return CUDA_SUCCESS;
   });
@@ -160,6 +209,7 @@ CUresult cuEventSynchronize(CUevent event) {
 
 CUresult cuCtxSynchronize() {
   return call(Needs::context_and_never_fails, [] {
+    require(state().captures == 0, "the context is not waited for during a capture");
     for (const auto& queue : state().queues) queue->run_until(queue->end());
     return CUDA_SUCCESS;
   });

@@ -109,7 +109,7 @@ TEST_F(Keeper, RefusesALateHandoverOfANameDroppedMeanwhile) {
   const Bundle keeps_a_keeper = attach("b");
   kill_keeper();
   drop("a");
-  const auto reply = slow.connection.request(Handover{slow.bundle}, slow.descriptors, {});
+  const auto reply = slow.connection.request(StorageHandover{slow.bundle}, slow.descriptors, {});
   EXPECT_TRUE(reply && std::holds_alternative<Retired>(reply->message));
   EXPECT_THAT(names(), ElementsAre("b"));
 }
@@ -120,7 +120,7 @@ TEST_F(Keeper, SaysSoWhileAHolderHasNotHandedOver) {
   kill_keeper();
   EXPECT_THAT(message_of(Errc::keeper_failure, [] { attach("a"); }),
               HasSubstr("not handed it over"));
-  slow.connection.request(Handover{slow.bundle}, slow.descriptors, {});
+  slow.connection.request(StorageHandover{slow.bundle}, slow.descriptors, {});
   EXPECT_EQ(read_back(attach("a").at("w")), "weights");
 }
 

@@ -46,6 +46,36 @@ TEST_P(Loads, PutEveryTensorAlignedAndWhole) {
   EXPECT_FALSE(fs::exists(directory));
 }
 
+TEST_P(Loads, LetOneSmallTensorGoOnWithoutTheRest) {
+  Manager& manager = Manager::of(device());
+  manager.trim();
+  const Statistics before = manager.statistics();
+  folder.write(file, model_file({{"a", random_bytes(40 * kMiB)},
+                                 {"bias", "small"},
+                                 {"none", ""},
+                                 {"z", random_bytes(40 * kMiB)}}));
+  std::optional<Bundle> bundle = load_file(file, device());
+  EXPECT_EQ(manager.statistics().live - before.live, (80 * kMiB) + 256);
+  const std::array kept{bundle->at("bias"), bundle->at("none")};
+  bundle.reset();
+  EXPECT_EQ(manager.statistics().live - before.live, 256U);
+  EXPECT_LE(manager.statistics().reserved - before.reserved, 64 * kMiB);
+  EXPECT_EQ(read_back(kept[0]), "small");
+  EXPECT_EQ(kept[1].data(), kept[0].data());
+}
+
+TEST_P(Loads, GoUnderATagAndParkWithIt) {
+  Manager& manager = Manager::of(device());
+  const Bundle bundle = load_file(file, device(), {.tag = "model"});
+  manager.park("model");
+  std::array<std::byte, 1> first{};
+  message_of(Errc::parked, [&] { bundle.at("é 0").copy_to_host(first); });
+  message_of(Errc::parked, [&] { load_file(file, device(), {.tag = "model"}); });
+  manager.wake("model");
+  EXPECT_TRUE(contents_of(bundle) == tensors);
+  message_of(Errc::invalid_argument, [&] { load(file, "m", device(), {.tag = "model"}); });
+}
+
 TEST_P(Loads, TakeAModelWithNoTensors) {
   folder.write(file, raw_file("{}"));
   EXPECT_TRUE(load_file(file, device()).tensors().empty());
@@ -178,7 +208,7 @@ TEST_F(ModelFaults, NoFailedCallLeavesABundleOrAnythingElse) {
   const auto file = folder.write("m.safetensors", model_file(tensors));
   // The ring stays for the life of the process, so it is made first. With VRAMP_THREADS=1, as CTest
   // sets it here, this load makes all of it.
-  load_file(folder.write("ring", model_file({{"w", random_bytes(32 * kMiB)}})), device());
+  load_file(folder.write("ring", model_file({{"w", random_bytes(64 * kMiB)}})), device());
 
   fail_each_call([&] {
     EXPECT_THAT(names(), ElementsAre());

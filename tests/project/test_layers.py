@@ -9,19 +9,22 @@ LEVELS = [
     {"base"},
     {"device"},
     {"transfer"},
-    {"format"},
+    {"memory", "format"},
     {"share"},
     {"model"},
-    {"keeper"},
+    {"keeper", "c"},
     {"bench", "doctor"},
     {"cli", "python"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
 UMBRELLA = "vramp/vramp.hpp"
+OUTSIDE_THE_UMBRELLA = {"vramp/vramp.h": "c", "vramp/cccl.hpp": "memory"}
 
 
 def folder_of(path):
     """A public header belongs to the folder that implements it."""
+    if path in OUTSIDE_THE_UMBRELLA:
+        return OUTSIDE_THE_UMBRELLA[path]
     top, _, rest = path.partition("/")
     if top != "vramp":
         return top
@@ -33,7 +36,9 @@ def violations(path, code):
     found = []
     for bracket, header in re.findall(r'^\s*#\s*include\s*([<"])([^>"]+)', code, re.M):
         if bracket == "<" and not header.startswith("vramp/"):
-            allowed = not re.match(r"cuda|cufile|nvml", header) or path.startswith("device/cuda/")
+            allowed = not re.match(r"cuda|cufile|nvml", header) or path.startswith(
+                ("device/cuda/", "vramp/cccl")
+            )
         elif path.startswith("vramp/") and not header.startswith("vramp/"):
             allowed = False
         else:
@@ -52,7 +57,7 @@ def test_the_tree_keeps_the_rule():
         for file in (ROOT / top).rglob("*.[ch]pp")
     }
     public = {path for path in files if path.startswith("vramp/")} - {UMBRELLA}
-    assert set(re.findall(r'"(.+)"', files.pop(UMBRELLA))) == public
+    assert set(re.findall(r'"(.+)"', files.pop(UMBRELLA))) == public - set(OUTSIDE_THE_UMBRELLA)
     assert {folder_of(path) for path in files} == LEVEL_OF.keys()
     assert [found for path, code in files.items() for found in violations(path, code)] == []
 

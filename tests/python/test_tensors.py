@@ -264,6 +264,11 @@ except ImportError as error:
 
 def test_the_stubs_match_the_module():
     stubs = ast.parse(Path(vramp.__file__).with_name("_core.pyi").read_text())
-    [tensor] = [node for node in stubs.body if isinstance(node, ast.ClassDef)]
-    declared = {node.name for node in tensor.body if isinstance(node, ast.FunctionDef)}
-    assert declared == set(vars(vramp.Tensor)) - set(dir(object)) - {"__module__"}
+    pending = [(stubs, vramp._core)]
+    while pending:
+        stub, real = pending.pop()
+        nodes = [node for node in stub.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+        declared = {node.name for node in nodes}
+        assert {name for name in vars(real) if not name.startswith("__")} <= declared
+        assert declared <= set(dir(real))
+        pending += [(n, getattr(real, n.name)) for n in nodes if isinstance(n, ast.ClassDef)]

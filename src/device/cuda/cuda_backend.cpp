@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/text.hpp"
+#include "device/cuda/cuda_pool.hpp"
 #include "device/cuda/cuda_stream.hpp"
 #include "device/cuda/driver.hpp"
 #include "vramp/error.hpp"
@@ -107,7 +108,24 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<BackendStream> create_stream() override { return make_cuda_stream(context_); }
   std::unique_ptr<BackendEvent> create_event() override { return make_cuda_event(context_); }
-  void drain() noexcept override { context_.release(&Driver::cuCtxSynchronize); }
+
+  std::unique_ptr<NativeStream> borrow_stream(void* handle) override {
+    return borrow_cuda_stream(context_, static_cast<CUstream>(handle));
+  }
+
+  std::unique_ptr<BackendPool> create_pool(std::uint64_t release_threshold) override {
+    return make_cuda_pool(context_, location(), release_threshold);
+  }
+
+  std::unique_ptr<PlainDriverPool> create_plain_pool() {
+    return make_plain_pool(context_, location());
+  }
+
+  void when_graph_is_gone(const Capture& capture, std::function<void()> notify) override {
+    tie_to_graph(context_, static_cast<CUgraph>(capture.graph), std::move(notify));
+  }
+
+  bool drain() noexcept override { return context_.release(&Driver::cuCtxSynchronize); }
 
  private:
   [[nodiscard]] CUmemLocation location() const {
@@ -193,6 +211,12 @@ CudaSurvey survey_cuda() {
                        model.data()}));
   }
   return survey;
+}
+
+std::unique_ptr<PlainDriverPool> PlainDriverPool::create(Device& device) {
+  if (device.kind() == DeviceKind::cuda)
+    return static_cast<CudaBackend&>(device.backend()).create_plain_pool();
+  throw Error(Errc::invalid_argument, device.name(), "only a GPU has a driver's pool");
 }
 
 std::size_t current_gpu_ordinal(Backend& any) {

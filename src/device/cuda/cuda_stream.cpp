@@ -31,12 +31,25 @@ class CudaEvent final : public BackendEvent {
   CUevent event_ = nullptr;
 };
 
-class CudaStream final : public BackendStream {
+class BorrowedStream : public NativeStream {
  public:
-  explicit CudaStream(Context& context) : context_(context) {
-    context_.call("create a stream", &Driver::cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
+  BorrowedStream(Context& context, CUstream stream) : context_(context), stream_(stream) {}
+
+  std::optional<Capture> capture() override {
+    CUstreamCaptureStatus status{};
+    cuuint64_t id = 0;
+    CUgraph graph = nullptr;
+    context_.call("use the stream", &Driver::get_capture_info, stream_, &status, &id, &graph,
+                  nullptr, nullptr);
+    if (status == CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
+    return Capture{id, status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? graph : nullptr};
   }
-  ~CudaStream() override { context_.release(&Driver::cuStreamDestroy, stream_); }
+
+  std::uint64_t id() override {
+    unsigned long long id = 0;
+    context_.call("use the stream", &Driver::cuStreamGetId, stream_, &id);
+    return id;
+  }
 
   void copy(CopyKind kind, void* target, const void* source, std::size_t bytes) override {
     switch (kind) {
@@ -80,9 +93,17 @@ class CudaStream final : public BackendStream {
 
   void* native_handle() noexcept override { return stream_; }
 
- private:
+ protected:
   Context& context_;
-  CUstream stream_ = nullptr;
+  CUstream stream_;
+};
+
+class CudaStream final : public BorrowedStream {
+ public:
+  explicit CudaStream(Context& context) : BorrowedStream(context, nullptr) {
+    context_.call("create a stream", &Driver::cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
+  }
+  ~CudaStream() override { context_.release(&Driver::cuStreamDestroy, stream_); }
 };
 
 }  // namespace
@@ -91,8 +112,31 @@ std::unique_ptr<BackendStream> make_cuda_stream(Context& context) {
   return std::make_unique<CudaStream>(context);
 }
 
+std::unique_ptr<NativeStream> borrow_cuda_stream(Context& context, CUstream stream) {
+  return std::make_unique<BorrowedStream>(context, stream);
+}
+
 std::unique_ptr<BackendEvent> make_cuda_event(Context& context) {
   return std::make_unique<CudaEvent>(context);
+}
+
+void tie_to_graph(Context& context, CUgraph graph, std::function<void()> notify) {
+  using Notice = std::function<void()>;
+  const CUhostFn deliver = [](void* payload) {
+    const std::unique_ptr<Notice> notice(static_cast<Notice*>(payload));
+    if (*notice) (*notice)();
+  };
+  auto notice = std::make_unique<Notice>(std::move(notify));
+  CUuserObject object = nullptr;
+  context.call("tie memory to a graph", &Driver::cuUserObjectCreate, &object, notice.get(), deliver,
+               1U, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  Notice& objects_own = *notice.release();
+  const CUresult result = context.attempt(&Driver::cuGraphRetainUserObject, graph, object, 1U,
+                                          CU_GRAPH_USER_OBJECT_MOVE);
+  if (result == CUDA_SUCCESS) return;
+  objects_own = nullptr;
+  context.release(&Driver::cuUserObjectRelease, object, 1U);
+  context.check(result, "tie memory to a graph");
 }
 
 }  // namespace vramp::detail

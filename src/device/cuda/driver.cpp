@@ -48,6 +48,7 @@ std::variant<Driver, NoGpu> Driver::start() {
   VRAMP_DRIVER_FUNCTIONS(VRAMP_RESOLVE)
 #undef VRAMP_RESOLVE
 #undef VRAMP_SYMBOL
+  resolve(library, "cuStreamGetCaptureInfo_v2", driver.get_capture_info, missing);
   if (missing != nullptr) {
     return NoGpu{text("NVIDIA's driver is too old: it has no {}", missing), "Update it.", true};
   }
@@ -107,9 +108,10 @@ void Context::check(CUresult result, std::string_view action) const {
               text("cannot {} on {}: {}", action, name_, driver_.describe(result)));
 }
 
-void Context::note_release(CUresult result) const noexcept {
-  if (result != CUDA_SUCCESS)
-    log(text("a release on {} failed: {}", name_, driver_.describe(result)));
+bool Context::note_release(CUresult result) const noexcept {
+  if (result == CUDA_SUCCESS) return true;
+  log(text("a release on {} failed: {}", name_, driver_.describe(result)));
+  return false;
 }
 
 }  // namespace vramp::detail

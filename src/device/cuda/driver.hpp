@@ -14,47 +14,60 @@ namespace vramp::detail {
 
 // cuda.h renames some of these (cuCtxPushCurrent is cuCtxPushCurrent_v2). The member, its type and
 // the symbol all follow that renaming, so they cannot disagree.
-#define VRAMP_DRIVER_FUNCTIONS(X)   \
-  X(cuInit)                         \
-  X(cuDriverGetVersion)             \
-  X(cuGetErrorName)                 \
-  X(cuGetErrorString)               \
-  X(cuDeviceGet)                    \
-  X(cuDeviceGetCount)               \
-  X(cuDeviceGetName)                \
-  X(cuDeviceGetUuid)                \
-  X(cuDeviceGetAttribute)           \
-  X(cuDevicePrimaryCtxRetain)       \
-  X(cuCtxGetDevice)                 \
-  X(cuCtxPushCurrent)               \
-  X(cuCtxPopCurrent)                \
-  X(cuCtxSynchronize)               \
-  X(cuMemGetInfo)                   \
-  X(cuMemGetAllocationGranularity)  \
-  X(cuMemAddressReserve)            \
-  X(cuMemAddressFree)               \
-  X(cuMemCreate)                    \
-  X(cuMemRelease)                   \
-  X(cuMemMap)                       \
-  X(cuMemUnmap)                     \
-  X(cuMemSetAccess)                 \
-  X(cuMemExportToShareableHandle)   \
-  X(cuMemImportFromShareableHandle) \
-  X(cuMemHostRegister)              \
-  X(cuMemHostUnregister)            \
-  X(cuMemcpyHtoDAsync)              \
-  X(cuMemcpyDtoHAsync)              \
-  X(cuMemcpyDtoDAsync)              \
-  X(cuMemsetD8Async)                \
-  X(cuStreamCreate)                 \
-  X(cuStreamDestroy)                \
-  X(cuStreamQuery)                  \
-  X(cuStreamSynchronize)            \
-  X(cuStreamWaitEvent)              \
-  X(cuEventCreate)                  \
-  X(cuEventDestroy)                 \
-  X(cuEventRecord)                  \
-  X(cuEventQuery)                   \
+#define VRAMP_DRIVER_FUNCTIONS(X)      \
+  X(cuInit)                            \
+  X(cuDriverGetVersion)                \
+  X(cuGetErrorName)                    \
+  X(cuGetErrorString)                  \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetCount)                  \
+  X(cuDeviceGetName)                   \
+  X(cuDeviceGetUuid)                   \
+  X(cuDeviceGetAttribute)              \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuCtxGetDevice)                    \
+  X(cuCtxPushCurrent)                  \
+  X(cuCtxPopCurrent)                   \
+  X(cuCtxSynchronize)                  \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuMemGetInfo)                      \
+  X(cuMemGetAllocationGranularity)     \
+  X(cuMemAddressReserve)               \
+  X(cuMemAddressFree)                  \
+  X(cuMemCreate)                       \
+  X(cuMemRelease)                      \
+  X(cuMemMap)                          \
+  X(cuMemUnmap)                        \
+  X(cuMemSetAccess)                    \
+  X(cuMemExportToShareableHandle)      \
+  X(cuMemImportFromShareableHandle)    \
+  X(cuMemPoolCreate)                   \
+  X(cuMemPoolDestroy)                  \
+  X(cuMemPoolSetAttribute)             \
+  X(cuMemPoolGetAttribute)             \
+  X(cuMemPoolTrimTo)                   \
+  X(cuMemAllocFromPoolAsync)           \
+  X(cuMemFreeAsync)                    \
+  X(cuMemFree)                         \
+  X(cuUserObjectCreate)                \
+  X(cuUserObjectRelease)               \
+  X(cuGraphRetainUserObject)           \
+  X(cuMemHostRegister)                 \
+  X(cuMemHostUnregister)               \
+  X(cuMemcpyHtoDAsync)                 \
+  X(cuMemcpyDtoHAsync)                 \
+  X(cuMemcpyDtoDAsync)                 \
+  X(cuMemsetD8Async)                   \
+  X(cuStreamCreate)                    \
+  X(cuStreamDestroy)                   \
+  X(cuStreamGetId)                     \
+  X(cuStreamQuery)                     \
+  X(cuStreamSynchronize)               \
+  X(cuStreamWaitEvent)                 \
+  X(cuEventCreate)                     \
+  X(cuEventDestroy)                    \
+  X(cuEventRecord)                     \
+  X(cuEventQuery)                      \
   X(cuEventSynchronize)
 
 /// The entry points of libcuda.so.1, found at run time so that vramp also runs without it.
@@ -63,6 +76,10 @@ struct Driver {
 #define VRAMP_DECLARE(name) decltype(&::name) name = nullptr;
   VRAMP_DRIVER_FUNCTIONS(VRAMP_DECLARE)
 #undef VRAMP_DECLARE
+
+  /// cuStreamGetCaptureInfo_v2, which every driver has and which CUDA 13's header leaves out.
+  CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                               const CUgraphNode**, std::size_t*) = nullptr;
 
   /// Loads and starts the driver. Throws Error (forked).
   static std::variant<Driver, NoGpu> start();
@@ -79,11 +96,15 @@ class Context {
   [[nodiscard]] const Driver& driver() const noexcept { return driver_; }
   [[nodiscard]] CUdevice device() const noexcept { return device_; }
 
-  /// Calls `function` with the context current, then restores the thread's own.
+  /// Calls `function` with the context current, then restores the thread's own. A graph that the
+  /// program is capturing on another stream neither forbids the call nor is ruined by it.
   template <class Function, class... Args>
   CUresult attempt(Function Driver::* function, Args... args) {
     if (const CUresult entered = enter(); entered != CUDA_SUCCESS) return entered;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver_.cuThreadExchangeStreamCaptureMode(&mode);
     const CUresult result = (driver_.*function)(args...);
+    driver_.cuThreadExchangeStreamCaptureMode(&mode);
     CUcontext popped = nullptr;
     driver_.cuCtxPopCurrent(&popped);
     return result;
@@ -96,17 +117,19 @@ class Context {
   }
 
   /// attempt() for destructors. It does nothing once the driver may be gone: in a forked child, or
-  /// while the process exits.
+  /// while the process exits. Returns whether it succeeded.
   template <class Function, class... Args>
-  void release(Function Driver::* function, Args... args) noexcept {
-    if (!guard_.inherited() && !process_exiting()) note_release(attempt(function, args...));
+  bool release(Function Driver::* function, Args... args) noexcept {
+    return !guard_.inherited() && !process_exiting() && note_release(attempt(function, args...));
   }
 
   void check(CUresult result, std::string_view action) const;
 
- private:
+  /// Makes the context current, until the caller pops it.
   CUresult enter();
-  void note_release(CUresult result) const noexcept;
+
+ private:
+  bool note_release(CUresult result) const noexcept;
 
   Driver driver_;
   CUdevice device_;

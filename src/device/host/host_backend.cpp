@@ -97,7 +97,26 @@ class HostBackend final : public Backend {
 
   std::unique_ptr<BackendStream> create_stream() override { return streams_.create(); }
   std::unique_ptr<BackendEvent> create_event() override { return make_host_event(); }
-  void drain() noexcept override { streams_.drain(); }
+
+  std::unique_ptr<NativeStream> borrow_stream(void* /*handle*/) override {
+    throw Error(Errc::invalid_argument, "host",
+                "a CUDA stream cannot order work on the host device",
+                "Use one of vramp's own streams, or none.");
+  }
+
+  std::unique_ptr<BackendPool> create_pool(std::uint64_t /*release_threshold*/) override {
+    throw Error(Errc::invalid_argument, "host", "the host device has no driver's pool",
+                "Choose vramp's own pool as the base.");
+  }
+
+  void when_graph_is_gone(const Capture& /*capture*/, std::function<void()> /*notify*/) override {
+    throw Error(Errc::invalid_argument, "host", "the host device has no graphs");
+  }
+
+  bool drain() noexcept override {
+    streams_.drain();
+    return true;
+  }
 
  private:
   HostStreams streams_;

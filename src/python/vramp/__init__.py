@@ -6,28 +6,76 @@ PyTorch users want `vramp.torch`, which has the same functions and returns torch
 import os
 
 from vramp import _core
+from vramp._arguments import device_name as _device_name
+from vramp._buffer import Buffer
 from vramp._core import Tensor, __version__
-from vramp._errors import Error, InvalidFileError, NotFoundError, OutOfMemoryError
+from vramp._errors import Error, InvalidFileError, Limit, NotFoundError, OutOfMemoryError
+from vramp._installation import (
+    AllocationFailure,
+    DriverPool,
+    Installation,
+    InstallationCause,
+    InstallationIdentity,
+    InstallationOutcome,
+    InstallationRefusedError,
+    InstallationRetry,
+    InstallationState,
+    InstallationStatus,
+    ManagerOptions,
+    OwnPool,
+    install,
+    installation_state,
+)
+from vramp._manager import Manager, Reservation, Statistics, TagStatistics
+from vramp._resource import Handover, Resource, current_resource, set_current_resource
+from vramp._stream import Stream
 
 __all__ = [
+    "AllocationFailure",
+    "Buffer",
+    "DriverPool",
     "Error",
+    "Handover",
+    "Installation",
+    "InstallationCause",
+    "InstallationIdentity",
+    "InstallationOutcome",
+    "InstallationRefusedError",
+    "InstallationRetry",
+    "InstallationState",
+    "InstallationStatus",
     "InvalidFileError",
+    "Limit",
+    "Manager",
+    "ManagerOptions",
     "NotFoundError",
     "OutOfMemoryError",
+    "OwnPool",
+    "Reservation",
+    "Resource",
+    "Statistics",
+    "Stream",
+    "TagStatistics",
     "Tensor",
     "__version__",
     "attach",
+    "current_resource",
+    "install",
+    "installation_state",
     "load_file",
+    "set_current_resource",
 ]
 
 
-def load_file(path: str | os.PathLike[str], device: str = "auto") -> dict[str, Tensor]:
-    """Read a safetensors file, an index or a model folder into this process's own memory.
+def load_file(
+    path: str | os.PathLike[str], device: str | int = "auto", *, tag: str | None = None
+) -> dict[str, Tensor]:
+    """Read a safetensors file, an index or a model folder into blocks of the device's manager.
 
-    `device` is "auto", "cuda", "cuda:N", a GPU's UUID, or "host" ("cpu" too). The tensors are
-    writable, and usable from any stream on return.
+    `device` is "auto", "cuda", "cuda:N" or N, a GPU's UUID, or "host" ("cpu" too). The tensors are
+    writable, and usable from any stream on return. Under a `tag` they can be parked.
     """
-    return _core.load_file(os.fsencode(path), "host" if device == "cpu" else device)
+    return _core.load_file(os.fsencode(path), _device_name(device), tag or "")
 
 
 def attach(name: str) -> dict[str, Tensor]:

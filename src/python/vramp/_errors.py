@@ -1,3 +1,4 @@
+import enum
 import errno
 
 
@@ -21,13 +22,24 @@ class InvalidFileError(Error, ValueError):
     """A file is damaged, incomplete, ambiguous, or of another format."""
 
 
-class OutOfMemoryError(Error, MemoryError):
-    """The device has `available` bytes free, and `needed` were asked for."""
+class Limit(enum.Enum):
+    """What a request for memory ran into."""
 
-    def __init__(self, message: str, needed: int, available: int) -> None:
-        super().__init__(message, needed, available)  # All in args, so that it can be pickled.
+    DEVICE = "device"
+    HARD_LIMIT = "hard_limit"
+    POOL_MAXIMUM = "pool_maximum"
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """`limit` leaves `available` bytes, and `needed` were asked for."""
+
+    def __init__(
+        self, message: str, needed: int, available: int, limit: Limit | str = Limit.DEVICE
+    ) -> None:
+        super().__init__(message, needed, available, limit)  # All in args, for pickle.
         self.needed = needed
         self.available = available
+        self.limit = Limit(limit)
 
     def __str__(self) -> str:
         return str(self.args[0])

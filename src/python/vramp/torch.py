@@ -1,4 +1,4 @@
-"""vramp for PyTorch: the same functions, returning state dicts."""
+"""vramp for PyTorch: state dicts, and memory pools."""
 
 import os
 
@@ -11,7 +11,10 @@ except ModuleNotFoundError as missing:
     missing.msg += ". vramp.torch needs PyTorch (pip install torch); vramp itself does not."
     raise
 
-__all__ = ["attach", "load_file"]
+from vramp._torch_pool import current_tag as _current_tag
+from vramp._torch_pool import empty_cache, pool
+
+__all__ = ["attach", "empty_cache", "load_file", "pool"]
 
 # Older releases of PyTorch have these types, but do not take them by DLPack.
 _VIEWED_TYPES = {
@@ -27,13 +30,19 @@ _VIEWED_TYPES = {
 
 
 def load_file(
-    path: str | os.PathLike[str], device: str | int | torch.device = "cuda"
+    path: str | os.PathLike[str],
+    device: str | int | torch.device = "cuda",
+    *,
+    tag: str | None = None,
 ) -> dict[str, torch.Tensor]:
     """As `safetensors.torch.load_file`, but it also takes an index or a model folder.
 
-    `device` is anything that PyTorch or `vramp.load_file` takes for a GPU or the CPU.
+    `device` is anything that PyTorch or `vramp.load_file` takes for a GPU or the CPU. Inside
+    `pool`, `tag` defaults to the pool's.
     """
-    return _to_state_dict(vramp.load_file(path, _device_name(device)))
+    return _to_state_dict(
+        vramp.load_file(path, _device_name(device), tag=tag or _current_tag.get())
+    )
 
 
 def attach(name: str, copy: bool = False) -> dict[str, torch.Tensor]:
@@ -46,11 +55,10 @@ def attach(name: str, copy: bool = False) -> dict[str, torch.Tensor]:
     return {key: tensor.clone() for key, tensor in tensors.items()} if copy else tensors
 
 
-def _device_name(device: str | int | torch.device) -> str:
-    name = f"cuda:{device}" if isinstance(device, int) else str(device)
-    if name == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+def _device_name(device: str | int | torch.device) -> str | int:
+    if str(device) == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return f"cuda:{torch.cuda.current_device()}"
-    return "host" if name == "cpu:0" else name
+    return device if isinstance(device, int) else str(device)
 
 
 def _to_state_dict(tensors: dict[str, vramp.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <condition_variable>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "device/stream_state.hpp"
+#include "memory/accounts.hpp"
+#include "memory/tag.hpp"
+#include "vramp/installation.hpp"
+#include "vramp/manager.hpp"
+
+namespace vramp::detail {
+
+class Allocator;
+
+/// One of vramp's streams, as the allocator knows it. Its heap also holds the live blocks without
+/// a tag that it allocated, so that using them again needs nothing shared with other streams.
+struct OwnStream final : StreamTenant {
+  explicit OwnStream(Allocator& allocator) : owner(allocator) {}
+  void evict() noexcept override;
+
+  Allocator& owner;
+  std::shared_ptr<StreamHeap> heap;
+  std::atomic<bool> evicted{false};
+};
+
+/// The inside of a Manager, whose contracts it keeps: all but the fast path, under one mutex. That
+/// is never held while waiting for the device or calling the program.
+class Allocator {
+ public:
+  enum class Purpose {
+    block,
+    reservation,
+    model,  ///< A reservation in large pieces, which are quicker to map.
+  };
+
+  /// A stream serves one allocator only, and is destroyed before it.
+  explicit Allocator(Device& device);
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+
+  [[nodiscard]] Device& device() const noexcept { return device_; }
+  [[nodiscard]] bool inherited() const noexcept { return guard_.inherited(); }
+
+  // allocator.cpp
+  Address allocate(std::size_t bytes, StreamView stream, const AllocationOptions& options,
+                   Purpose purpose = Purpose::block);
+  std::error_code deallocate(Address address, StreamView stream) noexcept;
+
+  /// Turns the start of a reservation's `rest` into a block.
+  Address draw(Extent& rest, std::size_t bytes);
+  [[nodiscard]] std::size_t size_of(const Extent& rest);
+  void cancel(Extent rest) noexcept;
+
+  void evict(OwnStream& stream) noexcept;
+
+  /// Throws Error (parked).
+  void require_awake(const std::string& tag);
+
+  // allocator_room.cpp
+  /// Once, with options that are not contradictory. If it throws, they do not apply.
+  void configure(const ManagerOptions& options, std::shared_ptr<const FailureCallback> on_failure);
+  [[nodiscard]] bool callback_threw() const noexcept { return callback_threw_; }
+  std::size_t trim(const Deadline& deadline);
+  Statistics statistics();
+
+  // allocator_parking.cpp
+  /// Discards if `folder` is null.
+  void park(std::string_view name, const std::filesystem::path* folder, const Deadline& deadline);
+  void wake(std::string_view name, const Deadline& deadline);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// What orders a call. During a capture nothing does: the stream's earlier work is out of reach.
+  struct Ordering {
+    std::optional<StreamRef> stream;
+    OwnStream* own = nullptr;
+    std::optional<Capture> capture;
+    std::unique_ptr<NativeStream> borrowed;
+  };
+
+  struct Room {
+    std::size_t bytes = 0;
+    Limit limit = Limit::device;
+  };
+
+  /// Nothing on success. `settled` says that the work on all freed blocks has been waited for.
+  using Attempt = std::function<std::optional<Limit>(bool settled)>;
+
+  /// Filled by the driver's threads, so it has a mutex of its own.
+  struct GoneGraphs {
+    std::mutex mutex;
+    std::vector<std::pair<Address, bool>> blocks;  // And whether only the graph used it.
+  };
+
+  Lock enter();
+  Ordering ordering_of(StreamView stream);
+  Tag& awake_tag(const std::string& name);
+  std::optional<Limit> try_to_allocate(Extent& wanted, Tag& tag, const Ordering& ordering,
+                                       Purpose purpose, bool settled);
+  std::optional<Extent> take_from_pool(std::size_t bytes, Tag& tag, const StreamRef* stream,
+                                       Purpose purpose, bool settled);
+  void record(Extent extent, Block block, OwnStream* own);
+  void adopt_live_blocks(StreamHeap& heap);
+  std::error_code free_block(Address address, StreamView stream);
+  void free_in_order(Address address, const Block& block, const StreamRef& stream);
+  void free_with_graph(Address address, Block& block, const Capture& capture);
+  void release(Address address);
+  void strike_off(Address address);
+  void collect_gone_graphs();
+
+  void persist(Lock& lock, std::size_t bytes, const Deadline& deadline, const bool& capturing,
+               const Attempt& attempt);
+  bool asks_for_retry(Lock& lock, const AllocationFailure& failure);
+  [[nodiscard]] OutOfMemory out_of_memory(const AllocationFailure& failure) const;
+  bool might_find_room(std::size_t bytes);
+  bool settle(Lock& lock, const Deadline& deadline, bool may_wait_for_device);
+  void release_after_device_wait(Lock& lock, const std::function<bool()>& wait);
+  void trim_all_but(const Tag* spared);
+  void fill_own_pool(const OwnPool& base);
+  void fill_driver_pool(const DriverPool& base);
+  [[nodiscard]] std::size_t reserved_in_regions() const noexcept;
+  [[nodiscard]] std::size_t reserved() const;
+
+  [[nodiscard]] Room room() const;
+  Growth growth(std::size_t bytes, Purpose purpose);
+
+  Tag& resting_tag(Lock& lock, std::string_view name, const Deadline& deadline);
+  [[nodiscard]] std::vector<Extent> blocks_of(const Tag& tag, bool only_with_contents) const;
+  void move_off(Lock& lock, Tag& tag, const std::filesystem::path* folder,
+                const Deadline& deadline);
+  void refill(Lock& lock, Tag& tag, const Deadline& deadline);
+  void end_move(Tag& tag, Tag::State state);
+  void release_freed_blocks_of(const Tag& tag);
+  std::optional<Limit> try_to_reinstate(Tag& tag, bool settled);
+
+  Device& device_;
+  std::size_t device_bytes_ = 0;  // Asked on first need.
+  ForkGuard guard_;
+  std::mutex mutex_;
+  std::condition_variable move_ended_;
+
+  ManagerOptions options_;
+  std::shared_ptr<const FailureCallback> on_failure_;
+  std::atomic<bool> callback_threw_{false};
+
+  Accounts accounts_;
+  std::map<std::string, Tag, std::less<>> tags_;
+  Tag& untagged_;
+  std::unique_ptr<BackendPool> driver_pool_;
+
+  std::unordered_map<Address, Block> blocks_;
+  std::vector<Address> awaiting_device_;  // Freed, and unknown work may still use them.
+  std::shared_ptr<GoneGraphs> gone_graphs_ = std::make_shared<GoneGraphs>();
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,217 @@
+// Taking a tag off the device, and putting it back.
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "device/trace_range.hpp"
+#include "device/waiting.hpp"
+#include "memory/allocator.hpp"
+#include "transfer/pipeline.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// Both lists are sorted.
+std::vector<Extent> pieces_under(std::span<const Extent> blocks, std::span<const Extent> pieces) {
+  std::vector<Extent> used;
+  auto block = blocks.begin();
+  for (const Extent& piece : pieces) {
+    while (block != blocks.end() && block->end() <= piece.address) ++block;
+    if (block != blocks.end() && block->address < piece.end()) used.push_back(piece);
+  }
+  return used;
+}
+
+std::size_t total_bytes(std::span<const Extent> extents) {
+  std::size_t bytes = 0;
+  for (const Extent& extent : extents) bytes += extent.bytes;
+  return bytes;
+}
+
+std::unique_ptr<ParkedBytes> save(Device& device, std::span<const CopyRange> ranges,
+                                  const std::filesystem::path& folder, const Deadline& deadline) {
+  if (ranges.empty()) return nullptr;
+  const std::size_t bytes = ranges.back().offset + ranges.back().device.size();
+  auto saved =
+      folder.empty() ? ParkedBytes::in_memory(bytes) : ParkedBytes::in_folder(folder, bytes);
+  Pipeline::of(device).copy(Direction::download, *saved, ranges, {.deadline = deadline});
+  saved->commit();
+  return saved;
+}
+
+void fill_with_zeros(Device& device, std::span<const Extent> blocks) {
+  if (blocks.empty()) return;
+  Stream stream(device);
+  try {
+    for (auto block = blocks.begin(); block != blocks.end();) {
+      Extent run{block->address, 0};
+      for (; block != blocks.end() && block->address == run.end(); ++block)
+        run.bytes += block->bytes;
+      stream.fill(run.span().data(), std::byte{0}, run.bytes);
+    }
+    stream.synchronize();
+  } catch (...) {
+    device.backend().drain();  // The memory is about to go.
+    throw;
+  }
+}
+
+template <class Move>
+void naming_the_tag(std::string_view action, std::string_view name, Move move) {
+  try {
+    move();
+  } catch (Error& error) {
+    error.add_context(text("cannot {} tag {}", action, quote(name)));
+    throw;
+  }
+}
+
+}  // namespace
+
+/// The tag, once nobody else is moving it.
+Tag& Allocator::resting_tag(Lock& lock, std::string_view name, const Deadline& deadline) {
+  const auto found = tags_.find(name);
+  if (name.empty() || found == tags_.end()) {
+    throw Error(Errc::not_found, std::string(name),
+                text("nothing was ever allocated under it on {}", device_.name()));
+  }
+  Tag& tag = found->second;
+  while (tag.state == Tag::State::moving) {
+    move_ended_.wait_for(lock, deadline.next_check().value_or(std::chrono::seconds(1)));
+    lock.unlock();
+    deadline.check("another thread to move it");
+    lock.lock();
+  }
+  return tag;
+}
+
+/// Sorted.
+std::vector<Extent> Allocator::blocks_of(const Tag& tag, bool only_with_contents) const {
+  std::vector<Extent> found;
+  for (const auto& [address, block] : blocks_) {
+    if (block.tag != &tag || (only_with_contents && block.state == Block::State::reserved))
+      continue;
+    found.push_back({address, block.bytes});
+  }
+  std::sort(found.begin(), found.end());
+  return found;
+}
+
+void Allocator::end_move(Tag& tag, Tag::State state) {
+  tag.state = state;
+  move_ended_.notify_all();
+}
+
+/// After a move, which no work can have overlapped.
+void Allocator::release_freed_blocks_of(const Tag& tag) {
+  for (const Address address : std::exchange(awaiting_device_, {})) {
+    if (blocks_.at(address).tag == &tag) {
+      release(address);
+    } else {
+      awaiting_device_.push_back(address);
+    }
+  }
+}
+
+void Allocator::park(std::string_view name, const std::filesystem::path* folder,
+                     const Deadline& deadline) {
+  const TraceRange range(folder != nullptr ? "park" : "discard");
+  naming_the_tag(folder != nullptr ? "park" : "discard", name, [&] {
+    Lock lock = enter();
+    Tag& tag = resting_tag(lock, name, deadline);
+    if (tag.state == Tag::State::awake) {
+      move_off(lock, tag, folder, deadline);
+    } else if (folder == nullptr) {
+      tag.bytes = nullptr;
+    }
+  });
+}
+
+void Allocator::move_off(Lock& lock, Tag& tag, const std::filesystem::path* folder,
+                         const Deadline& deadline) {
+  std::vector<CopyRange> ranges;
+  std::uint64_t offset = 0;
+  for (const Extent& block : blocks_of(tag, true)) {
+    ranges.push_back({block.span(), offset});
+    offset += block.bytes;
+  }
+  tag.pieces = tag.pool.arena().pieces();
+
+  std::unique_ptr<ParkedBytes> saved;
+  tag.state = Tag::State::moving;
+  lock.unlock();
+  const auto failure = failure_of([&] {
+    await_device(device_, deadline);
+    if (folder != nullptr) saved = save(device_, ranges, *folder, deadline);
+  });
+  lock.lock();
+  if (failure) {
+    end_move(tag, Tag::State::awake);
+    std::rethrow_exception(failure);
+  }
+  tag.pool.evacuate();
+  tag.saved = std::move(ranges);
+  tag.bytes = std::move(saved);
+  accounts_.refund(tag.live);
+  end_move(tag, Tag::State::parked);
+  release_freed_blocks_of(tag);
+}
+
+void Allocator::wake(std::string_view name, const Deadline& deadline) {
+  const TraceRange range("wake");
+  naming_the_tag("wake", name, [&] {
+    Lock lock = enter();
+    Tag& tag = resting_tag(lock, name, deadline);
+    // The mutex is released between attempts, so another thread may get there first.
+    persist(lock, tag.live, deadline, false, [&](bool settled) -> std::optional<Limit> {
+      if (resting_tag(lock, name, deadline).state == Tag::State::awake) return std::nullopt;
+      return try_to_reinstate(tag, settled);
+    });
+    if (tag.state == Tag::State::moving) refill(lock, tag, deadline);
+  });
+}
+
+/// On success the tag is charged, mapped and moving.
+std::optional<Limit> Allocator::try_to_reinstate(Tag& tag, bool settled) {
+  if (!accounts_.admits(tag.live)) return Limit::hard_limit;
+  if (settled) trim_all_but(&tag);
+  const std::vector<Extent> blocks = blocks_of(tag, false);
+  const std::vector<Extent> pieces = pieces_under(blocks, tag.pieces);
+  if (const Room free = room(); total_bytes(pieces) > free.bytes) return free.limit;
+  try {
+    tag.pool.reinstate(pieces, blocks);
+  } catch (const OutOfMemory&) {
+    return Limit::device;
+  }
+  accounts_.charge(tag.live);
+  tag.state = Tag::State::moving;
+  return std::nullopt;
+}
+
+void Allocator::refill(Lock& lock, Tag& tag, const Deadline& deadline) {
+  const auto failure = failure_of([&] {
+    const std::vector<Extent> blocks = blocks_of(tag, true);
+    std::erase_if(tag.saved, [&](const CopyRange& range) {
+      return !blocks_.contains(reinterpret_cast<Address>(range.device.data()));
+    });
+    lock.unlock();
+    if (tag.bytes) {
+      Pipeline::of(device_).copy(Direction::upload, *tag.bytes, tag.saved, {.deadline = deadline});
+      tag.bytes = nullptr;
+    } else {
+      fill_with_zeros(device_, blocks);
+    }
+  });
+  if (!lock) lock.lock();
+  if (failure) {
+    tag.pool.evacuate();
+    accounts_.refund(tag.live);
+  } else {
+    tag.saved = {};
+  }
+  end_move(tag, failure ? Tag::State::parked : Tag::State::awake);
+  release_freed_blocks_of(tag);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace vramp::detail

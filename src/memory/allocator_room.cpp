@@ -1,0 +1,253 @@
+// The limits, and finding room under them.
+
+#include <algorithm>
+#include <bit>
+
+#include "base/failure.hpp"
+#include "base/log.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
+#include "device/trace_range.hpp"
+#include "device/waiting.hpp"
+#include "memory/allocator.hpp"
+
+namespace vramp::detail {
+namespace {
+
+// Mapping costs about 55 us a piece, and only a piece that is wholly free can move or go back.
+constexpr std::size_t kPoolPiece = 64 * kMiB;
+constexpr std::size_t kModelPiece = 256 * kMiB;
+constexpr std::size_t kFewestPieces = 64;
+
+/// Other threads can free more while one waits.
+constexpr int kMostWaits = 3;
+
+std::size_t maximum_of(const ManagerOptions& options) {
+  const auto* base = std::get_if<OwnPool>(&options.base);
+  return std::min(base != nullptr ? base->maximum.value_or(SIZE_MAX) : SIZE_MAX, kLargestBlock);
+}
+
+std::size_t hard_limit_of(const ManagerOptions& options) {
+  return std::min(options.hard_limit.value_or(SIZE_MAX), kLargestBlock);
+}
+
+}  // namespace
+
+void Allocator::configure(const ManagerOptions& options,
+                          std::shared_ptr<const FailureCallback> on_failure) {
+  const Lock lock = enter();
+  const ManagerOptions before = std::exchange(options_, options);
+  try {
+    if (const auto* base = std::get_if<DriverPool>(&options.base)) {
+      fill_driver_pool(*base);
+    } else {
+      fill_own_pool(std::get<OwnPool>(options.base));
+    }
+  } catch (...) {
+    options_ = before;
+    throw;
+  }
+  // Freeing these would give their streams credit, and that might be over the limit.
+  for (StreamHeap* heap : accounts_.heaps()) adopt_live_blocks(*heap);
+  accounts_.set_limit(options.hard_limit.value_or(SIZE_MAX));
+  on_failure_ = std::move(on_failure);
+}
+
+void Allocator::fill_own_pool(const OwnPool& base) {
+  const std::size_t held = reserved_in_regions();
+  if (base.initial <= held) return;
+  const std::size_t granularity = device_.backend().granularity();
+  std::size_t bytes = round_up(std::min(base.initial, kLargestBlock) - held, granularity);
+  const Room free = room();
+  if (free.limit != Limit::device) bytes = std::min(bytes, free.bytes);
+  if (bytes > free.bytes) throw OutOfMemory(device_.name(), base.initial - held, free.bytes);
+  if (bytes > 0) untagged_.pool.add_clean(bytes, growth(bytes, Purpose::block));
+}
+
+void Allocator::fill_driver_pool(const DriverPool& base) {
+  auto pool = device_.backend().create_pool(base.release_threshold.value_or(SIZE_MAX));
+  if (base.initial > 0) {
+    const auto stream = device_.backend().create_stream();
+    void* block =
+        base.initial <= device_.memory().free ? pool->allocate(base.initial, *stream) : nullptr;
+    if (block == nullptr) throw OutOfMemory(device_.name(), base.initial, device_.memory().free);
+    pool->free(block, *stream);
+    stream->synchronize();
+  }
+  driver_pool_ = std::move(pool);
+}
+
+std::size_t Allocator::reserved_in_regions() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [name, tag] : tags_) bytes += tag.pool.arena().reserved();
+  return bytes;
+}
+
+std::size_t Allocator::reserved() const {
+  return reserved_in_regions() + (driver_pool_ ? driver_pool_->reserved() : 0);
+}
+
+Allocator::Room Allocator::room() const {
+  const std::size_t granularity = device_.backend().granularity();
+  const std::size_t held = reserved_in_regions();
+  const auto above = [](std::size_t cap, std::size_t used) { return cap - std::min(cap, used); };
+  const std::size_t under_limit = round_up(hard_limit_of(options_), granularity);
+  // Asking the device first keeps a hopeless request from taking, for a moment, all that is left.
+  return std::min(
+      {Room{above(under_limit, held), Limit::hard_limit},
+       Room{above(round_down(maximum_of(options_), granularity), held), Limit::pool_maximum},
+       Room{round_down(device_.memory().free, granularity), Limit::device}},
+      [](const Room& left, const Room& right) { return left.bytes < right.bytes; });
+}
+
+Growth Allocator::growth(std::size_t bytes, Purpose purpose) {
+  const std::size_t granularity = device_.backend().granularity();
+  if (device_bytes_ == 0) device_bytes_ = device_.memory().total;
+  const std::size_t most = std::min({hard_limit_of(options_), maximum_of(options_), device_bytes_});
+  std::size_t piece = std::min(kPoolPiece, most / kFewestPieces);
+  if (purpose == Purpose::model) piece = std::clamp(2 * bytes / kFewestPieces, piece, kModelPiece);
+  return {.room = room().bytes,
+          .piece = std::max(std::bit_floor(piece), granularity),
+          .range_bytes = round_up(most, granularity)};
+}
+
+void Allocator::persist(Lock& lock, std::size_t bytes, const Deadline& deadline,
+                        const bool& capturing, const Attempt& attempt) {
+  for (int retries = 0;; ++retries) {
+    std::optional<Limit> limit = attempt(false);
+    for (int waits = 0; limit && waits < kMostWaits && might_find_room(bytes); ++waits) {
+      if (!settle(lock, deadline, !capturing) && waits > 0) break;
+      limit = attempt(true);
+    }
+    if (!limit) return;
+    const AllocationFailure failure{&device_, bytes, accounts_.live(), reserved(), *limit, retries};
+    if (retries == kMostRetries || !asks_for_retry(lock, failure)) throw out_of_memory(failure);
+    collect_gone_graphs();
+  }
+}
+
+/// So that a hopeless request neither waits nor empties the pool.
+bool Allocator::might_find_room(std::size_t bytes) {
+  const std::size_t live = awaiting_device_.empty() ? accounts_.live() : 0;
+  const std::size_t most =
+      std::min({hard_limit_of(options_), maximum_of(options_), reserved() + device_.memory().free});
+  return bytes <= most - std::min(most, live);
+}
+
+bool Allocator::asks_for_retry(Lock& lock, const AllocationFailure& failure) {
+  static thread_local bool inside = false;
+  if (!on_failure_ || inside) return false;
+  const auto callback = on_failure_;
+  bool retry = false;
+  lock.unlock();
+  inside = true;
+  if (failure_of([&] { retry = (*callback)(failure); })) {
+    callback_threw_ = true;
+    log("the failure callback threw");
+  }
+  inside = false;
+  lock.lock();
+  return retry;
+}
+
+OutOfMemory Allocator::out_of_memory(const AllocationFailure& failure) const {
+  const std::uint64_t free = device_.memory().free;
+  const std::string needs =
+      text("the request needs {} on {}", human_bytes(failure.bytes), device_.name());
+  const std::string usage =
+      text("{} is live, in {} of memory", human_bytes(failure.live), human_bytes(failure.reserved));
+  if (failure.limit == Limit::device) {
+    return {device_.name(),
+            failure.bytes,
+            free,
+            Limit::device,
+            text("{} and {} is free: the device is full. In this process's manager {}", needs,
+                 human_bytes(free), usage),
+            "Nothing was allocated. `vramp ls` shows the resident bundles, and `vramp drop` frees "
+            "one."};
+  }
+  const bool hard = failure.limit == Limit::hard_limit;
+  const std::size_t cap = hard ? hard_limit_of(options_) : maximum_of(options_);
+  const std::size_t left = cap - std::min(cap, failure.live);
+  return {
+      device_.name(),
+      failure.bytes,
+      left,
+      failure.limit,
+      text("{}, and {} of {} leaves {}: {}{}", needs,
+           hard ? "the hard limit" : "the pool's maximum", human_bytes(cap), human_bytes(left),
+           usage, failure.bytes <= left ? ", and the rest is scattered between live blocks" : ""),
+      text("Nothing was allocated. The device itself has {} free. Free or park something, or "
+           "install a higher limit.",
+           human_bytes(free))};
+}
+
+/// Returns whether there was anything to wait for.
+bool Allocator::settle(Lock& lock, const Deadline& deadline, bool may_wait_for_device) {
+  const TraceRange range("wait for freed memory");
+  // The driver's pool, too, lets go only of memory whose work it has seen finish.
+  const bool whole_device = may_wait_for_device && (!awaiting_device_.empty() || driver_pool_);
+  if (whole_device) {
+    release_after_device_wait(lock, [&] {
+      await_device(device_, deadline);
+      return true;
+    });
+  }
+  std::vector<Pool::Fence> fences;
+  for (auto& [name, tag] : tags_) {
+    if (tag.state != Tag::State::awake) continue;
+    for (Pool::Fence& fence : tag.pool.seal_all()) fences.push_back(std::move(fence));
+  }
+  lock.unlock();
+  for (const Pool::Fence& fence : fences) await(device_, *fence, deadline);
+  lock.lock();
+  for (auto& [name, tag] : tags_) tag.pool.clean_finished_batches();
+  return !fences.empty();
+}
+
+void Allocator::release_after_device_wait(Lock& lock, const std::function<bool()>& wait) {
+  const std::vector<Address> addresses = std::exchange(awaiting_device_, {});
+  bool finished = false;
+  lock.unlock();
+  const auto failure = failure_of([&] { finished = wait(); });
+  lock.lock();
+  for (const Address address : addresses) {
+    if (finished) {
+      release(address);
+    } else {
+      awaiting_device_.push_back(address);
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Allocator::trim_all_but(const Tag* spared) {
+  const TraceRange range("trim");
+  for (auto& [name, tag] : tags_) {
+    if (&tag != spared && tag.state == Tag::State::awake) tag.pool.trim();
+  }
+  if (driver_pool_) driver_pool_->trim();
+}
+
+std::size_t Allocator::trim(const Deadline& deadline) {
+  Lock lock = enter();
+  const std::size_t before = reserved();
+  settle(lock, deadline, true);
+  trim_all_but(nullptr);
+  return before - std::min(before, reserved());
+}
+
+Statistics Allocator::statistics() {
+  const Lock lock = enter();
+  Statistics all{
+      .live = accounts_.live(), .peak = accounts_.peak(), .reserved = reserved(), .tags = {}};
+  for (const auto& [name, tag] : tags_) {
+    const bool awake = tag.state == Tag::State::awake;
+    if (awake) all.largest_free = std::max(all.largest_free, tag.pool.largest_free());
+    if (&tag != &untagged_)
+      all.tags[name] = {tag.live, tag.peak, tag.pool.arena().reserved(), !awake};
+  }
+  return all;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,89 @@
+// load_file: a model in blocks of the device's manager.
+
+#include <utility>
+
+#include "base/sizes.hpp"
+#include "memory/reserved_bytes.hpp"
+#include "model/loader.hpp"
+#include "model/tensor_memory.hpp"
+#include "vramp/bundle.hpp"
+
+namespace vramp {
+namespace detail {
+namespace {
+
+/// Freeing a block waits for the device, so neighbours smaller than this share one.
+constexpr std::size_t kSmallTensor = kMiB;
+
+class TensorBlock final : public TensorMemory {
+ public:
+  TensorBlock(Manager& manager, Reservation& from, std::size_t bytes, std::string tag)
+      : manager_(manager),
+        tag_(std::move(tag)),
+        address_(static_cast<std::byte*>(from.allocate(bytes, {}))) {}
+  ~TensorBlock() override { manager_.deallocate(address_, {}); }
+
+  [[nodiscard]] bool read_only() const noexcept override { return false; }
+  void require_present() const override {
+    if (!tag_.empty()) manager_.allocator().require_awake(tag_);
+  }
+  [[nodiscard]] std::byte* address() const noexcept { return address_; }
+
+ private:
+  Manager& manager_;
+  std::string tag_;
+  std::byte* address_;
+};
+
+/// The blocks follow each other. There is at least one, and none is empty.
+std::vector<std::shared_ptr<TensorBlock>> allocate_blocks(const CheckpointInfo& info,
+                                                          Device& device,
+                                                          const LoadOptions& options) {
+  Manager& manager = Manager::of(device);
+  Reservation whole =
+      reserve(manager.allocator(), std::max(region_bytes_for(info), kTensorAlignment),
+              {options.tag, options.deadline}, Allocator::Purpose::model);
+  std::vector<std::shared_ptr<TensorBlock>> blocks;
+  const auto close_block = [&](std::size_t bytes, std::size_t end) {
+    blocks.push_back(std::make_shared<TensorBlock>(manager, whole, bytes, options.tag));
+    blocks.back()->end = end;
+  };
+  std::size_t gathered = 0;
+  for (std::size_t i = 0; i < info.tensors.size(); ++i) {
+    const std::size_t bytes = round_up(info.tensors[i].bytes, kTensorAlignment);
+    if (gathered > 0 && bytes > 0 && std::max(gathered, bytes) >= kSmallTensor)
+      close_block(std::exchange(gathered, 0), i);
+    gathered += bytes;
+  }
+  close_block(whole.remaining(), info.tensors.size());
+  return blocks;
+}
+
+Bundle load_privately(const std::filesystem::path& path, Device& device,
+                      const LoadOptions& options) {
+  auto checkpoint = OpenCheckpoint::open(path);
+  const auto blocks = allocate_blocks(checkpoint.info, device, options);
+  std::byte* const base = blocks.front()->address();
+  const auto table = std::make_shared<TensorTable>(
+      device, base, read_tensors(std::move(checkpoint), device, base, options));
+  std::size_t position = 0;
+  for (const auto& block : blocks) {
+    block->table = table;
+    for (; position < block->end; ++position) {
+      // An empty tensor, too, has to point at memory that is there.
+      Placement& tensor = table->manifest[position];
+      if (tensor.bytes == 0) tensor.offset = static_cast<std::uint64_t>(block->address() - base);
+    }
+  }
+  return Bundle({blocks.begin(), blocks.end()});
+}
+
+}  // namespace
+}  // namespace detail
+
+Bundle load_file(const std::filesystem::path& path, Device& device, const LoadOptions& options) {
+  return detail::naming_the_model(path,
+                                  [&] { return detail::load_privately(path, device, options); });
+}
+
+}  // namespace vramp
