@@ -9,7 +9,7 @@ VENV := build/venv
 CONFIGURE := cmake --no-warn-unused-cli $(if $(CI),-DVRAMP_WERROR=ON) --preset
 CTEST := ctest --output-on-failure --no-tests=error --test-dir
 WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
-CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp')
+CXX_FILES = $(shell find include src tests examples bench -name '*.[ch]pp' -o -name '*.[ch]')
 
 .PHONY: build configure demo test test-gpu lint format sanitize fuzz bench clean
 .NOTPARALLEL:
@@ -64,6 +64,8 @@ fuzz: $(VENV)/build.installed
 bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	build/release/vramp/bin/vramp bench load --device cuda $(if $(wildcard $(BENCH_MODEL)),,--save) $(BENCH_MODEL)
 	$(WITH_PACKAGE) $(VENV)/bin/python bench/peers.py $(BENCH_MODEL)
+	sh bench/build_rmm_peers.sh $(VENV)/lib/python3*/site-packages build/rmm_peers.so
+	build/release/vramp/bin/vramp bench alloc --device cuda --peers build/rmm_peers.so
 
 clean:
 	rm -rf build

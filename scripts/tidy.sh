@@ -12,3 +12,7 @@ find build/release/tests build/release/src -name 'unity_*.cxx' -not -path '*nano
 # These are in no unity file of that build.
 $tidy examples/*/*.cpp tests/fuzz/*.cpp -- -std=c++20 -Iinclude -Isrc -Itests \
   -isystem build/downloads/usr/include
+$tidy examples/*/*.c -- -std=c99 -Iinclude
+set -- build/venv/lib/python3*/site-packages
+$tidy bench/*.cpp tests/project/*.cpp -- -std=c++20 -Iinclude -Isrc -isystem "$1/nvidia/cu13/include" \
+  -isystem "$1/librmm/include" -isystem "$1/librmm/include/rapids" -isystem "$1/rapids_logger/include"
