@@ -14,6 +14,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <tuple>
 #include <utility>
 
 #include "vramp/error.hpp"
@@ -40,11 +41,11 @@ class CcclResource {
   }
   void deallocate_sync(void* address, std::size_t bytes,
                        std::size_t /*alignment*/ = kAlignment) noexcept {
-    resource_->deallocate(address, bytes, {});
+    std::ignore = resource_->deallocate(address, bytes, {});
   }
   void deallocate(cuda::stream_ref stream, void* address, std::size_t bytes,
                   std::size_t /*alignment*/ = kAlignment) noexcept {
-    resource_->deallocate(address, bytes, StreamView::native(stream.get()));
+    std::ignore = resource_->deallocate(address, bytes, StreamView::native(stream.get()));
   }
 #else
   void* allocate(std::size_t bytes, std::size_t alignment = kAlignment) {
@@ -55,11 +56,11 @@ class CcclResource {
   }
   void deallocate(void* address, std::size_t bytes,
                   std::size_t /*alignment*/ = kAlignment) noexcept {
-    resource_->deallocate(address, bytes, {});
+    std::ignore = resource_->deallocate(address, bytes, {});
   }
   void deallocate_async(void* address, std::size_t bytes, std::size_t /*alignment*/,
                         cuda::stream_ref stream) noexcept {
-    resource_->deallocate(address, bytes, StreamView::native(stream.get()));
+    std::ignore = resource_->deallocate(address, bytes, StreamView::native(stream.get()));
   }
 #endif
 

@@ -18,7 +18,7 @@ extern "C" {
 /* The values of vramp::Errc. */
 typedef enum vramp_status {
   VRAMP_SYSTEM_ERROR = -1, /* errno says which. */
-  VRAMP_OK = 0,
+  VRAMP_OK,
   VRAMP_INVALID_ARGUMENT,
   VRAMP_NOT_FOUND,
   VRAMP_INVALID_FILE,

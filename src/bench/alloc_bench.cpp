@@ -206,7 +206,7 @@ class AllocBench {
       freed.push_back(manager.allocate(kBlock, stream));
     }
     write_random_contents(device_, kept, deadline_);
-    for (void* block : freed) manager.deallocate(block, stream);
+    for (void* block : freed) OnManager(manager, stream).free(block, kBlock);
 
     const std::size_t bytes = report_.scattered_request = report_.bytes / 100 * 45;
     void* large = nullptr;

@@ -86,7 +86,7 @@ void Replay::run(std::span<const Workload::Call> calls) {
 
 double Replay::seconds_per_pair() {
   std::vector<double> rounds;
-  for (double spent = 0; spent < 0.3 || rounds.size() < 3; spent += rounds.back()) {
+  while (rounds.size() < 3 || std::accumulate(rounds.begin(), rounds.end(), 0.0) < 0.3) {
     rounds.push_back(seconds_for([&] { run_steps(); }));
   }
   verify();

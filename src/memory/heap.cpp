@@ -9,8 +9,6 @@
 namespace vramp::detail {
 namespace {
 
-constexpr unsigned kFirstBucketBits = 6;
-
 // A block that is a multiple of this starts on one where it can, so that it shares no piece of
 // physical memory with its neighbours, and freeing it frees pieces.
 constexpr std::size_t kPieceAlignment = 2 * kMiB;
@@ -20,8 +18,7 @@ constexpr std::size_t kPieceAlignment = 2 * kMiB;
 Heap::Heap()
     : nodes_{Node{}, Node{.address = 0, .bytes = SIZE_MAX}},
       absent_{{0, 1}},
-      buckets_(std::size_t{1} << kFirstBucketBits),
-      bucket_shift_(64 - kFirstBucketBits) {}
+      buckets_(std::size_t{1} << kFirstBucketBits) {}
 
 std::size_t Heap::list_for(std::size_t bytes) noexcept {
   const std::size_t units = bytes / kBlockAlignment;

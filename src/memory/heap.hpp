@@ -48,6 +48,7 @@ class Heap {
   static constexpr Index kLive = UINT32_MAX;
   static constexpr Index kAbsent = kLive - 1;
 
+  static constexpr unsigned kFirstBucketBits = 6;
   static constexpr unsigned kColumnBits = 5;
   static constexpr std::size_t kColumns = 1U << kColumnBits;
   static constexpr std::size_t kRows = 37;
@@ -92,7 +93,7 @@ class Heap {
   std::map<Address, Index> absent_;
 
   std::vector<Index> buckets_;  // Live nodes, by a hash of the address.
-  unsigned bucket_shift_;
+  unsigned bucket_shift_ = 64 - kFirstBucketBits;
   std::size_t live_blocks_ = 0;
 
   std::uint64_t filled_rows_ = 0;

@@ -21,7 +21,7 @@ class TensorBlock final : public TensorMemory {
       : manager_(manager),
         tag_(std::move(tag)),
         address_(static_cast<std::byte*>(from.allocate(bytes, {}))) {}
-  ~TensorBlock() override { manager_.deallocate(address_, {}); }
+  ~TensorBlock() override { std::ignore = manager_.deallocate(address_, {}); }
 
   [[nodiscard]] bool read_only() const noexcept override { return false; }
   void require_present() const override {

@@ -40,7 +40,8 @@ Manager& manager_of_gpu(int ordinal) {
 
 void free_segment(void* address, std::size_t /*bytes*/, int ordinal, void* /*stream*/) noexcept {
   try {
-    manager_of_gpu(ordinal).deallocate(address, {});
+    if (const auto code = manager_of_gpu(ordinal).deallocate(address, {}))
+      detail::log(code.message());
   } catch (const std::exception& error) {
     detail::log(error.what());
   }

@@ -13,20 +13,21 @@ struct CountingResource {
   int allocations = 0;
   int destroyed = 0;
   vramp_handover answer = VRAMP_HANDOVER_NOT_NOW;
-
-  static CountingResource& of(void* user) { return *static_cast<CountingResource*>(user); }
-
-  static constexpr vramp_resource_functions kFunctions{
-      [](void* user, size_t bytes, const vramp_stream* /*stream*/, void** address) {
-        *address = user;
-        ++of(user).allocations;
-        return bytes < kMiB ? VRAMP_OK : VRAMP_OUT_OF_MEMORY;
-      },
-      [](void* user, void* address, size_t /*bytes*/, const vramp_stream* /*stream*/) {
-        return address == user ? VRAMP_OK : VRAMP_NOT_ALLOCATED;
-      },
-      [](void* user) { return of(user).answer; }, [](void* user) { ++of(user).destroyed; }};
 };
+
+CountingResource& counts_in(void* user) { return *static_cast<CountingResource*>(user); }
+
+constexpr vramp_resource_functions kCountingFunctions{
+    [](void* user, size_t bytes, const vramp_stream* /*stream*/, void** address) {
+      *address = user;
+      ++counts_in(user).allocations;
+      return bytes < kMiB ? VRAMP_OK : VRAMP_OUT_OF_MEMORY;
+    },
+    [](void* user, void* address, size_t /*bytes*/, const vramp_stream* /*stream*/) {
+      return address == user ? VRAMP_OK : VRAMP_NOT_ALLOCATED;
+    },
+    [](void* user) { return counts_in(user).answer; },
+    [](void* user) { ++counts_in(user).destroyed; }};
 
 }  // namespace
 
@@ -71,11 +72,12 @@ TEST_P(CApi, AllocatesReservesAndParks) {
 }
 
 TEST_P(CApi, TurnsEveryFailureIntoAStatusAndAMessage) {
-  void* block = &block;
+  int elsewhere = 0;
+  void* block = &elsewhere;
   EXPECT_EQ(vramp_allocate(handle(), SIZE_MAX, nullptr, nullptr, &block), VRAMP_OUT_OF_MEMORY);
   EXPECT_EQ(block, nullptr);
   EXPECT_THAT(vramp_last_error(), HasSubstr("the device is full"));
-  EXPECT_EQ(vramp_deallocate(handle(), &block, nullptr), VRAMP_NOT_ALLOCATED);
+  EXPECT_EQ(vramp_deallocate(handle(), &elsewhere, nullptr), VRAMP_NOT_ALLOCATED);
   EXPECT_THAT(vramp_last_error(), HasSubstr("freed already"));
   EXPECT_EQ(vramp_allocate(nullptr, 1, nullptr, nullptr, &block), VRAMP_INVALID_ARGUMENT);
   EXPECT_STREQ(vramp_last_error(), "`device` is NULL.");
@@ -127,7 +129,7 @@ TEST_P(CApi, ReplacesTheCurrentResource) {
   CountingResource counts;
   vramp_resource* mine = nullptr;
   vramp_resource* current = nullptr;
-  ASSERT_EQ(vramp_resource_create(&CountingResource::kFunctions, &counts, &mine), VRAMP_OK);
+  ASSERT_EQ(vramp_resource_create(&kCountingFunctions, &counts, &mine), VRAMP_OK);
   EXPECT_EQ(vramp_set_current_resource(handle(), mine, nullptr), VRAMP_OK);
   vramp_resource_release(mine);
 
@@ -135,7 +137,7 @@ TEST_P(CApi, ReplacesTheCurrentResource) {
   ASSERT_EQ(vramp_current_resource(handle(), &current), VRAMP_OK);
   EXPECT_EQ(vramp_resource_allocate(current, 1, nullptr, &block), VRAMP_OK);
   EXPECT_EQ(vramp_resource_deallocate(current, block, 1, nullptr), VRAMP_OK);
-  EXPECT_EQ(vramp_resource_deallocate(current, &block, 1, nullptr), VRAMP_NOT_ALLOCATED);
+  EXPECT_EQ(vramp_resource_deallocate(current, current, 1, nullptr), VRAMP_NOT_ALLOCATED);
   EXPECT_THROW(current_resource(device())->allocate(kMiB, {}), OutOfMemory);
   vramp_resource_release(current);
   EXPECT_EQ(counts.allocations, 2);

@@ -10,8 +10,8 @@ class PersistentProgram {
   PersistentProgram(std::unique_ptr<Device> device, const ManagerOptions& options)
       : device_(std::move(device)) {
     insist([&] { install(*device_, {options}); });
-    insist([&] { own_.emplace(*device_); });
-    insist([&] { native_.emplace(*device_); });
+    insist([&] { own_ = std::make_unique<Stream>(*device_); });
+    insist([&] { native_ = std::make_unique<Stream>(*device_); });
     std::ignore = native_->native_handle();
   }
 
@@ -76,8 +76,8 @@ class PersistentProgram {
 
   std::unique_ptr<Device> device_;
   Manager& manager_ = Manager::of(*device_);
-  std::optional<Stream> own_;
-  std::optional<Stream> native_;
+  std::unique_ptr<Stream> own_;
+  std::unique_ptr<Stream> native_;
 };
 
 }  // namespace
@@ -124,7 +124,7 @@ TEST_F(ManagerFaults, ReuseOnTheSameStreamCallsNoDriver) {
       std::vector<void*> blocks;
       for (std::size_t bytes = 1; bytes < 8 * kMiB; bytes *= 3)
         blocks.push_back(manager.allocate(bytes, stream, {.tag = tag}));
-      for (void* block : blocks) manager.deallocate(block, stream);
+      for (void* block : blocks) EXPECT_FALSE(manager.deallocate(block, stream));
     }
   };
   cycle();
@@ -141,7 +141,7 @@ TEST_F(ManagerFaults, BusyStreamsStopTakingEachOthersMemory) {
   const auto cycle = [&] {
     for (int round = 0; round < 20; ++round) {
       for (const Stream& stream : streams)
-        manager.deallocate(manager.allocate(8 * kMiB, stream), stream);
+        EXPECT_FALSE(manager.deallocate(manager.allocate(8 * kMiB, stream), stream));
     }
   };
   cycle();

@@ -45,7 +45,7 @@ TEST_P(GpuPools, KeepWhatAGraphUsesUntilItIsGone) {
     Stream stream(*fresh);
     void* from_before = pool.allocate(kMiB, stream);
     stream.fill(from_before, std::byte{'g'}, kMiB);
-    pool.deallocate(pool.allocate(kMiB, stream), stream);
+    EXPECT_FALSE(pool.deallocate(pool.allocate(kMiB, stream), stream));
 
     void* result = nullptr;
     {
@@ -67,7 +67,7 @@ TEST_P(GpuPools, KeepWhatAGraphUsesUntilItIsGone) {
         graph.launch();
         stream.synchronize();
         EXPECT_TRUE(holds(result, std::string(kMiB, 'g')) && holds(other, std::string(bytes, 'o')));
-        pool.deallocate(other, stream);
+        EXPECT_FALSE(pool.deallocate(other, stream));
       }
     }
     EXPECT_TRUE(eventually([&] {
@@ -84,7 +84,7 @@ TEST_P(GpuPools, FindRoomDuringACaptureWithoutRuiningIt) {
   Stream busy(device());
   void* earlier = manager().allocate(12 * kMiB, busy);
   keep_writing(busy, earlier, 12 * kMiB, 'a');
-  manager().deallocate(earlier, busy);
+  EXPECT_FALSE(manager().deallocate(earlier, busy));
   void* block = nullptr;
   const CapturedGraph graph(stream.native_handle(), [&] {
     block = manager().allocate(14 * kMiB, stream);
@@ -132,7 +132,7 @@ TEST_P(GpuPools, FillTheDeviceAndMoveMemoryBetweenUses) {
   const std::size_t before = manager().statistics().reserved;
   EXPECT_EQ(out_of_memory_from([&] { manager().wake("w"); }).limit(), Limit::device);
   EXPECT_EQ(manager().statistics().reserved, before);
-  manager().deallocate(other, stream);
+  EXPECT_FALSE(manager().deallocate(other, stream));
   manager().wake("w");
   EXPECT_TRUE(holds(parked, std::string(100, '\0')));
 }

@@ -22,7 +22,7 @@ TEST_P(Limits, HoldToTheByte) {
   EXPECT_EQ(error.available(), 0U);
   EXPECT_THAT(error.what(), AllOf(HasSubstr("the hard limit of 5.0 MiB leaves 0 B"),
                                   HasSubstr("The device itself has")));
-  manager().deallocate(last, stream);
+  EXPECT_FALSE(manager().deallocate(last, stream));
   EXPECT_NE(manager().allocate(512, stream), nullptr);
 }
 
@@ -45,7 +45,8 @@ TEST_P(Limits, SayWhenTheRestIsScattered) {
   const Stream stream(device());
   std::vector<void*> blocks;
   while (blocks.size() < 16) blocks.push_back(manager().allocate(kMiB / 2, stream));
-  for (std::size_t i = 0; i < blocks.size(); i += 2) manager().deallocate(blocks[i], stream);
+  for (std::size_t i = 0; i < blocks.size(); i += 2)
+    EXPECT_FALSE(manager().deallocate(blocks[i], stream));
   EXPECT_THAT(out_of_memory_from([&] { manager().allocate(3 * kMiB, stream); }).what(),
               HasSubstr("scattered"));
   EXPECT_NE(manager().allocate(kMiB / 2, stream), nullptr);
@@ -121,7 +122,7 @@ TEST_P(Limits, TellTheCallbackAndRetryWhenItHasMadeRoom) {
   install_calling(
       [&](const AllocationFailure& failure) {
         told.push_back(failure);
-        manager().deallocate(cache.back(), {});
+        EXPECT_FALSE(manager().deallocate(cache.back(), {}));
         cache.pop_back();
         return true;
       },

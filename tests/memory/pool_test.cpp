@@ -23,7 +23,7 @@ TEST_P(Pools, GiveBadRequestsADefinedAnswerAndStayUsable) {
   const Stream other(device());
   for (const StreamView on : {StreamView(stream), StreamView()}) {
     auto* block = static_cast<std::byte*>(manager().allocate(1000, on));
-    manager().deallocate(manager().allocate(kMiB, on), on);
+    EXPECT_FALSE(manager().deallocate(manager().allocate(kMiB, on), on));
     EXPECT_EQ(manager().allocate(0, on), nullptr);
     EXPECT_FALSE(manager().deallocate(nullptr, on));
     for (const std::size_t bytes : {SIZE_MAX, SIZE_MAX - 255, SIZE_MAX / 2, 1UL << 46U}) {
@@ -72,14 +72,14 @@ TEST_P(Pools, FitOnTwoStreamsWhatFitsOnOne) {
     Stream& second = streams[1 - (turn % 2)];
     void* earlier = manager().allocate(kBytes, first);
     keep_writing(first, earlier, kBytes, 'a');
-    manager().deallocate(earlier, first);
+    EXPECT_FALSE(manager().deallocate(earlier, first));
 
     void* later = manager().allocate(kBytes, second);
     second.fill(later, std::byte{'b'}, kBytes);
     second.synchronize();
     first.synchronize();
     EXPECT_TRUE(holds(later, std::string(kBytes, 'b')));
-    manager().deallocate(later, second);
+    EXPECT_FALSE(manager().deallocate(later, second));
   }
 }
 
@@ -94,7 +94,7 @@ TEST_P(Pools, WaitForTheWorkOfADestroyedStream) {
     survivor = manager().allocate(100, doomed);
     keep_writing(doomed, earlier, kBytes, 'a');
     doomed.record(over);
-    manager().deallocate(earlier, doomed);
+    EXPECT_FALSE(manager().deallocate(earlier, doomed));
   }
   void* later = manager().allocate(kBytes, {});
   write(later, std::string(kBytes, 'b'));
@@ -108,8 +108,8 @@ TEST_P(Pools, GrowByNoMoreThanALargeRequestLacks) {
   void* first = manager().allocate(600 * kMiB, stream);
   void* second = manager().allocate(400 * kMiB, stream);  // The fake GPU has 1024 MiB.
   EXPECT_EQ(manager().statistics().reserved, 1000 * kMiB);
-  manager().deallocate(first, stream);
-  manager().deallocate(second, stream);
+  EXPECT_FALSE(manager().deallocate(first, stream));
+  EXPECT_FALSE(manager().deallocate(second, stream));
   manager().allocate(1010 * kMiB, stream);
   EXPECT_EQ(manager().statistics().reserved, 1010 * kMiB);
 }
@@ -125,7 +125,9 @@ TEST_P(Pools, ServeALargeRequestFromScatteredMemory) {
     blocks.push_back(static_cast<std::byte*>(manager().allocate(kBlock, stream)));
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     stream.fill(blocks[i], static_cast<std::byte>('a' + i), kMiB);
-    if (i % 2 == 0) manager().deallocate(blocks[i], stream);
+    if (i % 2 == 0) {
+      EXPECT_FALSE(manager().deallocate(blocks[i], stream));
+    }
   }
   EXPECT_LT(manager().statistics().largest_free, 2 * kBlock);
 
@@ -145,12 +147,12 @@ TEST_P(Pools, TrimAllButThePiecesInUse) {
   void* large = manager().allocate(40 * kMiB, stream);
   write(kept, "kept");
   keep_writing(stream, large, 40 * kMiB, 'a');
-  manager().deallocate(large, stream);
+  EXPECT_FALSE(manager().deallocate(large, stream));
   const std::size_t before = manager().statistics().reserved;
   EXPECT_EQ(manager().trim(), before - (2 * kMiB));
   EXPECT_TRUE(stream.done());
   EXPECT_TRUE(holds(kept, "kept"));
-  manager().deallocate(kept, stream);
+  EXPECT_FALSE(manager().deallocate(kept, stream));
   manager().trim();
   EXPECT_EQ(manager().statistics().reserved, 0U);
 }
@@ -160,7 +162,7 @@ TEST_P(Pools, WithNoStreamWaitAndGiveMemoryBackDownToTheInitialSize) {
   Stream stream(device());
   void* block = manager().allocate(32 * kMiB, {});
   keep_writing(stream, block, 32 * kMiB, 'a');
-  manager().deallocate(block, {});
+  EXPECT_FALSE(manager().deallocate(block, {}));
   EXPECT_TRUE(stream.done());
   EXPECT_EQ(manager().statistics().reserved, 8 * kMiB);
 }
@@ -169,8 +171,8 @@ TEST_P(Pools, DoNotGrowWhenOneStreamAllocatesAndAnotherFrees) {
   const Stream producer(device());
   const Stream consumer(device());
   for (int frame = 0; frame < 200; ++frame) {
-    manager().deallocate(manager().allocate(4 * kMiB, producer), consumer);
-    manager().deallocate(manager().allocate(1000, consumer), consumer);
+    EXPECT_FALSE(manager().deallocate(manager().allocate(4 * kMiB, producer), consumer));
+    EXPECT_FALSE(manager().deallocate(manager().allocate(1000, consumer), consumer));
     consumer.synchronize();
   }
   EXPECT_LE(manager().statistics().reserved, 64 * kMiB);
@@ -180,7 +182,7 @@ TEST_P(Pools, DoNotGrowWhenOneStreamAllocatesAndAnotherFrees) {
 TEST_P(Pools, DoNotGrowWithShortLivedStreams) {
   for (int request = 0; request < 100; ++request) {
     const Stream stream(device());
-    manager().deallocate(manager().allocate(4 * kMiB, stream), stream);
+    EXPECT_FALSE(manager().deallocate(manager().allocate(4 * kMiB, stream), stream));
   }
   EXPECT_LE(manager().statistics().reserved, 32 * kMiB);
 }
@@ -194,7 +196,7 @@ TEST_P(Pools, GiveUpAWaitAtTheDeadline) {
   // Only a wait can time out, and the work may be over before the request looks.
   EXPECT_TRUE(eventually([&] {
     for (int i = 0; i < 10; ++i) stream.fill(block, std::byte{1}, kBytes);
-    manager().deallocate(block, stream);
+    EXPECT_FALSE(manager().deallocate(block, stream));
     try {
       block = manager().allocate(kBytes, {}, {.deadline = interrupted});
       return false;
@@ -210,7 +212,7 @@ TEST_P(Pools, RefuseAForkedChild) {
   Manager& parents = manager();
   const Stream stream(device());
   void* block = parents.allocate(100, stream);
-  parents.deallocate(parents.allocate(100, stream), stream);
+  EXPECT_FALSE(parents.deallocate(parents.allocate(100, stream), stream));
   EXPECT_TRUE(passes_in_child([&] {
     message_of(Errc::forked, [&] { parents.allocate(100, stream); });
     EXPECT_EQ(parents.deallocate(block, stream), Errc::forked);

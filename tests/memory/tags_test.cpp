@@ -95,7 +95,7 @@ TEST_P(Tags, ComeBackZeroedWhenDiscarded) {
 TEST_P(Tags, CopyOnlyLiveBlocksToAPrivateNamelessFile) {
   const Stream stream(device());
   const std::array blocks{fill(kMiB), fill(20 * kMiB), fill(512)};
-  manager().deallocate(blocks[1].address, stream);
+  EXPECT_FALSE(manager().deallocate(blocks[1].address, stream));
   Reservation reservation = manager().reserve(4 * kMiB, {.tag = "w"});
   manager().park("w", folder.path());
   const fs::path file = parked_files(folder.path()).at(0);
@@ -119,7 +119,7 @@ TEST_P(Tags, LetParkedBlocksBeFreed) {
   EXPECT_TRUE(intact(blocks[0]));
 
   manager().park("w", folder.path());
-  manager().deallocate(blocks[0].address, {});
+  EXPECT_FALSE(manager().deallocate(blocks[0].address, {}));
   EXPECT_THAT(parked_files(folder.path()), ElementsAre());
   manager().wake("w");
   EXPECT_EQ(manager().statistics().live + manager().statistics().reserved, 0U);
@@ -137,7 +137,7 @@ TEST_P(Tags, WakeWhollyOrNotAtAllAndCanTryAgain) {
   EXPECT_THAT(manager().statistics(),
               testing::FieldsAre(8 * kMiB, 12 * kMiB, 8 * kMiB, 0, testing::_));
 
-  manager().deallocate(in_the_way, stream);
+  EXPECT_FALSE(manager().deallocate(in_the_way, stream));
   message_of(Errc::interrupted,
              [&] { manager().wake("w", Deadline().or_when([] { return true; })); });
   EXPECT_THAT(tag_statistics(), testing::FieldsAre(12 * kMiB, 12 * kMiB, 0, true));

@@ -13,7 +13,7 @@ inline std::unique_ptr<Device> fresh_device(std::string_view kind) {
                                                  : std::move(survey_cuda().backends.at(0)));
 }
 
-class OnFreshDevice : public OnEachDevice {
+class OnFreshDevice : public OnEachKind {
  protected:
   Device& device() {
     if (!device_) device_ = fresh_device(GetParam());

@@ -27,7 +27,7 @@ bool other_threads_sleep() {
 
 }  // namespace
 
-void OnEachDevice::SetUp() {
+void OnEachKind::SetUp() {
   if (GetParam() == "host" || !survey_gpus().gpus.empty()) return;
   if (environment("VRAMP_REQUIRE_GPU")) FAIL() << survey_gpus().absence.problem;
   GTEST_SKIP() << survey_gpus().absence.problem;

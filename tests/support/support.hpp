@@ -21,9 +21,13 @@ using testing::HasSubstr;
 
 /// Runs on the host and on cuda. Without a GPU the second is skipped, unless VRAMP_REQUIRE_GPU is
 /// set.
-class OnEachDevice : public testing::TestWithParam<std::string> {
+class OnEachKind : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
+};
+
+class OnEachDevice : public OnEachKind {
+ protected:
   static Device& device() { return Device::open(GetParam()); }
 };
 

@@ -129,7 +129,7 @@ class Context {
   CUresult enter();
 
  private:
-  bool note_release(CUresult result) const noexcept;
+  [[nodiscard]] bool note_release(CUresult result) const noexcept;
 
   Driver driver_;
   CUdevice device_;
