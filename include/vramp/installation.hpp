@@ -58,8 +58,8 @@ struct AllocationFailure {
 };
 
 /// Runs on the failing thread with no lock held, and may free, park and trim. Returning true asks
-/// for a retry, of which a request gets kMostRetries. Throwing counts as false, and is recorded.
-/// Its own requests fail without it.
+/// for a retry, of which a request gets kMostRetries. Throwing counts as false, and is recorded;
+/// only Error (interrupted) passes, and ends the request. Its own requests fail without it.
 using FailureCallback = std::function<bool(const AllocationFailure&)>;
 inline constexpr int kMostRetries = 8;
 

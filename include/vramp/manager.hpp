@@ -82,9 +82,10 @@ class Manager final : public Resource {
   void* allocate(std::size_t bytes, StreamView stream) override;
   void* allocate(std::size_t bytes, StreamView stream, const AllocationOptions& options);
 
-  /// Any stream of the device will do. One that is capturing keeps the block until the graph is
-  /// gone. With none, as with cudaFree, the pieces that this leaves empty go back to the device.
-  /// Returns Errc::not_allocated for anything but null or the start of a live block.
+  /// Any stream of the device will do, once it is ordered after the allocation and the uses. One
+  /// that is capturing keeps the block until the graph is gone. With none, as with cudaFree, the
+  /// pieces that this leaves empty go back to the device. Returns Errc::not_allocated for anything
+  /// but null or the start of a live block.
   std::error_code deallocate(void* address, StreamView stream) noexcept;
   std::error_code deallocate(void* address, std::size_t bytes, StreamView stream) noexcept override;
 
@@ -93,8 +94,9 @@ class Manager final : public Resource {
 
   /// Waits for the device, copies the tag's live blocks to host memory, or to a nameless file in
   /// `folder`, and gives their memory back. No work may use them until wake(); they may be freed.
-  /// After a failure they are as they were. Throws Error (not_found) for a tag that was never used.
-  /// Parking a parked tag does nothing, and nor does waking one that is awake.
+  /// It first waits for a load into them. After a failure they are as they were. Throws Error
+  /// (not_found) for a tag that was never used. Parking a parked tag does nothing, and nor does
+  /// waking one that is awake.
   void park(std::string_view tag, const std::filesystem::path& folder = {},
             const Deadline& deadline = {});
 

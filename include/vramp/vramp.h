@@ -2,8 +2,7 @@
 #define VRAMP_H
 
 /* The memory manager for C. Each function is the C++ one of the same name, in manager.hpp,
- * installation.hpp or resource.hpp, and keeps its contract. All are thread-safe, and no wait has a
- * deadline. */
+ * installation.hpp or resource.hpp, and keeps its contract. All are thread-safe. */
 
 /* NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C. */
 
@@ -37,6 +36,10 @@ typedef enum vramp_status {
 
 /* The message of this thread's last failure, valid until its next one. */
 const char* vramp_last_error(void);
+
+/* Gives each of this thread's later calls a deadline, where C++ takes one. Negative, as at the
+ * start, means none. */
+void vramp_set_timeout(int64_t milliseconds);
 
 /* Lives as long as the process. */
 typedef struct vramp_device vramp_device;
@@ -84,6 +87,12 @@ typedef struct vramp_tag_statistics {
 vramp_status vramp_get_statistics(vramp_device* device, vramp_statistics* statistics);
 vramp_status vramp_get_tag_statistics(vramp_device* device, const char* tag,
                                       vramp_tag_statistics* statistics);
+
+/* In the order of the names. The arguments are valid during the call. */
+vramp_status vramp_for_each_tag(vramp_device* device,
+                                void (*visit)(const char* tag,
+                                              const vramp_tag_statistics* statistics, void* user),
+                                void* user);
 
 #define VRAMP_UNLIMITED SIZE_MAX
 

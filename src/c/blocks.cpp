@@ -22,9 +22,8 @@ vramp_status vramp_allocate(vramp_device* device, size_t bytes, const vramp_stre
                             const char* tag, void** address) {
   return guarded([&] {
     void*& result = required(address, "address") = nullptr;
-    Manager& manager = manager_of(device);
-    result = tag == nullptr ? manager.allocate(bytes, view_of(stream))
-                            : manager.allocate(bytes, view_of(stream), {.tag = tag});
+    result = manager_of(device).allocate(bytes, view_of(stream),
+                                         {or_empty(tag), deadline_of_this_call()});
   });
 }
 
@@ -34,20 +33,21 @@ vramp_status vramp_deallocate(vramp_device* device, void* address, const vramp_s
 }
 
 vramp_status vramp_park(vramp_device* device, const char* tag, const char* folder) {
-  return guarded([&] { manager_of(device).park(or_empty(tag), or_empty(folder)); });
+  return guarded(
+      [&] { manager_of(device).park(or_empty(tag), or_empty(folder), deadline_of_this_call()); });
 }
 
 vramp_status vramp_discard(vramp_device* device, const char* tag) {
-  return guarded([&] { manager_of(device).discard(or_empty(tag)); });
+  return guarded([&] { manager_of(device).discard(or_empty(tag), deadline_of_this_call()); });
 }
 
 vramp_status vramp_wake(vramp_device* device, const char* tag) {
-  return guarded([&] { manager_of(device).wake(or_empty(tag)); });
+  return guarded([&] { manager_of(device).wake(or_empty(tag), deadline_of_this_call()); });
 }
 
 vramp_status vramp_trim(vramp_device* device, size_t* released) {
   return guarded([&] {
-    const std::size_t bytes = manager_of(device).trim();
+    const std::size_t bytes = manager_of(device).trim(deadline_of_this_call());
     if (released != nullptr) *released = bytes;
   });
 }
@@ -56,7 +56,8 @@ vramp_status vramp_reserve(vramp_device* device, size_t bytes, const char* tag,
                            vramp_reservation** reservation) {
   return guarded([&] {
     vramp_reservation*& result = required(reservation, "reservation");
-    result = new vramp_reservation{manager_of(device).reserve(bytes, {.tag = or_empty(tag)})};
+    result = new vramp_reservation{
+        manager_of(device).reserve(bytes, {or_empty(tag), deadline_of_this_call()})};
   });
 }
 
@@ -94,5 +95,17 @@ vramp_status vramp_get_tag_statistics(vramp_device* device, const char* tag,
     }
     const TagStatistics& one = found->second;
     required(statistics, "statistics") = {one.live, one.peak, one.reserved, one.parked};
+  });
+}
+
+vramp_status vramp_for_each_tag(vramp_device* device,
+                                void (*visit)(const char*, const vramp_tag_statistics*, void*),
+                                void* user) {
+  return guarded([&] {
+    if (visit == nullptr) refuse_null("visit");
+    for (const auto& [name, one] : manager_of(device).statistics().tags) {
+      const vramp_tag_statistics statistics{one.live, one.peak, one.reserved, one.parked};
+      visit(name.c_str(), &statistics, user);
+    }
   });
 }

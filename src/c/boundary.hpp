@@ -29,6 +29,9 @@ vramp_status guarded(Body body) noexcept {
   }
 }
 
+/// From now, by vramp_set_timeout.
+Deadline deadline_of_this_call();
+
 [[noreturn]] void refuse_null(const char* name);
 
 template <class T>

@@ -36,7 +36,7 @@ vramp_status vramp_stream_synchronize(const vramp_stream* stream) {
     const auto& own = required(stream, "stream").own;
     if (!own)
       throw Error(Errc::invalid_argument, "stream", "this stream is not one that vramp created");
-    own->synchronize();
+    own->synchronize(deadline_of_this_call());
   });
 }
 

@@ -28,7 +28,7 @@ Json alloc_bench_json(const Device& device, const AllocBenchReport& report) {
           {"all_threads_pairs_per_second", report.all_threads_rate},
           {"many_blocks", report.million},
           {"seconds_at_1000_blocks", report.seconds_at_a_thousand},
-          {"seconds_at_many_blocks", report.seconds_at_a_million},
+          {"seconds_over_1000_of_many_blocks", report.seconds_at_a_million},
           {"seconds_over_all_of_many_blocks", report.seconds_over_all_million},
           {"trace_peak_live_bytes", report.trace_peak_live},
           {"trace_peak_reserved_bytes", report.trace_peak_reserved},

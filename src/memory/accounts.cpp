@@ -12,7 +12,6 @@ void Accounts::set_limit(std::size_t bytes) {
 }
 
 void Accounts::close(StreamHeap& heap) noexcept {
-  const std::scoped_lock lock(heap.lock);
   charged_ -= std::exchange(heap.credit, 0);
   std::erase(heaps_, &heap);
 }

@@ -16,6 +16,8 @@ class Accounts {
   void set_limit(std::size_t bytes);
 
   void open(StreamHeap& heap) { heaps_.push_back(&heap); }
+
+  /// The caller does hold its lock.
   void close(StreamHeap& heap) noexcept;
   [[nodiscard]] const std::vector<StreamHeap*>& heaps() const noexcept { return heaps_; }
 

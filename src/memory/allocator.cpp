@@ -70,16 +70,19 @@ Allocator::Ordering Allocator::ordering_of(StreamView stream) {
 void Allocator::evict(OwnStream& stream) noexcept {
   const std::scoped_lock lock(mutex_);
   if (stream.evicted) return;
-  adopt_live_blocks(*stream.heap);
-  accounts_.close(*stream.heap);
+  {
+    const std::scoped_lock heaps_lock(stream.heap->lock);
+    adopt_live_blocks(*stream.heap);
+    accounts_.close(*stream.heap);
+  }
   for (auto& [name, tag] : tags_) tag.pool.forget(stream.heap->stream_id);
   stream.evicted = true;
 }
 
-void Allocator::adopt_live_blocks(StreamHeap& heap) {
-  const std::scoped_lock lock(heap.lock);
-  for (const Extent& block : heap.heap.take_all_live()) {
-    blocks_[block.address] = {.bytes = block.bytes, .tag = &untagged_, .stream_id = heap.stream_id};
+void Allocator::adopt_live_blocks(StreamHeap& locked) {
+  for (const Extent& block : locked.heap.take_all_live()) {
+    blocks_[block.address] = {
+        .bytes = block.bytes, .tag = &untagged_, .stream_id = locked.stream_id};
   }
 }
 
@@ -87,11 +90,6 @@ Tag& Allocator::awake_tag(const std::string& name) {
   Tag& tag = name.empty() ? untagged_ : tags_.try_emplace(name, device_, name).first->second;
   refuse_unless_awake(tag);
   return tag;
-}
-
-void Allocator::require_awake(const std::string& tag) {
-  const Lock lock = enter();
-  if (const auto found = tags_.find(tag); found != tags_.end()) refuse_unless_awake(found->second);
 }
 
 Address Allocator::allocate(std::size_t bytes, StreamView stream, const AllocationOptions& options,
@@ -111,7 +109,7 @@ Address Allocator::allocate(std::size_t bytes, StreamView stream, const Allocati
 
 std::optional<Limit> Allocator::try_to_allocate(Extent& wanted, Tag& tag, const Ordering& ordering,
                                                 Purpose purpose, bool settled) {
-  if (!accounts_.admits(wanted.bytes)) return Limit::hard_limit;
+  if (!accounts_.admits(wanted.bytes)) return limit_on_live_bytes();
   if (wanted.bytes == kLargestBlock) return Limit::device;
   const StreamRef* stream = ordering.stream ? &*ordering.stream : nullptr;
   Block block{.bytes = wanted.bytes,
@@ -146,9 +144,9 @@ std::optional<Extent> Allocator::take_from_pool(std::size_t bytes, Tag& tag,
   if (auto block = pool.reuse(bytes, stream)) return block;
   if (settled) {
     trim_all_but(&tag);
-    return pool.remap(bytes, stream, growth(bytes, purpose));
+    return pool.remap(bytes, stream, growth(tag, bytes, purpose));
   }
-  if (auto block = pool.grow(bytes, stream, growth(bytes, purpose))) return block;
+  if (auto block = pool.grow(bytes, stream, growth(tag, bytes, purpose))) return block;
   return stream != nullptr ? pool.reuse_in_order(bytes, *stream) : std::nullopt;
 }
 

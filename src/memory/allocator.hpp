@@ -58,9 +58,6 @@ class Allocator {
 
   void evict(OwnStream& stream) noexcept;
 
-  /// Throws Error (parked).
-  void require_awake(const std::string& tag);
-
   // allocator_room.cpp
   /// Once, with options that are not contradictory. If it throws, they do not apply.
   void configure(const ManagerOptions& options, std::shared_ptr<const FailureCallback> on_failure);
@@ -69,6 +66,19 @@ class Allocator {
   Statistics statistics();
 
   // allocator_parking.cpp
+  /// Keeps a tag awake until destruction, on the same thread. Throws Error (parked).
+  class KeptAwake {
+   public:
+    KeptAwake(Allocator& allocator, const std::string& tag);
+    KeptAwake(const KeptAwake&) = delete;
+    KeptAwake& operator=(const KeptAwake&) = delete;
+    ~KeptAwake();
+
+   private:
+    Allocator& allocator_;
+    Tag* tag_ = nullptr;
+  };
+
   /// Discards if `folder` is null.
   void park(std::string_view name, const std::filesystem::path* folder, const Deadline& deadline);
   void wake(std::string_view name, const Deadline& deadline);
@@ -106,7 +116,7 @@ class Allocator {
   std::optional<Extent> take_from_pool(std::size_t bytes, Tag& tag, const StreamRef* stream,
                                        Purpose purpose, bool settled);
   void record(Extent extent, Block block, OwnStream* own);
-  void adopt_live_blocks(StreamHeap& heap);
+  void adopt_live_blocks(StreamHeap& locked);
   std::error_code free_block(Address address, StreamView stream);
   void free_in_order(Address address, const Block& block, const StreamRef& stream);
   void free_with_graph(Address address, Block& block, const Capture& capture);
@@ -119,6 +129,8 @@ class Allocator {
   bool asks_for_retry(Lock& lock, const AllocationFailure& failure);
   [[nodiscard]] OutOfMemory out_of_memory(const AllocationFailure& failure) const;
   bool might_find_room(std::size_t bytes);
+  std::optional<Limit> attempt_after_waiting(Lock& lock, Limit limit, const Deadline& deadline,
+                                             bool capturing, const Attempt& attempt);
   bool settle(Lock& lock, const Deadline& deadline, bool may_wait_for_device);
   void release_after_device_wait(Lock& lock, const std::function<bool()>& wait);
   void trim_all_but(const Tag* spared);
@@ -128,9 +140,11 @@ class Allocator {
   [[nodiscard]] std::size_t reserved() const;
 
   [[nodiscard]] Room room() const;
-  Growth growth(std::size_t bytes, Purpose purpose);
+  Growth growth(const Tag& tag, std::size_t bytes, Purpose purpose);
+  [[nodiscard]] Limit limit_on_live_bytes() const;
 
   Tag& resting_tag(Lock& lock, std::string_view name, const Deadline& deadline);
+  void await_change(Lock& lock, const Deadline& deadline);
   [[nodiscard]] std::vector<Extent> blocks_of(const Tag& tag, bool only_with_contents) const;
   void move_off(Lock& lock, Tag& tag, const std::filesystem::path* folder,
                 const Deadline& deadline);
@@ -143,7 +157,10 @@ class Allocator {
   std::size_t device_bytes_ = 0;  // Asked on first need.
   ForkGuard guard_;
   std::mutex mutex_;
-  std::condition_variable move_ended_;
+  std::condition_variable tag_changed_;
+  std::condition_variable starving_ended_;
+  bool starving_ =
+      false;  // A request is waiting for freed memory, which others should leave to it.
 
   ManagerOptions options_;
   std::shared_ptr<const FailureCallback> on_failure_;

@@ -68,6 +68,22 @@ void naming_the_tag(std::string_view action, std::string_view name, Move move) {
 
 }  // namespace
 
+Allocator::KeptAwake::KeptAwake(Allocator& allocator, const std::string& tag)
+    : allocator_(allocator) {
+  if (tag.empty()) return;
+  const Lock lock = allocator.enter();
+  tag_ = &allocator.awake_tag(tag);
+  tag_->copying.push_back(std::this_thread::get_id());
+}
+
+Allocator::KeptAwake::~KeptAwake() {
+  if (tag_ == nullptr) return;
+  const std::scoped_lock lock(allocator_.mutex_);
+  tag_->copying.erase(
+      std::find(tag_->copying.begin(), tag_->copying.end(), std::this_thread::get_id()));
+  allocator_.tag_changed_.notify_all();
+}
+
 /// The tag, once nobody else is moving it.
 Tag& Allocator::resting_tag(Lock& lock, std::string_view name, const Deadline& deadline) {
   const auto found = tags_.find(name);
@@ -76,13 +92,15 @@ Tag& Allocator::resting_tag(Lock& lock, std::string_view name, const Deadline& d
                 text("nothing was ever allocated under it on {}", device_.name()));
   }
   Tag& tag = found->second;
-  while (tag.state == Tag::State::moving) {
-    move_ended_.wait_for(lock, deadline.next_check().value_or(std::chrono::seconds(1)));
-    lock.unlock();
-    deadline.check("another thread to move it");
-    lock.lock();
-  }
+  while (tag.state == Tag::State::moving) await_change(lock, deadline);
   return tag;
+}
+
+void Allocator::await_change(Lock& lock, const Deadline& deadline) {
+  tag_changed_.wait_for(lock, deadline.next_check().value_or(std::chrono::seconds(1)));
+  lock.unlock();
+  deadline.check("another thread that is copying its blocks");
+  lock.lock();
 }
 
 /// Sorted.
@@ -99,7 +117,7 @@ std::vector<Extent> Allocator::blocks_of(const Tag& tag, bool only_with_contents
 
 void Allocator::end_move(Tag& tag, Tag::State state) {
   tag.state = state;
-  move_ended_.notify_all();
+  tag_changed_.notify_all();
 }
 
 /// After a move, which no work can have overlapped.
@@ -119,6 +137,11 @@ void Allocator::park(std::string_view name, const std::filesystem::path* folder,
   naming_the_tag(folder != nullptr ? "park" : "discard", name, [&] {
     Lock lock = enter();
     Tag& tag = resting_tag(lock, name, deadline);
+    if (std::count(tag.copying.begin(), tag.copying.end(), std::this_thread::get_id()) > 0) {
+      throw Error(Errc::refused, tag.name,
+                  "this thread is in the middle of loading or copying its blocks");
+    }
+    while (tag.state == Tag::State::moving || !tag.copying.empty()) await_change(lock, deadline);
     if (tag.state == Tag::State::awake) {
       move_off(lock, tag, folder, deadline);
     } else if (folder == nullptr) {
@@ -163,7 +186,8 @@ void Allocator::wake(std::string_view name, const Deadline& deadline) {
     Lock lock = enter();
     Tag& tag = resting_tag(lock, name, deadline);
     // The mutex is released between attempts, so another thread may get there first.
-    persist(lock, tag.live, deadline, false, [&](bool settled) -> std::optional<Limit> {
+    const std::size_t bytes = total_bytes(pieces_under(blocks_of(tag, false), tag.pieces));
+    persist(lock, bytes, deadline, false, [&](bool settled) -> std::optional<Limit> {
       if (resting_tag(lock, name, deadline).state == Tag::State::awake) return std::nullopt;
       return try_to_reinstate(tag, settled);
     });
@@ -173,7 +197,7 @@ void Allocator::wake(std::string_view name, const Deadline& deadline) {
 
 /// On success the tag is charged, mapped and moving.
 std::optional<Limit> Allocator::try_to_reinstate(Tag& tag, bool settled) {
-  if (!accounts_.admits(tag.live)) return Limit::hard_limit;
+  if (!accounts_.admits(tag.live)) return limit_on_live_bytes();
   if (settled) trim_all_but(&tag);
   const std::vector<Extent> blocks = blocks_of(tag, false);
   const std::vector<Extent> pieces = pieces_under(blocks, tag.pieces);

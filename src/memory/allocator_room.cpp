@@ -20,7 +20,11 @@ constexpr std::size_t kModelPiece = 256 * kMiB;
 constexpr std::size_t kFewestPieces = 64;
 
 /// Other threads can free more while one waits.
-constexpr int kMostWaits = 3;
+constexpr int kMostWaits = 8;
+
+/// How long others leave freed memory to a request that is waiting for it. They may hold something
+/// that it needs, such as Python's GIL, so not for ever.
+constexpr std::chrono::milliseconds kPrecedence(250);
 
 std::size_t maximum_of(const ManagerOptions& options) {
   const auto* base = std::get_if<OwnPool>(&options.base);
@@ -31,11 +35,25 @@ std::size_t hard_limit_of(const ManagerOptions& options) {
   return std::min(options.hard_limit.value_or(SIZE_MAX), kLargestBlock);
 }
 
+bool is_interruption(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    return error.code() == Errc::interrupted;
+  } catch (...) {
+    return false;
+  }
+}
+
 }  // namespace
 
 void Allocator::configure(const ManagerOptions& options,
                           std::shared_ptr<const FailureCallback> on_failure) {
-  const Lock lock = enter();
+  Lock lock = enter();
+  if (reserved_in_regions() > std::min(hard_limit_of(options), maximum_of(options))) {
+    settle(lock, {}, true);
+    trim_all_but(nullptr);
+  }
   const ManagerOptions before = std::exchange(options_, options);
   try {
     if (const auto* base = std::get_if<DriverPool>(&options.base)) {
@@ -48,8 +66,12 @@ void Allocator::configure(const ManagerOptions& options,
     throw;
   }
   // Freeing these would give their streams credit, and that might be over the limit.
-  for (StreamHeap* heap : accounts_.heaps()) adopt_live_blocks(*heap);
-  accounts_.set_limit(options.hard_limit.value_or(SIZE_MAX));
+  for (StreamHeap* heap : accounts_.heaps()) {
+    const std::scoped_lock heaps_lock(heap->lock);
+    adopt_live_blocks(*heap);
+  }
+  const std::size_t limit = std::min(hard_limit_of(options), maximum_of(options));
+  accounts_.set_limit(limit < kLargestBlock ? limit : SIZE_MAX);
   on_failure_ = std::move(on_failure);
 }
 
@@ -61,7 +83,7 @@ void Allocator::fill_own_pool(const OwnPool& base) {
   const Room free = room();
   if (free.limit != Limit::device) bytes = std::min(bytes, free.bytes);
   if (bytes > free.bytes) throw OutOfMemory(device_.name(), base.initial - held, free.bytes);
-  if (bytes > 0) untagged_.pool.add_clean(bytes, growth(bytes, Purpose::block));
+  if (bytes > 0) untagged_.pool.add_clean(bytes, growth(untagged_, bytes, Purpose::block));
 }
 
 void Allocator::fill_driver_pool(const DriverPool& base) {
@@ -100,25 +122,32 @@ Allocator::Room Allocator::room() const {
       [](const Room& left, const Room& right) { return left.bytes < right.bytes; });
 }
 
-Growth Allocator::growth(std::size_t bytes, Purpose purpose) {
+Limit Allocator::limit_on_live_bytes() const {
+  return maximum_of(options_) < hard_limit_of(options_) ? Limit::pool_maximum : Limit::hard_limit;
+}
+
+Growth Allocator::growth(const Tag& tag, std::size_t bytes, Purpose purpose) {
   const std::size_t granularity = device_.backend().granularity();
   if (device_bytes_ == 0) device_bytes_ = device_.memory().total;
   const std::size_t most = std::min({hard_limit_of(options_), maximum_of(options_), device_bytes_});
   std::size_t piece = std::min(kPoolPiece, most / kFewestPieces);
   if (purpose == Purpose::model) piece = std::clamp(2 * bytes / kFewestPieces, piece, kModelPiece);
+  // There can be thousands of tags, and addresses for only hundreds of devices.
+  const std::size_t range =
+      &tag == &untagged_ ? most
+                         : std::min(most, 4 * (tag.pool.arena().reserved() + bytes + granularity));
   return {.room = room().bytes,
           .piece = std::max(std::bit_floor(piece), granularity),
-          .range_bytes = round_up(most, granularity)};
+          .range_bytes = round_up(range, granularity)};
 }
 
 void Allocator::persist(Lock& lock, std::size_t bytes, const Deadline& deadline,
                         const bool& capturing, const Attempt& attempt) {
   for (int retries = 0;; ++retries) {
+    if (starving_) starving_ended_.wait_for(lock, kPrecedence, [&] { return !starving_; });
     std::optional<Limit> limit = attempt(false);
-    for (int waits = 0; limit && waits < kMostWaits && might_find_room(bytes); ++waits) {
-      if (!settle(lock, deadline, !capturing) && waits > 0) break;
-      limit = attempt(true);
-    }
+    if (limit && might_find_room(bytes))
+      limit = attempt_after_waiting(lock, *limit, deadline, capturing, attempt);
     if (!limit) return;
     const AllocationFailure failure{&device_, bytes, accounts_.live(), reserved(), *limit, retries};
     if (retries == kMostRetries || !asks_for_retry(lock, failure)) throw out_of_memory(failure);
@@ -126,11 +155,30 @@ void Allocator::persist(Lock& lock, std::size_t bytes, const Deadline& deadline,
   }
 }
 
+std::optional<Limit> Allocator::attempt_after_waiting(Lock& lock, Limit limit,
+                                                      const Deadline& deadline, bool capturing,
+                                                      const Attempt& attempt) {
+  std::optional<Limit> outcome = limit;
+  starving_ = true;
+  const auto failure = failure_of([&] {
+    for (int waits = 0; outcome && waits < kMostWaits; ++waits) {
+      if (!settle(lock, deadline, !capturing) && waits > 0) break;
+      outcome = attempt(true);
+    }
+  });
+  if (!lock) lock.lock();
+  starving_ = false;
+  starving_ended_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+  return outcome;
+}
+
 /// So that a hopeless request neither waits nor empties the pool.
 bool Allocator::might_find_room(std::size_t bytes) {
   const std::size_t live = awaiting_device_.empty() ? accounts_.live() : 0;
   const std::size_t most =
-      std::min({hard_limit_of(options_), maximum_of(options_), reserved() + device_.memory().free});
+      std::min({round_up(hard_limit_of(options_), device_.backend().granularity()),
+                maximum_of(options_), reserved() + device_.memory().free});
   return bytes <= most - std::min(most, live);
 }
 
@@ -141,13 +189,14 @@ bool Allocator::asks_for_retry(Lock& lock, const AllocationFailure& failure) {
   bool retry = false;
   lock.unlock();
   inside = true;
-  if (failure_of([&] { retry = (*callback)(failure); })) {
-    callback_threw_ = true;
-    log("the failure callback threw");
-  }
+  const auto thrown = failure_of([&] { retry = (*callback)(failure); });
   inside = false;
   lock.lock();
-  return retry;
+  if (!thrown) return retry;
+  if (is_interruption(thrown)) std::rethrow_exception(thrown);
+  callback_threw_ = true;
+  log("the failure callback threw");
+  return false;
 }
 
 OutOfMemory Allocator::out_of_memory(const AllocationFailure& failure) const {

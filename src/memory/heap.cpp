@@ -115,6 +115,7 @@ Heap::Index Heap::cut(Index fit, std::size_t bytes) noexcept {
 
 /// `index` is in no list, and neither is the result. Absent nodes bound the tiling at both ends.
 Heap::Index Heap::join_free_neighbours(Index index) noexcept {
+  __builtin_prefetch(&nodes_[nodes_[index].below]);  // So that the two misses overlap.
   if (const Index above = nodes_[index].above; nodes_[above].is_free()) {
     delist(above);
     absorb_above(index);
@@ -153,7 +154,7 @@ void Heap::keep_spare_buckets() {
 }
 
 [[gnu::noinline]] void Heap::double_buckets() {
-  const std::vector<Index> old = std::exchange(buckets_, std::vector<Index>(2 * buckets_.size()));
+  const Buckets old = std::exchange(buckets_, Buckets(2 * buckets_.size()));
   --bucket_shift_;
   for (Index index : old) {
     while (index != kNone) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/huge_allocator.hpp"
 #include "memory/extent.hpp"
 
 namespace vramp::detail {
@@ -88,11 +89,13 @@ class Heap {
   void keep_spare_buckets();
   void double_buckets();
 
-  std::vector<Node> nodes_;
+  using Buckets = std::vector<Index, HugeAllocator<Index>>;
+
+  std::vector<Node, HugeAllocator<Node>> nodes_;
   Index unused_ = kNone;
   std::map<Address, Index> absent_;
 
-  std::vector<Index> buckets_;  // Live nodes, by a hash of the address.
+  Buckets buckets_;  // Live nodes, by a hash of the address.
   unsigned bucket_shift_ = 64 - kFirstBucketBits;
   std::size_t live_blocks_ = 0;
 

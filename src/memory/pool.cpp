@@ -118,7 +118,10 @@ std::optional<Extent> Pool::extend(std::size_t bytes, const StreamRef* stream, c
     site = arena_.find_site(heap, bytes, kBlockAlignment);
   const std::size_t needed = site ? site->needed : round_up(bytes, granularity);
   if (needed > room) return std::nullopt;
-  if (!site) site = {arena_.add_range(std::max(needed, growth.range_bytes)), needed};
+  if (!site) {
+    arena_.drop_empty_ranges();
+    site = {arena_.add_range(std::max(needed, growth.range_bytes)), needed};
+  }
 
   // Small requests add a quarter, up to a piece, so that pieces are few and a small pool is small.
   const std::size_t step =

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "memory/parked_bytes.hpp"
@@ -20,6 +21,7 @@ struct Tag {
   Pool pool;
   std::size_t live = 0;
   std::size_t peak = 0;
+  std::vector<std::thread::id> copying;  ///< Those in which vramp is reading or writing its blocks.
 
   /// While it is moving, the allocator's mutex is released, and what follows is the mover's alone.
   State state = State::awake;

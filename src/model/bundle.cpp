@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "device/backend.hpp"
+#include "memory/allocator.hpp"
 #include "model/tensor_memory.hpp"
 #include "transfer/pipeline.hpp"
 #include "vramp/error.hpp"
@@ -41,7 +42,7 @@ void Tensor::copy_to_host(std::span<std::byte> target, std::size_t offset,
                 detail::text("cannot copy {} bytes from offset {} of tensor {}, which has {}",
                              target.size(), offset, detail::quote(name()), bytes()));
   }
-  memory_->require_present();
+  const detail::Allocator::KeptAwake awake(Manager::of(device()).allocator(), memory_->table->tag);
   const std::array range{
       detail::CopyRange{{static_cast<std::byte*>(data()) + offset, target.size()}}};
   detail::PlainBytes host(target);

@@ -17,21 +17,18 @@ constexpr std::size_t kSmallTensor = kMiB;
 
 class TensorBlock final : public TensorMemory {
  public:
-  TensorBlock(Manager& manager, Reservation& from, std::size_t bytes, std::string tag)
+  TensorBlock(Manager& manager, Reservation& from, std::size_t bytes)
       : manager_(manager),
-        tag_(std::move(tag)),
+
         address_(static_cast<std::byte*>(from.allocate(bytes, {}))) {}
   ~TensorBlock() override { std::ignore = manager_.deallocate(address_, {}); }
 
   [[nodiscard]] bool read_only() const noexcept override { return false; }
-  void require_present() const override {
-    if (!tag_.empty()) manager_.allocator().require_awake(tag_);
-  }
   [[nodiscard]] std::byte* address() const noexcept { return address_; }
 
  private:
   Manager& manager_;
-  std::string tag_;
+
   std::byte* address_;
 };
 
@@ -45,7 +42,7 @@ std::vector<std::shared_ptr<TensorBlock>> allocate_blocks(const CheckpointInfo& 
               {options.tag, options.deadline}, Allocator::Purpose::model);
   std::vector<std::shared_ptr<TensorBlock>> blocks;
   const auto close_block = [&](std::size_t bytes, std::size_t end) {
-    blocks.push_back(std::make_shared<TensorBlock>(manager, whole, bytes, options.tag));
+    blocks.push_back(std::make_shared<TensorBlock>(manager, whole, bytes));
     blocks.back()->end = end;
   };
   std::size_t gathered = 0;
@@ -63,9 +60,11 @@ Bundle load_privately(const std::filesystem::path& path, Device& device,
                       const LoadOptions& options) {
   auto checkpoint = OpenCheckpoint::open(path);
   const auto blocks = allocate_blocks(checkpoint.info, device, options);
+  const Allocator::KeptAwake awake(Manager::of(device).allocator(), options.tag);
   std::byte* const base = blocks.front()->address();
   const auto table = std::make_shared<TensorTable>(
       device, base, read_tensors(std::move(checkpoint), device, base, options));
+  table->tag = options.tag;
   std::size_t position = 0;
   for (const auto& block : blocks) {
     block->table = table;

@@ -18,6 +18,7 @@ struct TensorTable {
   Device& device;
   std::byte* base;
   Manifest manifest;
+  std::string tag;  ///< Of the manager's blocks, if they have one.
 
   mutable std::once_flag indexed;  ///< By the first lookup; most callers only iterate.
   mutable std::unordered_map<std::string_view, std::size_t> by_name;
@@ -32,9 +33,6 @@ class TensorMemory {
   virtual ~TensorMemory() = default;
 
   [[nodiscard]] virtual bool read_only() const noexcept = 0;
-
-  /// Throws Error (parked) if the bytes are not on the device.
-  virtual void require_present() const {}
 
   std::shared_ptr<const TensorTable> table;
   std::size_t end =

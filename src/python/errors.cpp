@@ -27,16 +27,24 @@ nb::object to_python(const Error& error) {
   return errors.attr("Error")(error.what());
 }
 
+void raise_in_python(const Error& error) {
+  const nb::object raised = to_python(error);
+  raised.attr("code") = code_name(error.code());
+  raised.attr("subject") = nb::module_::import_("os").attr("fsdecode")(
+      nb::bytes(error.subject().data(), error.subject().size()));
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     if (PyErr_Occurred() != nullptr) return;  // A signal handler's exception ended the wait.
-    const nb::object raised = to_python(error);
-    raised.attr("code") = code_name(error.code());
-    raised.attr("subject") = nb::module_::import_("os").attr("fsdecode")(
-        nb::bytes(error.subject().data(), error.subject().size()));
-    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    try {
+      raise_in_python(error);
+    } catch (nb::python_error& sooner) {
+      sooner.restore();  // Such as the KeyboardInterrupt that a callback has passed on.
+    }
   }
 }
 

@@ -152,8 +152,10 @@ void bind_manager(nb::module_& module) {
            [](const PyManager& self, const std::string& tag) {
              without_gil([&](const Deadline& deadline) { self.get.wake(tag, deadline); });
            })
-      .def("require_awake", [](const PyManager& self,
-                               const std::string& tag) { self.get.allocator().require_awake(tag); })
+      .def("require_awake",
+           [](const PyManager& self, const std::string& tag) {
+             const detail::Allocator::KeptAwake checked(self.get.allocator(), tag);
+           })
       .def("trim",
            [](const PyManager& self) {
              return without_gil([&](const Deadline& deadline) { return self.get.trim(deadline); });

@@ -6,6 +6,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "memory/allocator.hpp"
 #include "python/memory.hpp"
 #include "vramp/error.hpp"
 #include "vramp/manager.hpp"
@@ -28,10 +29,15 @@ Manager& manager_of_gpu(int ordinal) {
 }
 
 /// Null makes PyTorch empty its cache, try again, and then raise its own error.
-[[gnu::noinline]] void* allocate_segment(std::size_t bytes, int ordinal,
+[[gnu::noinline]] void* allocate_segment(std::size_t bytes, int ordinal, void* stream,
                                          const std::string& tag) noexcept {
   try {
-    return manager_of_gpu(ordinal).allocate(bytes, {}, {.tag = tag});
+    Manager& manager = manager_of_gpu(ordinal);
+    // A capturing stream orders nothing either, and tells the manager not to wait for the device.
+    const bool capturing =
+        manager.allocator().device().backend().borrow_stream(stream)->capture().has_value();
+    return manager.allocate(bytes, capturing ? StreamView::native(stream) : StreamView(),
+                            {.tag = tag});
   } catch (const std::exception& error) {
     detail::log(error.what());
     return nullptr;
@@ -48,8 +54,8 @@ void free_segment(void* address, std::size_t /*bytes*/, int ordinal, void* /*str
 }
 
 template <std::size_t kIndex>
-void* allocate_under_tag(std::size_t bytes, int ordinal, void* /*stream*/) noexcept {
-  return allocate_segment(bytes, ordinal, *torch_tags[kIndex]);
+void* allocate_under_tag(std::size_t bytes, int ordinal, void* stream) noexcept {
+  return allocate_segment(bytes, ordinal, stream, *torch_tags[kIndex]);
 }
 
 template <std::size_t... kIndexes>

@@ -49,6 +49,15 @@ TEST_P(CApi, AllocatesReservesAndParks) {
   EXPECT_EQ(vramp_park(handle(), "w", nullptr), VRAMP_OK);
   EXPECT_EQ(vramp_get_tag_statistics(handle(), "w", &tag), VRAMP_OK);
   EXPECT_THAT(tag, testing::FieldsAre(1024, 1024, 0, true));
+  std::string names;
+  const auto append = [](const char* name, const vramp_tag_statistics* /*statistics*/, void* user) {
+    *static_cast<std::string*>(user) += name;
+  };
+  EXPECT_EQ(vramp_for_each_tag(handle(), append, &names), VRAMP_OK);
+  EXPECT_EQ(names, "w");
+  vramp_set_timeout(0);
+  EXPECT_EQ(vramp_wake(handle(), "w"), VRAMP_TIMED_OUT);
+  vramp_set_timeout(-1);
   EXPECT_EQ(vramp_wake(handle(), "w"), VRAMP_OK);
   EXPECT_TRUE(holds(block, "from C"));
   EXPECT_EQ(vramp_discard(handle(), "w"), VRAMP_OK);

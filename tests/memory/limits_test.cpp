@@ -64,6 +64,37 @@ TEST_P(Limits, CountBlocksFromBeforeTheInstallation) {
   EXPECT_NE(manager().allocate(8 * kMiB, stream), nullptr);
 }
 
+TEST_P(Limits, ShrinkAPoolThatWasInUse) {
+  const Stream stream(device());
+  void* earlier = manager().allocate(32 * kMiB, stream);
+  EXPECT_FALSE(manager().deallocate(manager().allocate(32 * kMiB, stream), stream));
+  install_with({.base = OwnPool{.maximum = 8 * kMiB}});
+  EXPECT_EQ(manager().statistics().reserved, 32 * kMiB);
+  EXPECT_FALSE(manager().deallocate(earlier, stream));
+  for (const std::size_t bytes : {16 * kMiB, SIZE_MAX}) {
+    EXPECT_EQ(out_of_memory_from([&] { manager().allocate(bytes, stream); }).limit(),
+              Limit::pool_maximum);
+  }
+}
+
+TEST_P(Limits, FailNoThreadWhoseShareFits) {
+  install_with({.hard_limit = 128 * kMiB});
+  Manager& shared = manager();
+  const auto churn = [&](std::size_t seed) {
+    Stream stream(device());
+    for (std::size_t round = seed; round < 2000; ++round) {
+      void* block = shared.allocate(2 * kMiB * (1 + (round * 7 % 15)), stream,
+                                    {.tag = round % 3 == 0 ? "w" : ""});
+      stream.fill(block, std::byte{1}, 256);
+      EXPECT_FALSE(shared.deallocate(block, stream));
+    }
+  };
+  std::vector<std::future<void>> running;
+  while (running.size() < 4)
+    running.push_back(std::async(std::launch::async, churn, running.size()));
+  for (auto& thread : running) EXPECT_NO_THROW(thread.get());
+}
+
 TEST_P(Limits, AreNeverPassedByRacingThreads) {
   constexpr std::size_t kBlocks = 32;
   install_with({.hard_limit = kBlocks * 64 * kKiB});

@@ -160,6 +160,22 @@ TEST_P(Tags, MakeRoomForEachOtherFromTheCallback) {
   EXPECT_TRUE(intact(first));
 }
 
+TEST_P(Tags, SayThatAWakeNeedsWholePieces) {
+  install_with({.hard_limit = 4 * kMiB});
+  fill(100);
+  manager().park("w");
+  manager().allocate(3 * kMiB, {});
+  EXPECT_EQ(out_of_memory_from([&] { manager().wake("w"); }).needed(), 2 * kMiB);
+}
+
+TEST_P(Tags, TakeFewAddressesEach) {
+  const auto addresses = [] { return read_counter("/proc/self/status", "VmSize:") * kKiB; };
+  fill(1);
+  const std::size_t before = addresses();
+  for (int tag = 0; tag < 100; ++tag) manager().allocate(1, {}, {.tag = std::to_string(tag)});
+  EXPECT_LT(addresses() - before, 8 * kGiB);
+}
+
 TEST_P(Tags, NeverLoadADamagedFile) {
   const Filled block = fill(3 * kMiB);
   manager().park("w", folder.path());

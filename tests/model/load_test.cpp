@@ -76,6 +76,17 @@ TEST_P(Loads, GoUnderATagAndParkWithIt) {
   message_of(Errc::invalid_argument, [&] { load(file, "m", device(), {.tag = "model"}); });
 }
 
+TEST_P(Loads, AreNotParkedMidway) {
+  Manager& manager = Manager::of(device());
+  LoadOptions options = at_the_end([&] {
+    message_of(Errc::refused, [&] { manager.discard("loading"); });
+    const auto from_elsewhere = [&] { manager.discard("loading", Deadline::after({})); };
+    message_of(Errc::timed_out, [&] { std::async(std::launch::async, from_elsewhere).get(); });
+  });
+  options.tag = "loading";
+  EXPECT_TRUE(contents_of(load_file(file, device(), options)) == tensors);
+}
+
 TEST_P(Loads, TakeAModelWithNoTensors) {
   folder.write(file, raw_file("{}"));
   EXPECT_TRUE(load_file(file, device()).tensors().empty());

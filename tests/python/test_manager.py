@@ -145,6 +145,25 @@ assert vramp.installation_state(device).status is Status.CALLBACK_PANICKED
     in_new_process(script, command_device)
 
 
+def test_ctrl_c_in_the_failure_callback_is_no_panic():
+    script = """
+def interrupted(failure):
+    raise KeyboardInterrupt
+vramp.install(device, options, on_failure=interrupted, identity=identity)
+with pytest.raises(KeyboardInterrupt):
+    manager.allocate(9 * MIB)
+assert vramp.installation_state(device).status is Status.OWNED
+"""
+    in_new_process(script, "host")
+
+
+def test_a_parked_buffer_is_not_exported():
+    buffer = vramp.Buffer(1, "host", tag="exported")
+    vramp.Manager("host").discard("exported")
+    with pytest.raises(vramp.Error, match="is parked"):
+        np.from_dlpack(buffer)
+
+
 def test_a_resource_written_in_python(command_device):
     script = """
 class Logging:

@@ -53,6 +53,7 @@ class Buffer:
             resource = current_resource(manager.device) if resource is None else resource
             address = resource.allocate(nbytes, stream)
         self._device = manager.device
+        self._tag = tag or ""
         self._block = _Block(resource, address, nbytes, stream)
         weakref.finalize(self, self._block.free).atexit = False
 
@@ -69,6 +70,7 @@ class Buffer:
 
     def __dlpack__(self, **options: Any) -> Any:
         """The consumer may use any stream, so this waits for the buffer's, and freeing for all."""
+        Manager(self.device)._manager.require_awake(self._tag)
         if (stream := self._block.stream) is not None:
             _core.synchronize(self.device, native_stream(stream))
             self._block.stream = None
