@@ -27,14 +27,14 @@ class PersistentProgram {
   }
 
   void park_and_wake(const fs::path& folder) {
-    void* block = allocate(3 * kMiB, *own_, "w");
-    insist([&] { own_->fill(block, std::byte{'w'}, 3 * kMiB); });
+    void* block = allocate(300 * kKiB, *own_, "w");
+    insist([&] { own_->fill(block, std::byte{'w'}, 300 * kKiB); });
     insist([&] { manager_.park("w", folder); });
     insist([&] { manager_.wake("w"); });
-    std::string copy(3 * kMiB, '?');
+    std::string copy(300 * kKiB, '?');
     insist([&] { own_->download(std::as_writable_bytes(std::span(copy)), block); });
     insist([&] { own_->synchronize(); });
-    EXPECT_TRUE(copy == std::string(3 * kMiB, 'w'));
+    EXPECT_TRUE(copy == std::string(300 * kKiB, 'w'));
     insist([&] { manager_.discard("w"); });
     insist([&] { manager_.wake("w"); });
     free(block, *native_);

@@ -38,8 +38,10 @@ class HeapModel {
 
   [[nodiscard]] std::size_t largest_free() const {
     std::size_t largest = 0;
-    for (std::size_t from = 0; from < kUnits; ++from)
-      largest = std::max(largest, run(kFree, from).bytes);
+    for (Extent free = run(kFree, 0); free.bytes > 0;
+         free = run(kFree, (free.end() - kHeapStart) / 256)) {
+      largest = std::max(largest, free.bytes);
+    }
     return largest;
   }
 
