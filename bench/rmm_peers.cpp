@@ -16,8 +16,8 @@ using vramp::detail::Contender, vramp::detail::Peer;
 template <class Resource>
 class OnRmm final : public Contender {
  public:
-  OnRmm(Resource resource, void* stream)
-      : resource_(std::move(resource)), stream_(static_cast<cudaStream_t>(stream)) {}
+  OnRmm(const Resource& resource, void* stream)
+      : resource_(resource), stream_(static_cast<cudaStream_t>(stream)) {}
 
   void* allocate(std::size_t bytes) override { return resource_.allocate(stream_, bytes, 256); }
   void free(void* address, std::size_t bytes) override {

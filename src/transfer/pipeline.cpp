@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t kMostWorkers = 16;
 
 // Each copy costs about 3.5 us of the link's time, which at 8 MiB is 2%.
-constexpr std::size_t kChunksPerSlot = 4;
+constexpr std::size_t kChunksPerSlot = 2;
 
 }  // namespace
 
@@ -73,7 +73,8 @@ ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferContr
 
 void Pipeline::copy(Direction direction, HostBytes& host, std::span<const CopyRange> ranges,
                     const TransferControl& control) {
-  const std::vector<CopyRange> chunks = plan_copies(ranges, options_.chunk_bytes);
+  // A worker takes a whole chunk of a download, and smaller ones keep more workers busy.
+  const std::vector<CopyRange> chunks = plan_copies(ranges, options_.chunk_bytes / 2);
   const auto job = std::make_shared<Job>(chunks.size());
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;

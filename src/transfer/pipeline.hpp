@@ -15,8 +15,8 @@ namespace vramp::detail {
 
 struct PipelineOptions {
   std::size_t workers = 1;
-  std::size_t chunk_bytes = 2 * kMiB;  ///< A multiple of kDiskBlock.
-  std::size_t disk_depth = 32;
+  std::size_t chunk_bytes = 4 * kMiB;  ///< Of a file; a multiple of kDiskBlock.
+  std::size_t disk_depth = 16;
   ReadPolicy read_policy = ReadPolicy::automatic;
 
   /// From the CPUs that the process may use, and the settings.
