@@ -75,12 +75,14 @@ class LoadBench {
     report_.bytes = model.bytes;
     report_.tensors = model.tensors.size();
     read_into_page_cache(model, options_.deadline);
+    const double link_before = measure_link_rate(device_, Direction::upload);
     baseline_bytes_ = process_bytes("VmRSS:");
 
     report_.warm = repeat([&](bool check) { return timed_load(path, model, check); });
     measure_resident(path, model);
     measure_cold(path, model);
-    report_.link_rate = measure_link_rate(device_, Direction::upload);
+    // A neighbour can take the link for a moment, and a low reading would flatter the loads.
+    report_.link_rate = std::max(link_before, measure_link_rate(device_, Direction::upload));
     measure_tiny_tensors();
     return report_;
   }
