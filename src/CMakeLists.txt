@@ -9,7 +9,7 @@ endfunction()
 
 add_library(vramp SHARED)
 add_library(vramp::vramp ALIAS vramp)
-foreach(layer base device transfer memory format share model c)
+foreach(layer base device transfer memory format share model process c)
   vramp_folder(${layer})
   target_sources(vramp PRIVATE $<TARGET_OBJECTS:vramp_${layer}>)
 endforeach()

@@ -20,6 +20,9 @@ set(fake_folder "${PROJECT_BINARY_DIR}/fake-driver")
 set_target_properties(fake_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
 
+file(MAKE_DIRECTORY "${fake_folder}")
+file(CREATE_LINK libcuda.so.1 "${fake_folder}/libnvidia-ml.so.1" SYMBOLIC)
+
 add_library(fake_profiler MODULE doubles/profiler/fake_profiler.cpp)
 target_include_directories(fake_profiler SYSTEM PRIVATE "${VRAMP_NVTX_INCLUDE_DIR}")
 set_target_properties(fake_profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
@@ -28,7 +31,7 @@ add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)
 # Two groups, one for each of two cores: GoogleTest's headers cost more than the tests.
-foreach(group "support;base;device;transfer;memory" "format;share;keeper;model;c")
+foreach(group "support;base;device;transfer;memory" "format;share;keeper;model;process;c")
   list(GET group 0 group_name)
   list(TRANSFORM group APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${group})

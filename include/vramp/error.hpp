@@ -12,7 +12,7 @@ namespace vramp {
 /// Failures that have no errno. A failed system call keeps its own, in std::generic_category().
 enum class Errc {
   invalid_argument = 1,
-  not_found,       ///< No such file, bundle or tensor.
+  not_found,       ///< No such file, bundle, tensor, tag or process.
   invalid_file,    ///< Damaged, incomplete, ambiguous, or another format.
   file_changed,    ///< Written to while it was being read.
   out_of_memory,   ///< Always thrown as OutOfMemory.
@@ -24,7 +24,7 @@ enum class Errc {
   forked,         ///< The object, or CUDA itself, belongs to the parent of this forked process.
   not_allocated,  ///< The address was freed already, or is not one that the manager gave out.
   parked,         ///< The tag has to be woken first.
-  refused,        ///< An installation, or a change of the current resource.
+  refused,        ///< Not possible in the present state; nothing has changed.
 };
 
 /// As the enum spells it.

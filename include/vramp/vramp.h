@@ -1,8 +1,8 @@
 #ifndef VRAMP_H
 #define VRAMP_H
 
-/* The memory manager for C. Each function is the C++ one of the same name, in manager.hpp,
- * installation.hpp or resource.hpp, and keeps its contract. All are thread-safe. */
+/* The memory manager and suspension for C. Each function is the C++ one of the same name, and keeps
+ * its contract. All are thread-safe. */
 
 /* NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C. */
 
@@ -220,6 +220,36 @@ vramp_status vramp_current_resource(vramp_device* device, vramp_resource** resou
 /* A NULL `resource` means the manager. `previous` may be NULL. */
 vramp_status vramp_set_current_resource(vramp_device* device, vramp_resource* resource,
                                         vramp_resource** previous);
+
+/* CUprocessState. Other values can occur. */
+typedef uint32_t vramp_process_state;
+enum {
+  VRAMP_PROCESS_RUNNING,
+  VRAMP_PROCESS_LOCKED,
+  VRAMP_PROCESS_CHECKPOINTED,
+  VRAMP_PROCESS_FAILED
+};
+
+/* 20 bytes hold any name. */
+vramp_status vramp_process_state_name(vramp_process_state state, char* name, size_t size);
+vramp_status vramp_check_process_state(vramp_process_state state);
+
+/* On a process and its descendants. Here and below, a negative time means for ever. */
+vramp_status vramp_get_process_state(int pid, vramp_process_state* state);
+vramp_status vramp_suspend(int pid, int64_t timeout_ms);
+vramp_status vramp_resume(int pid, int64_t wait_ms);
+
+typedef struct vramp_gpu_move {
+  const char* from;
+  const char* to;
+} vramp_gpu_move;
+
+/* vramp::Process: on one process, with no checks. */
+vramp_status vramp_process_restore_thread_id(int pid, int* thread);
+vramp_status vramp_process_lock(int pid, int64_t timeout_ms);
+vramp_status vramp_process_checkpoint(int pid);
+vramp_status vramp_process_restore(int pid, const vramp_gpu_move* moves, size_t count);
+vramp_status vramp_process_unlock(int pid);
 
 #ifdef __cplusplus
 }

@@ -20,9 +20,10 @@ namespace fs = std::filesystem;
 
 /// The folders of the process's cgroup and its ancestors, in v2 and in v1's `controller`. Those
 /// that a container hides simply have no files.
-std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& controller) {
+std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& process,
+                                     const std::string& controller) {
   std::vector<fs::path> folders;
-  std::ifstream memberships(root / "proc/self/cgroup");
+  std::ifstream memberships(root / "proc" / process / "cgroup");
   for (std::string id, controllers, group; std::getline(memberships, id, ':') &&
                                            std::getline(memberships, controllers, ':') &&
                                            std::getline(memberships, group);) {
@@ -69,17 +70,17 @@ std::size_t usable_cpus(const fs::path& root) {
   const auto cap = [&](std::optional<std::uint64_t> quota, std::optional<std::uint64_t> period) {
     if (quota && period && *period > 0) cpus = std::min(cpus, round_up(*quota, *period) / *period);
   };
-  for (const auto& folder : cgroup_folders(root, "cpu")) {
+  for (const auto& folder : cgroup_folders(root, "self", "cpu")) {
     cap(read_limit(folder / "cpu.max"), read_limit(folder / "cpu.max", 1));
     cap(read_limit(folder / "cpu.cfs_quota_us"), read_limit(folder / "cpu.cfs_period_us"));
   }
   return std::max<std::size_t>(cpus, 1);
 }
 
-HostMemory host_memory(const fs::path& root) {
+HostMemory host_memory(const fs::path& root, const std::string& process) {
   HostMemory memory{.available = read_counter(root / "proc/meminfo", "MemAvailable:") * kKiB,
                     .total = read_counter(root / "proc/meminfo", "MemTotal:") * kKiB};
-  for (const auto& folder : cgroup_folders(root, "memory")) {
+  for (const auto& folder : cgroup_folders(root, process, "memory")) {
     cap_by_cgroup(memory, folder / "memory.max", folder / "memory.current", "");
     cap_by_cgroup(memory, folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes",
                   "total_");

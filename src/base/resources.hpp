@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 // What this process may really use. `root` is where /proc and /sys are found.
 
@@ -16,8 +17,9 @@ struct HostMemory {
   std::uint64_t total = 0;
 };
 
-/// The machine's memory, capped by cgroup limits likewise.
-HostMemory host_memory(const std::filesystem::path& root = "/");
+/// The machine's memory, capped by cgroup limits likewise. `process` is a name in /proc.
+HostMemory host_memory(const std::filesystem::path& root = "/",
+                       const std::string& process = "self");
 
 /// The number after `key` in a file of "key number" lines; 0 if there is none.
 std::uint64_t read_counter(const std::filesystem::path& file, std::string_view key);

@@ -16,7 +16,7 @@ static_assert(VRAMP_INVALID_ARGUMENT == static_cast<int>(Errc::invalid_argument)
 // Not a std::string, which exit() would destroy before the program's own handlers run.
 thread_local std::array<char, 1024> last_error{};
 
-thread_local std::int64_t timeout_ms = -1;
+thread_local std::int64_t threads_timeout_ms = -1;
 
 void keep(std::string_view message) noexcept {
   std::size_t count = std::min(message.size(), last_error.size() - 1);
@@ -50,9 +50,9 @@ vramp_status report_current_exception() noexcept {
 
 Deadline deadline_of_this_call() {
   constexpr std::int64_t kLongest = INT64_MAX / 1'000'000;
-  return timeout_ms < 0
+  return threads_timeout_ms < 0
              ? Deadline()
-             : Deadline::after(std::chrono::milliseconds(std::min(timeout_ms, kLongest)));
+             : Deadline::after(std::chrono::milliseconds(std::min(threads_timeout_ms, kLongest)));
 }
 
 void refuse_null(const char* name) {
@@ -65,5 +65,5 @@ void require_freed(std::error_code code, const void* address) {
 
 }  // namespace vramp::c
 
-void vramp_set_timeout(int64_t milliseconds) { vramp::c::timeout_ms = milliseconds; }
+void vramp_set_timeout(int64_t milliseconds) { vramp::c::threads_timeout_ms = milliseconds; }
 const char* vramp_last_error() { return vramp::c::last_error.data(); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <string>
 
@@ -27,6 +29,9 @@ void load(const LoadArguments& arguments, Format format);
 void list(Format format);
 void drop(const std::string& name, Format format);
 void cat(const std::string& name, const std::string& tensor_name);
+void suspend(pid_t pid, double timeout_seconds, Format format);
+void resume(pid_t pid, double wait_seconds, Format format);
+void state(pid_t pid, Format format);
 void bench_alloc(const std::string& device_name, detail::AllocBenchOptions options, Format format);
 void bench_load(const std::string& device_name, detail::LoadBenchOptions options, Format format);
 

@@ -27,6 +27,7 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     add_doctor_and_inspect();
     add_bundle_commands();
+    add_process_commands();
     add_bench();
   }
 
@@ -95,6 +96,38 @@ class CommandLine {
     command->callback([this] { cat(load_.name, tensor_); });
   }
 
+  CLI::App* add_process_command(const char* name, const char* summary) {
+    CLI::App* command = add_reporting(app_, name, summary);
+    command->add_option("PID", pid_, "A process; its descendants are included")
+        ->required()
+        ->check(CLI::PositiveNumber.description(""));
+    return command;
+  }
+
+  static void add_time_option(CLI::App& command, const char* name, double& seconds,
+                              const char* help) {
+    const std::map<std::string, double> units{{"ms", 0.001}, {"s", 1}, {"m", 60}, {"h", 3600}};
+    command.add_option(name, seconds, help)
+        ->transform(CLI::AsNumberWithUnit(units).description(""))
+        ->check(CLI::Range(0.0, 1e9).description(""))
+        ->type_name("TIME");
+  }
+
+  void add_process_commands() {
+    CLI::App* command =
+        add_process_command("suspend", "Move a CUDA process's GPU memory to the host");
+    add_time_option(*command, "--timeout", timeout_,
+                    "How long its queued work may take; by default 30s");
+    command->callback([this] { suspend(pid_, timeout_, format()); });
+
+    command = add_process_command("resume", "Put a suspended process back on the GPU");
+    add_time_option(*command, "--wait", wait_, "How long to wait for room; by default not at all");
+    command->callback([this] { resume(pid_, wait_, format()); });
+
+    add_process_command("state", "Whether a CUDA process is running or suspended")
+        ->callback([this] { state(pid_, format()); });
+  }
+
   void add_bench() {
     CLI::App* bench = app_.add_subcommand("bench", "Measure vramp against this machine's limits");
     bench->require_subcommand(1);
@@ -153,6 +186,9 @@ class CommandLine {
   std::string save_to_;
   std::string scratch_ = "/var/tmp";  // Unlike /tmp, it is on a disk.
   detail::LoadBenchOptions bench_;
+  pid_t pid_ = 0;
+  double timeout_ = 30;
+  double wait_ = 0;
   std::string peers_;
   detail::AllocBenchOptions alloc_bench_;
   int status_ = 0;

@@ -31,6 +31,9 @@ class AddressRange {
   /// Applies to the backings that start in these bytes.
   void set_access(std::size_t offset, std::size_t bytes, Access access);
 
+  /// Keeps `marker` open until all is unmapped.
+  void hold(Descriptor marker) noexcept { marker_ = std::move(marker); }
+
   [[nodiscard]] std::span<std::byte> addresses() const noexcept { return addresses_; }
   [[nodiscard]] Device& device() const noexcept { return device_; }
 
@@ -38,6 +41,7 @@ class AddressRange {
   Device& device_;
   std::span<std::byte> addresses_;
   std::map<std::size_t, std::size_t> mapped_;  // Offset to size.
+  Descriptor marker_;
 };
 
 }  // namespace vramp::detail

@@ -12,10 +12,16 @@ namespace vramp {
 namespace detail {
 namespace {
 
+void mark_as_shared(AddressRange& range) {
+  if (range.device().kind() == DeviceKind::cuda)
+    range.hold(create_memory_file(kSharedGpuMemoryLabel, 0));
+}
+
 SharedRegion allocate_pieces(Device& device, std::size_t size, Sharing sharing) {
   // Mapping costs by the piece, so pieces are large.
   const std::size_t piece = round_up((size / kMostPieces) + 1, kGiB);
   auto range = std::make_unique<AddressRange>(device, size);
+  if (sharing == Sharing::shareable) mark_as_shared(*range);
   std::vector<Descriptor> descriptors;
   std::vector<std::uint64_t> piece_sizes;
   for (std::size_t offset = 0; offset < size; offset += piece) {
@@ -53,6 +59,7 @@ Region import_region(Device& device, std::span<const Descriptor> descriptors,
   }
   auto range = std::make_unique<AddressRange>(
       device, std::accumulate(piece_sizes.begin(), piece_sizes.end(), std::size_t{0}));
+  mark_as_shared(*range);
   for (std::size_t i = 0, offset = 0; i < descriptors.size(); offset += piece_sizes[i++]) {
     range->map(offset, Backing::import(device, descriptors[i].get(), piece_sizes[i]));
   }

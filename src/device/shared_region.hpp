@@ -12,6 +12,10 @@ namespace vramp::detail {
 /// However large a region is, its descriptors fit in one socket message.
 inline constexpr std::size_t kMostPieces = 128;
 
+/// For as long as a process maps shared GPU memory, it holds a memory file of this name. Others can
+/// see that in /proc, whatever has become of the keeper or of the bundle's name.
+inline constexpr const char* kSharedGpuMemoryLabel = "vramp-shared-gpu-memory";
+
 /// A region, with what another process needs to map it: each piece's descriptor and size, in order.
 struct SharedRegion {
   Region region;

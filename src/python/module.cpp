@@ -5,6 +5,7 @@
 #include "python/errors.hpp"
 #include "python/gil.hpp"
 #include "python/memory.hpp"
+#include "python/processes.hpp"
 #include "python/tensor.hpp"
 #include "vramp/resident.hpp"
 #include "vramp/version.hpp"
@@ -35,6 +36,7 @@ NB_MODULE(_core, module) {
   register_errors();
   bind_tensor(module);
   bind_memory(module);
+  bind_processes(module);
   bind_installation(module);
   bind_torch_allocator(module);
   module.attr("__version__") = vramp::version();

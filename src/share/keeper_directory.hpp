@@ -23,6 +23,8 @@ class KeeperDirectory {
   [[nodiscard]] std::filesystem::path log() const { return entry("keeper.log"); }
   [[nodiscard]] std::filesystem::path ledger() const { return entry("ledger"); }
   [[nodiscard]] std::filesystem::path tokens() const { return entry("tokens"); }
+  [[nodiscard]] std::filesystem::path turns() const { return entry("turns"); }
+  [[nodiscard]] std::filesystem::path footprints() const { return entry("suspended"); }
 
   /// Whether some keeper, alive or dead, has named bundles.
   [[nodiscard]] bool has_ledger() const;

@@ -110,7 +110,10 @@ CUresult cuGetErrorString(CUresult /*error*/, const char** meaning) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDriverGetVersion(int* version) { return answer(version, 13000); }
+CUresult cuDriverGetVersion(int* version) {
+  const char* setting = std::getenv("FAKE_CUDA_VERSION");
+  return answer(version, setting != nullptr ? std::stoi(setting) : 13000);
+}
 CUresult cuDeviceGetCount(int* count) {
   return answer(count, static_cast<int>(state().visible.size()));
 }

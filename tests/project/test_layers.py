@@ -12,6 +12,7 @@ LEVELS = [
     {"memory", "format"},
     {"share"},
     {"model"},
+    {"process"},
     {"keeper", "c"},
     {"bench", "doctor"},
     {"cli", "python"},

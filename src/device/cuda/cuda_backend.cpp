@@ -219,6 +219,10 @@ std::unique_ptr<PlainDriverPool> PlainDriverPool::create(Device& device) {
   throw Error(Errc::invalid_argument, device.name(), "only a GPU has a driver's pool");
 }
 
+std::string describe_driver_result(Backend& any, int result) {
+  return static_cast<CudaBackend&>(any).driver().describe(static_cast<CUresult>(result));
+}
+
 std::size_t current_gpu_ordinal(Backend& any) {
   CUdevice device = 0;
   const bool has_context =

@@ -27,6 +27,7 @@ from vramp._installation import (
     installation_state,
 )
 from vramp._manager import Manager, Reservation, Statistics, TagStatistics
+from vramp._process import Process, ProcessState, SuspensionReport, process_state, resume, suspend
 from vramp._resource import Handover, Resource, current_resource, set_current_resource
 from vramp._stream import Stream
 
@@ -51,10 +52,13 @@ __all__ = [
     "NotFoundError",
     "OutOfMemoryError",
     "OwnPool",
+    "Process",
+    "ProcessState",
     "Reservation",
     "Resource",
     "Statistics",
     "Stream",
+    "SuspensionReport",
     "TagStatistics",
     "Tensor",
     "__version__",
@@ -63,7 +67,10 @@ __all__ = [
     "install",
     "installation_state",
     "load_file",
+    "process_state",
+    "resume",
     "set_current_resource",
+    "suspend",
 ]
 
 

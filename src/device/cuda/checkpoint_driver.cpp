@@ -1,0 +1,139 @@
+#include "device/checkpoint_driver.hpp"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <charconv>
+#include <vector>
+
+#include "base/text.hpp"
+#include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/driver.hpp"
+#include "device/discovery.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+// Headers before CUDA 13 lack these calls or their arguments, so the layouts are spelled out.
+struct LockArguments {
+  unsigned timeout_ms = 0;
+  std::array<unsigned, 15> reserved{};
+};
+
+struct RestoreArguments {
+  std::array<CUuuid, 2>* moves = nullptr;
+  unsigned count = 0;
+  std::array<unsigned, 13> reserved{};
+};
+
+using NoArguments = std::array<std::uint64_t, 8>;
+
+constexpr int kCheckpointVersion = 12080;  // Driver 570.
+constexpr int kMovesVersion = 13000;       // Driver 580.
+
+void require_driver(int version, std::string_view need) {
+  const GpuSurvey& survey = survey_gpus();
+  if (survey.gpus.empty()) {
+    throw Error(Errc::no_device, "cuda",
+                text("cannot reach CUDA processes: {}", survey.absence.problem),
+                survey.absence.advice);
+  }
+  if (survey.driver_version >= version) return;
+  throw Error(Errc::no_device, "cuda",
+              text("NVIDIA's driver is too old: it is for CUDA {}.{}, and {}",
+                   survey.driver_version / 1000, survey.driver_version % 1000 / 10, need),
+              "Update it.");
+}
+
+template <class Argument>
+CUresult call_on_process(const char* symbol, pid_t pid, Argument* argument) {
+  require_driver(kCheckpointVersion, "suspending a process needs driver 570");
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  const auto function = reinterpret_cast<CUresult (*)(int, void*)>(dlsym(library, symbol));
+  if (function == nullptr)
+    throw Error(Errc::no_device, "cuda", text("NVIDIA's driver has no {}", symbol), "Update it.");
+  return function(pid, argument);
+}
+
+void check_step(CUresult result, std::string_view action, pid_t pid) {
+  if (result == CUDA_SUCCESS) return;
+  const auto failure = [&](Errc code, std::string_view reason, std::string_view advice = {}) {
+    return Error(code, std::to_string(pid),
+                 text("the driver cannot {} process {}: {}", action, pid, reason), advice);
+  };
+  if (result == CUDA_ERROR_NOT_INITIALIZED) throw failure(Errc::refused, "it has not started CUDA");
+  if (result == CUDA_ERROR_ILLEGAL_STATE)
+    throw failure(Errc::refused, "it is not in the state for that");
+  if (result == CUDA_ERROR_NOT_READY)
+    throw failure(Errc::timed_out, "its queued work outlasted the timeout",
+                  "Try again with a longer one.");
+  if (result == CUDA_ERROR_NOT_SUPPORTED)
+    throw failure(Errc::refused,
+                  "it uses something unsupported, such as managed or imported memory, MIG or MPS");
+  throw failure(Errc::device_failure,
+                describe_driver_result(survey_gpus().gpus[0]->backend(), result));
+}
+
+CUuuid parse_uuid(const std::string& name) {
+  std::string digits = name.starts_with("GPU-") ? name.substr(4) : "";
+  std::erase(digits, '-');
+  CUuuid uuid{};
+  if (digits.size() != 2 * sizeof uuid.bytes ||
+      digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
+    throw Error(Errc::invalid_argument, name, text("{} is not a GPU's UUID", quote(name)),
+                "`nvidia-smi -L` lists them.");
+  }
+  for (std::size_t i = 0; i < sizeof uuid.bytes; ++i) {
+    unsigned char byte = 0;
+    std::from_chars(&digits[2 * i], &digits[(2 * i) + 2], byte, 16);
+    uuid.bytes[i] = static_cast<char>(byte);
+  }
+  return uuid;
+}
+
+}  // namespace
+
+std::optional<std::uint32_t> driver_process_state(pid_t pid) {
+  std::uint32_t state = 0;
+  const CUresult result = call_on_process("cuCheckpointProcessGetState", pid, &state);
+  if (result == CUDA_ERROR_NOT_INITIALIZED) return std::nullopt;
+  check_step(result, "examine", pid);
+  return state;
+}
+
+pid_t driver_restore_thread(pid_t pid) {
+  int thread = 0;
+  check_step(call_on_process("cuCheckpointProcessGetRestoreThreadId", pid, &thread), "examine",
+             pid);
+  return thread;
+}
+
+void driver_lock(pid_t pid, unsigned timeout_ms) {
+  LockArguments arguments{.timeout_ms = timeout_ms};
+  check_step(call_on_process("cuCheckpointProcessLock", pid, &arguments), "lock", pid);
+}
+
+void driver_checkpoint(pid_t pid) {
+  NoArguments arguments{};
+  check_step(call_on_process("cuCheckpointProcessCheckpoint", pid, &arguments), "checkpoint", pid);
+}
+
+void driver_restore(pid_t pid, std::span<const std::pair<std::string, std::string>> moves) {
+  std::vector<std::array<CUuuid, 2>> pairs;
+  pairs.reserve(moves.size());
+  for (const auto& [from, to] : moves) pairs.push_back({parse_uuid(from), parse_uuid(to)});
+  RestoreArguments arguments;
+  if (!pairs.empty()) {
+    require_driver(kMovesVersion, "moving a process to another GPU needs driver 580");
+    arguments = {.moves = pairs.data(), .count = static_cast<unsigned>(pairs.size())};
+  }
+  check_step(call_on_process("cuCheckpointProcessRestore", pid, &arguments), "restore", pid);
+}
+
+void driver_unlock(pid_t pid) {
+  NoArguments arguments{};
+  check_step(call_on_process("cuCheckpointProcessUnlock", pid, &arguments), "unlock", pid);
+}
+
+}  // namespace vramp::detail

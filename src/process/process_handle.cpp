@@ -1,0 +1,137 @@
+#include "process/process_handle.hpp"
+
+#include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <map>
+#include <sstream>
+
+#include "base/resources.hpp"
+#include "base/sizes.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "device/shared_region.hpp"
+
+namespace vramp::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path proc_entry(pid_t pid, const char* name) {
+  return fs::path("/proc") / std::to_string(pid) / name;
+}
+
+struct KernelStatus {
+  char state = 0;
+  pid_t parent = 0;
+  std::uint64_t start_time = 0;
+};
+
+std::optional<KernelStatus> kernel_status(pid_t pid) {
+  std::string all;
+  std::getline(std::ifstream(proc_entry(pid, "stat")), all, '\0');
+  // The name before the fields may itself have spaces, brackets and newlines.
+  std::istringstream fields(all.substr(all.rfind(')') + 1));
+  KernelStatus status;
+  fields >> status.state >> status.parent;
+  std::string skipped;
+  for (int field = 5; field < 22; ++field) fields >> skipped;
+  if (fields >> status.start_time) return status;
+  return std::nullopt;
+}
+
+Error no_such_process(pid_t pid) {
+  return {Errc::not_found, std::to_string(pid),
+          text("there is no process {}; it may have exited", pid)};
+}
+
+}  // namespace
+
+bool has_loaded_the_driver(pid_t pid) {
+  std::ifstream maps(proc_entry(pid, "maps"));
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("/libcuda.so") != std::string::npos) return true;
+  }
+  return false;
+}
+
+std::optional<std::uint64_t> start_time_of(pid_t pid) {
+  const auto status = kernel_status(pid);
+  return status ? std::optional(status->start_time) : std::nullopt;
+}
+
+ProcessHandle::ProcessHandle(pid_t pid) : pid_(pid) {
+  if (pid <= 0)
+    throw Error(Errc::invalid_argument, std::to_string(pid), text("{} is not a process id", pid));
+  pidfd_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+  if (!pidfd_) {
+    const int error_number = errno;
+    // The last two are for the id of a thread.
+    if (error_number == ESRCH || error_number == EINVAL || error_number == ENOENT)
+      throw no_such_process(pid);
+    throw system_error(error_number, "open process", std::to_string(pid));
+  }
+  start_time_ = start_time_of(pid).value_or(0);
+  const std::uint64_t owner = read_counter(proc_entry(pid, "status"), "Uid:");
+  require_alive();
+  if (geteuid() == 0 || owner == geteuid()) return;
+  throw Error(std::make_error_code(std::errc::operation_not_permitted), std::to_string(pid),
+              text("process {} belongs to user {}, and this is user {}", pid, owner, geteuid()),
+              "Run the command as that user.");
+}
+
+bool ProcessHandle::alive() const {
+  pollfd exited{pidfd_.get(), POLLIN, 0};
+  return retry_on_signal([&] { return poll(&exited, 1, 0); }) == 0;
+}
+
+bool ProcessHandle::stopped() const {
+  const char state = kernel_status(pid_).value_or(KernelStatus{}).state;
+  return state == 'T' || state == 't';
+}
+
+void ProcessHandle::require_alive() const {
+  if (!alive()) throw no_such_process(pid_);
+}
+
+std::uint64_t ProcessHandle::private_bytes() const {
+  std::uint64_t kibibytes = 0;
+  for (const char* counter : {"RssAnon:", "RssShmem:", "VmSwap:"})
+    kibibytes += read_counter(proc_entry(pid_, "status"), counter);
+  return kibibytes * kKiB;
+}
+
+bool ProcessHandle::shares_gpu_memory() const {
+  std::error_code failure;
+  for (fs::directory_iterator entry(proc_entry(pid_, "fd"), failure);
+       !failure && entry != fs::directory_iterator(); entry.increment(failure)) {
+    std::error_code closed;
+    if (fs::read_symlink(*entry, closed)
+            .native()
+            .starts_with(text("/memfd:{} ", kSharedGpuMemoryLabel)))
+      return true;
+  }
+  if (failure)
+    throw system_error(failure.value(), "look for shared memory in", proc_entry(pid_, "fd"));
+  return false;
+}
+
+std::vector<pid_t> ProcessHandle::descendants() const {
+  std::multimap<pid_t, pid_t> children;
+  for (const auto& entry : fs::directory_iterator("/proc")) {
+    const auto pid = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    if (const auto status = pid > 0 ? kernel_status(pid) : std::nullopt)
+      children.emplace(status->parent, pid);
+  }
+  std::vector<pid_t> found{pid_};
+  for (std::size_t next = 0; next < found.size(); ++next) {
+    while (const auto child = children.extract(found[next])) found.push_back(child.mapped());
+  }
+  found.erase(found.begin());
+  return found;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "base/descriptor.hpp"
+
+namespace vramp::detail {
+
+/// One of the user's processes, by pidfd, and what the kernel says about it. Thread-safe.
+class ProcessHandle {
+ public:
+  /// Throws Error (not_found, invalid_argument), and EPERM for another user's.
+  explicit ProcessHandle(pid_t pid);
+
+  [[nodiscard]] pid_t pid() const noexcept { return pid_; }
+
+  /// With the pid, it names the process for as long as the machine is up.
+  [[nodiscard]] std::uint64_t start_time() const noexcept { return start_time_; }
+
+  [[nodiscard]] bool alive() const;
+  [[nodiscard]] bool stopped() const;
+
+  /// Throws Error (not_found).
+  void require_alive() const;
+
+  /// Resident or swapped, and not a file's.
+  [[nodiscard]] std::uint64_t private_bytes() const;
+
+  /// Whether it maps GPU memory that vramp exported or imported.
+  [[nodiscard]] bool shares_gpu_memory() const;
+
+  /// Parents before their children.
+  [[nodiscard]] std::vector<pid_t> descendants() const;
+
+ private:
+  pid_t pid_;
+  Descriptor pidfd_;
+  std::uint64_t start_time_ = 0;
+};
+
+/// False also where that cannot be seen.
+bool has_loaded_the_driver(pid_t pid);
+
+/// Nothing if there is no such process.
+std::optional<std::uint64_t> start_time_of(pid_t pid);
+
+}  // namespace vramp::detail

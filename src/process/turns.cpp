@@ -1,0 +1,37 @@
+#include "process/turns.hpp"
+
+#include <fcntl.h>
+#include <xxhash.h>
+
+#include <thread>
+
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+
+namespace vramp::detail {
+
+Turns::Turns(const KeeperDirectory& directory)
+    : file_(Descriptor::open(directory.turns(), O_RDWR | O_CREAT)) {}
+
+void Turns::take_process(pid_t pid, const Deadline& deadline) {
+  take(static_cast<std::uint64_t>(pid), text("another command on process {}", pid), deadline);
+}
+
+void Turns::take_gpu(const std::string& uuid, const Deadline& deadline) {
+  take((XXH3_64bits(uuid.data(), uuid.size()) >> 3U) | (std::uint64_t{1} << 61U),
+       text("another command on {}", uuid), deadline);
+}
+
+void Turns::take(std::uint64_t byte, std::string_view subject, const Deadline& deadline) {
+  struct flock wanted{};
+  wanted.l_type = F_WRLCK;
+  wanted.l_start = static_cast<off_t>(byte);
+  wanted.l_len = 1;
+  while (fcntl(file_.get(), F_OFD_SETLK, &wanted) != 0) {
+    if (errno != EAGAIN) throw system_error(errno, "lock", "turns");
+    deadline.check(subject);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+}  // namespace vramp::detail
