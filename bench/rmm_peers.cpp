@@ -16,8 +16,9 @@ using vramp::detail::Contender, vramp::detail::Peer;
 template <class Resource>
 class OnRmm final : public Contender {
  public:
-  OnRmm(const Resource& resource, void* stream)
-      : resource_(resource), stream_(static_cast<cudaStream_t>(stream)) {}
+  template <class Make>
+  OnRmm(const Make& make, std::size_t bytes, void* stream)
+      : resource_(make(bytes)), stream_(static_cast<cudaStream_t>(stream)) {}
 
   void* allocate(std::size_t bytes) override { return resource_.allocate(stream_, bytes, 256); }
   void free(void* address, std::size_t bytes) override {
@@ -34,7 +35,7 @@ template <class Make>
 Peer peer(const char* name, Make make) {
   return {name, [make](int ordinal, void* stream, std::size_t bytes) {
             cudaSetDevice(ordinal);
-            return std::make_unique<OnRmm<decltype(make(bytes))>>(make(bytes), stream);
+            return std::make_unique<OnRmm<decltype(make(bytes))>>(make, bytes, stream);
           }};
 }
 
