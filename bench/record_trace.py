@@ -21,7 +21,7 @@ class Trainer:
     def __init__(self) -> None:
         config = transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16)
         with torch.device("cuda"):
-            self.model = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+            self.model = transformers.GPT2LMHeadModel(config)
             self.tokens = torch.randint(config.vocab_size, (BATCH, SEQUENCE))
         self.optimizer = torch.optim.AdamW(self.model.parameters())
 

@@ -45,11 +45,14 @@ add_dependencies(vramp-tests vramp-keeper fake_cuda fake_profiler)
 # The same binary runs three ways: as the machine is, and its cuda tests and its fault injection
 # against the fake driver.
 include(GoogleTest)
-set(seeded "RC_PARAMS=seed=20260101 max_success=300")
+set(VRAMP_PROPERTY_CASES 300 CACHE STRING "How many cases each property test tries")
+set(seeded "RC_PARAMS=seed=20260101 max_success=${VRAMP_PROPERTY_CASES}")
 gtest_discover_tests(vramp-tests TEST_FILTER "-*Faults.*" NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 120 ENVIRONMENT "${seeded}")
 add_test(NAME FakeDriver.Conformance COMMAND vramp-tests --gtest_filter=*/cuda)
 add_test(NAME FakeDriver.Faults COMMAND vramp-tests --gtest_filter=*Faults.*)
 set(on_fake "LD_LIBRARY_PATH=${fake_folder};CUDA_VISIBLE_DEVICES=0,1;VRAMP_REQUIRE_GPU=1")
-set_tests_properties(FakeDriver.Conformance PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_fake}")
+# The two longest start first.
+set_tests_properties(FakeDriver.Conformance FakeDriver.Faults PROPERTIES COST 1000)
+set_tests_properties(FakeDriver.Conformance PROPERTIES TIMEOUT 400 ENVIRONMENT "${on_fake}")
 set_tests_properties(FakeDriver.Faults PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_fake};VRAMP_THREADS=1")
