@@ -58,31 +58,32 @@ void Pipeline::start_workers() {
   }
 }
 
-ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferControl& control) {
-  const std::vector<ReadChunk> chunks = plan_reads(ranges, options_.chunk_bytes);
+template <class Chunk, class ToWork>
+ReadReport Pipeline::transfer(const std::vector<Chunk>& chunks, ToWork to_work,
+                              const TransferControl& control) {
   const auto job = std::make_shared<Job>(chunks.size());
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;
-  for (const ReadChunk& chunk : chunks) {
-    tasks.push_back({job, &chunk, tasks.size()});
-    bytes += chunk.bytes;
+  for (const Chunk& chunk : chunks) {
+    tasks.push_back({job, to_work(chunk), tasks.size()});
+    bytes += tasks.back().bytes();
   }
   run(*job, std::move(tasks), bytes, control);
   return {.bytes_buffered = bytes - job->bytes_direct, .bytes_direct = job->bytes_direct};
 }
 
+ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferControl& control) {
+  return transfer(
+      plan_reads(ranges, options_.chunk_bytes), [](const ReadChunk& chunk) { return &chunk; },
+      control);
+}
+
 void Pipeline::copy(Direction direction, HostBytes& host, std::span<const CopyRange> ranges,
                     const TransferControl& control) {
   // A worker takes a whole chunk of a download, and smaller ones keep more workers busy.
-  const std::vector<CopyRange> chunks = plan_copies(ranges, options_.chunk_bytes / 2);
-  const auto job = std::make_shared<Job>(chunks.size());
-  std::deque<Task> tasks;
-  std::uint64_t bytes = 0;
-  for (const CopyRange& chunk : chunks) {
-    tasks.push_back({job, Copy{direction, &host, chunk}, tasks.size()});
-    bytes += chunk.device.size();
-  }
-  run(*job, std::move(tasks), bytes, control);
+  transfer(
+      plan_copies(ranges, options_.chunk_bytes / 2),
+      [&](const CopyRange& chunk) { return Copy{direction, &host, chunk}; }, control);
 }
 
 void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,

@@ -57,6 +57,10 @@ class Pipeline {
 
  private:
   void start_workers();
+
+  template <class Chunk, class ToWork>
+  ReadReport transfer(const std::vector<Chunk>& chunks, ToWork to_work,
+                      const TransferControl& control);
   void run(Job& job, std::deque<Task> tasks, std::uint64_t bytes, const TransferControl& control);
 
   void perform_in_place(const Task& task);

@@ -19,6 +19,10 @@ std::span<std::byte> Task::on_device() const noexcept {
   return copy != nullptr ? copy->range.device : chunk()->target;
 }
 
+std::size_t Task::bytes() const noexcept {
+  return chunk() != nullptr ? chunk()->bytes : on_device().size();
+}
+
 std::size_t Task::part_at(std::size_t from) const noexcept {
   const std::size_t rest = on_device().size() - from;
   const auto* copy = std::get_if<Copy>(&work);
@@ -41,7 +45,7 @@ void Task::exchange(std::span<std::byte> staged, std::size_t from) const {
 }
 
 void Task::settle() const noexcept {
-  if (!job->failed()) job->bytes_done += chunk() != nullptr ? chunk()->bytes : on_device().size();
+  if (!job->failed()) job->bytes_done += bytes();
   job->settle(1);
 }
 

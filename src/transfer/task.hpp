@@ -28,6 +28,9 @@ struct Task {
   [[nodiscard]] Direction direction() const noexcept;
   [[nodiscard]] std::span<std::byte> on_device() const noexcept;
 
+  /// What counts as progress: without the padding of a packed read.
+  [[nodiscard]] std::size_t bytes() const noexcept;
+
   /// The size of the part that starts `from` bytes into on_device().
   [[nodiscard]] std::size_t part_at(std::size_t from) const noexcept;
 
