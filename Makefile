@@ -9,7 +9,7 @@ VENV := build/venv
 CONFIGURE := cmake --no-warn-unused-cli $(if $(CI),-DVRAMP_WERROR=ON) --preset
 CTEST := ctest --output-on-failure --no-tests=error --test-dir
 WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
-CXX_FILES = $(shell find include src tests examples bench -name '*.[ch]pp' -o -name '*.[ch]')
+CXX_FILES = $(shell find include src tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu')
 
 .PHONY: build configure demo test test-gpu lint format sanitize fuzz bench clean
 .NOTPARALLEL:

@@ -38,21 +38,22 @@ target_include_directories(vramp_dependencies SYSTEM INTERFACE
   "${VRAMP_CLI11_INCLUDE_DIR}" "${VRAMP_XXHASH_INCLUDE_DIR}" "${VRAMP_URING_INCLUDE_DIR}")
 target_compile_definitions(vramp_dependencies INTERFACE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL= XXH_INLINE_ALL)
 
-# Of CUDA, only headers are needed: from a toolkit, else from NVIDIA's wheels.
-function(vramp_require_cuda_header variable name wheel)
-  find_path(${variable} "${name}" HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-    PATH_SUFFIXES include)
+# Of CUDA, only headers and the compiler are needed: from a toolkit, else from NVIDIA's wheels.
+function(vramp_require_cuda variable kind name wheel)
+  cmake_language(CALL find_${kind} ${variable} "${name}" HINTS ENV CUDA_HOME ENV CUDA_PATH
+    PATHS /usr/local/cuda PATH_SUFFIXES include bin)
   if(NOT ${variable})
     find_package(Python COMPONENTS Interpreter)
     execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(sys.path), end='')"
       OUTPUT_VARIABLE python_path)
-    find_path(${variable} "${name}" PATHS ${python_path}
-      PATH_SUFFIXES nvidia/cu13/include nvidia/cuda_runtime/include nvidia/nvtx/include)
+    cmake_language(CALL find_${kind} ${variable} "${name}" PATHS ${python_path}
+      PATH_SUFFIXES nvidia/cu13/include nvidia/cu13/bin nvidia/cuda_runtime/include nvidia/nvtx/include)
   endif()
   if(NOT ${variable})
     message(FATAL_ERROR "vramp needs ${name}. Run `pip install ${wheel}`, or install a CUDA toolkit.")
   endif()
 endfunction()
 
-vramp_require_cuda_header(VRAMP_CUDA_INCLUDE_DIR cuda.h nvidia-cuda-runtime)
-vramp_require_cuda_header(VRAMP_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h nvidia-nvtx)
+vramp_require_cuda(VRAMP_CUDA_INCLUDE_DIR path cuda.h nvidia-cuda-runtime)
+vramp_require_cuda(VRAMP_NVTX_INCLUDE_DIR path nvtx3/nvToolsExt.h nvidia-nvtx)
+vramp_require_cuda(VRAMP_NVCC program nvcc nvidia-cuda-nvcc)

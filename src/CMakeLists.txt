@@ -16,10 +16,17 @@ endforeach()
 target_compile_definitions(vramp_base PRIVATE VRAMP_VERSION="${PROJECT_VERSION}")
 target_include_directories(vramp_device SYSTEM PRIVATE "${VRAMP_CUDA_INCLUDE_DIR}" "${VRAMP_NVTX_INCLUDE_DIR}")
 
+include(../cmake/Kernels.cmake)
+set(kernel "${CMAKE_CURRENT_BINARY_DIR}/fingerprint_kernel")
+vramp_compile_kernels("${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/fingerprint_kernel.cu" "${kernel}")
+target_compile_definitions(vramp_device PRIVATE VRAMP_KERNEL_FILES="${kernel}")
+set_source_files_properties(device/cuda/fingerprint.cpp PROPERTIES
+  OBJECT_DEPENDS "${kernel}.fatbin;${kernel}.ptx" SKIP_UNITY_BUILD_INCLUSION ON)
+
 target_compile_features(vramp PUBLIC cxx_std_20)
 target_include_directories(vramp PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-target_link_libraries(vramp PRIVATE "${VRAMP_URING_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(vramp PRIVATE "${VRAMP_URING_LIBRARY}" rt Threads::Threads ${CMAKE_DL_LIBS})
 # Its threads run until the process ends, so it must never be unloaded.
 target_link_options(vramp PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
@@ -43,12 +50,17 @@ endforeach()
 file(READ bench/training_step.txt training_step)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS bench/training_step.txt)
 configure_file(bench/training_step_text.hpp.in generated/training_step_text.hpp @ONLY)
+file(READ bench/suspended_program.py suspended_program)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS bench/suspended_program.py)
+configure_file(bench/suspended_program_text.hpp.in generated/suspended_program_text.hpp @ONLY)
 target_include_directories(vramp_bench SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_link_libraries(vramp-command PRIVATE vramp Threads::Threads ${CMAKE_DL_LIBS})
 add_dependencies(vramp-command vramp-keeper)
 file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
 set_target_properties(vramp-command PROPERTIES
   OUTPUT_NAME vramp RUNTIME_OUTPUT_DIRECTORY "${package}/bin" INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+
+include(../cmake/Preload.cmake)
 
 if(VRAMP_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

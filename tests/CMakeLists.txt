@@ -16,6 +16,8 @@ target_compile_options(vramp_testing INTERFACE -O0)  # Optimizing tests costs mo
 file(GLOB fake_sources CONFIGURE_DEPENDS doubles/*.cpp)
 add_library(fake_cuda SHARED ${fake_sources})
 target_link_libraries(fake_cuda PRIVATE vramp_testing)
+# As in the real driver, its calls of its own functions do not go through the preload library.
+target_link_options(fake_cuda PRIVATE LINKER:-Bsymbolic-functions)
 set(fake_folder "${PROJECT_BINARY_DIR}/fake-driver")
 set_target_properties(fake_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
@@ -26,6 +28,12 @@ file(CREATE_LINK libcuda.so.1 "${fake_folder}/libnvidia-ml.so.1" SYMBOLIC)
 add_library(fake_profiler MODULE doubles/profiler/fake_profiler.cpp)
 target_include_directories(fake_profiler SYSTEM PRIVATE "${VRAMP_NVTX_INCLUDE_DIR}")
 set_target_properties(fake_profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
+
+# It has no path to the fake driver, so that it also runs on the real one.
+add_executable(vramp-test-program process/program/main.cpp)
+target_link_libraries(vramp-test-program PRIVATE vramp fake_cuda vramp_testing Threads::Threads)
+set_target_properties(vramp-test-program PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/vramp/lib")
 
 add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from harness import BUILD, COMMAND
+from suspension_harness import FakeGpu, Program
 
 
 def pytest_configure():
@@ -58,3 +59,31 @@ def command_device(request):
         return "host"
     request.getfixturevalue(request.param)
     return "cuda:0"
+
+
+@pytest.fixture
+def fake(fake_gpus, tmp_path_factory, monkeypatch):
+    """The fake driver, with what it knows of processes."""
+    folder = tmp_path_factory.mktemp("processes")
+    monkeypatch.setenv("FAKE_CUDA_PROCESSES", str(folder))
+    return FakeGpu(folder)
+
+
+@pytest.fixture(params=["fake", "gpu"])
+def driver(request):
+    """The FakeGpu, or None for the real one."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def program():
+    """Starts a Program, which ends with the test."""
+    started = []
+
+    def program(*arguments, **options):
+        started.append(Program(*arguments, **options))
+        return started[-1]
+
+    yield program
+    for one in started:
+        one.end()

@@ -8,10 +8,17 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("VRAMP_BUILD", ROOT / "build/release")).resolve()
 COMMAND = BUILD / "vramp/bin/vramp"
 MIB = 2**20
+GIB = 2**30
+
+needs_package = pytest.mark.skipif(
+    not (BUILD / "vramp/__init__.py").exists(), reason="this build has no Python package"
+)
 
 
 def start(*arguments, **options):

@@ -25,13 +25,17 @@ enum class ProcessState : std::uint32_t {
   locked = 1,        ///< Its CUDA calls wait.
   checkpointed = 2,  ///< Locked, with its GPU memory on the host and the GPU released.
   failed = 3,        ///< For good.
+
+  /// vramp's own, which only process_state() gives: its regions are off the GPU and its CUDA calls
+  /// wait, but it has its context. To the driver it is running.
+  parked = 1U << 16U,
 };
 
 /// "running", ..., or "unknown(7)".
 std::string to_string(ProcessState state);
 std::ostream& operator<<(std::ostream& out, ProcessState state);
 
-/// Throws Error (invalid_argument) for a value that is none of the four.
+/// Throws Error (invalid_argument) for a value that is none of the driver's four.
 ProcessState checked_process_state(std::uint32_t value);
 
 /// `Native` is CUprocessState, which this header cannot name.

@@ -227,16 +227,27 @@ enum {
   VRAMP_PROCESS_RUNNING,
   VRAMP_PROCESS_LOCKED,
   VRAMP_PROCESS_CHECKPOINTED,
-  VRAMP_PROCESS_FAILED
+  VRAMP_PROCESS_FAILED,
+  VRAMP_PROCESS_PARKED = 1 << 16 /* vramp's own, which the check below rejects. */
 };
 
 /* 20 bytes hold any name. */
 vramp_status vramp_process_state_name(vramp_process_state state, char* name, size_t size);
 vramp_status vramp_check_process_state(vramp_process_state state);
 
+/* vramp::SuspendOptions. All zero, or a null pointer to it, is the default. */
+typedef struct vramp_suspend_options {
+  const char* folder;
+  int keep_context;
+  int keep_copy;
+} vramp_suspend_options;
+
+/* The process that `vramp run --name` started. */
+vramp_status vramp_find_process(const char* name, int* pid);
+
 /* On a process and its descendants. Here and below, a negative time means for ever. */
 vramp_status vramp_get_process_state(int pid, vramp_process_state* state);
-vramp_status vramp_suspend(int pid, int64_t timeout_ms);
+vramp_status vramp_suspend(int pid, int64_t timeout_ms, const vramp_suspend_options* options);
 vramp_status vramp_resume(int pid, int64_t wait_ms);
 
 typedef struct vramp_gpu_move {

@@ -11,6 +11,7 @@
 #include "vramp/error.hpp"
 #include "vramp/installation.hpp"
 #include "vramp/manager.hpp"
+#include "vramp/native.hpp"
 #include "vramp/process.hpp"
 #include "vramp/region.hpp"
 #include "vramp/resident.hpp"

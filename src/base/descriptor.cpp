@@ -134,6 +134,12 @@ void wait_for(int fd, short events, const Deadline& deadline, std::string_view s
   }
 }
 
+Descriptor duplicate(int fd, const std::string& subject) {
+  Descriptor copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  if (!copy) throw system_error(errno, "keep a descriptor of", subject);
+  return copy;
+}
+
 Descriptor create_memory_file(const char* label, std::size_t bytes) {
   Descriptor file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||

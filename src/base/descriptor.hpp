@@ -54,6 +54,8 @@ std::string read_to_end(int fd, const std::string& subject, const Deadline& dead
 /// Returns when poll() reports one of `events`, an error or a hang-up.
 void wait_for(int fd, short events, const Deadline& deadline, std::string_view subject);
 
+Descriptor duplicate(int fd, const std::string& subject);
+
 /// A file in memory whose size is fixed. `label` shows in /proc.
 Descriptor create_memory_file(const char* label, std::size_t bytes);
 std::uint64_t file_size(int fd, const std::string& subject);

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <exception>
+#include <string_view>
+
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 
@@ -12,6 +15,17 @@ std::exception_ptr failure_of(Step step) noexcept {
     return nullptr;
   } catch (...) {
     return std::current_exception();
+  }
+}
+
+/// Returns `step()`. An Error that it throws gets "`context`: " in front.
+template <class Step>
+auto while_trying(std::string_view context, Step step) {
+  try {
+    return step();
+  } catch (Error& error) {
+    error.add_context(context);
+    throw;
   }
 }
 

@@ -52,6 +52,8 @@ ReadPolicy read_policy_setting() {
   throw wrong_setting("VRAMP_READ", value, "auto, buffered or direct");
 }
 
+bool legacy_ipc_setting() { return environment("VRAMP_LEGACY_IPC").value_or("0") != "0"; }
+
 bool debug_setting() { return environment("VRAMP_DEBUG").value_or("0") != "0"; }
 
 }  // namespace vramp::detail

@@ -27,6 +27,9 @@ std::optional<std::size_t> thread_count_setting();
 /// VRAMP_READ.
 ReadPolicy read_policy_setting();
 
+/// VRAMP_LEGACY_IPC.
+bool legacy_ipc_setting();
+
 /// VRAMP_DEBUG.
 bool debug_setting();
 

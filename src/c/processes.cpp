@@ -27,13 +27,24 @@ vramp_status vramp_check_process_state(vramp_process_state state) {
 }
 
 vramp_status vramp_get_process_state(int pid, vramp_process_state* state) {
-  return guarded(
-      [&] { required(state, "state") = static_cast<vramp_process_state>(process_state(pid)); });
+  return guarded([&] {
+    required(state, "state") =
+        static_cast<vramp_process_state>(process_state(pid, deadline_of_this_call()));
+  });
 }
 
-vramp_status vramp_suspend(int pid, int64_t timeout_ms) {
-  return guarded([&] { suspend(pid, {or_for_ever(timeout_ms), deadline_of_this_call()}); });
+vramp_status vramp_find_process(const char* name, int* pid) {
+  return guarded([&] { required(pid, "pid") = find_process(&required(name, "name")); });
 }
+
+vramp_status vramp_suspend(int pid, int64_t timeout_ms, const vramp_suspend_options* options) {
+  return guarded([&] {
+    const vramp_suspend_options chosen = options != nullptr ? *options : vramp_suspend_options{};
+    suspend(pid, {or_for_ever(timeout_ms), or_empty(chosen.folder), chosen.keep_context != 0,
+                  chosen.keep_copy != 0, deadline_of_this_call()});
+  });
+}
+
 vramp_status vramp_resume(int pid, int64_t wait_ms) {
   return guarded([&] { resume(pid, {or_for_ever(wait_ms), deadline_of_this_call()}); });
 }

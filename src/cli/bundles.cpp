@@ -6,27 +6,14 @@
 #include "base/text.hpp"
 #include "bench/tools.hpp"
 #include "cli/commands.hpp"
+#include "cli/listing.hpp"
 #include "cli/terminal.hpp"
 #include "vramp/error.hpp"
 #include "vramp/resident.hpp"
 
 namespace vramp::cli {
-namespace {
 
 using detail::count_of, detail::human_bytes, detail::printable, detail::text;
-
-Json bundle_json(const BundleInfo& bundle) {
-  return {{"name", bundle.name},
-          {"device", bundle.device},
-          {"bytes", bundle.bytes},
-          {"tensors", bundle.tensors},
-          {"generation", bundle.generation},
-          {"users", bundle.users},
-          {"device_uuid", bundle.device_uuid},
-          {"source", bundle.source.native()}};
-}
-
-}  // namespace
 
 void load(const LoadArguments& arguments, Format format) {
   LoadResult result;
@@ -51,23 +38,6 @@ void load(const LoadArguments& arguments, Format format) {
                            : text("loaded onto {} in {} ({})", bundle.device,
                                   human_seconds(seconds), human_rate(rate)),
              bundle.generation > 1 ? text("; generation {} of that name", bundle.generation) : ""));
-}
-
-void list(Format format) {
-  Json report = Json::array();
-  Table table("llrrrrl");
-  table.add({"NAME", "DEVICE", "SIZE", "TENSORS", "GENERATION", "USERS", "SOURCE"});
-  for (const BundleInfo& bundle : list_bundles()) {
-    report.push_back(bundle_json(bundle));
-    table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
-               std::to_string(bundle.tensors), std::to_string(bundle.generation),
-               std::to_string(bundle.users), bundle.source});
-  }
-  if (format == Format::json) {
-    print_json(report);
-  } else {
-    table.print();
-  }
 }
 
 void drop(const std::string& name, Format format) {

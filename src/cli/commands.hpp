@@ -1,12 +1,11 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <cstdint>
 #include <string>
 
 #include "bench/alloc_bench.hpp"
 #include "bench/load_bench.hpp"
+#include "bench/suspend_bench.hpp"
 
 // One function for each command. They print results on stdout and throw on failure.
 
@@ -29,9 +28,22 @@ void load(const LoadArguments& arguments, Format format);
 void list(Format format);
 void drop(const std::string& name, Format format);
 void cat(const std::string& name, const std::string& tensor_name);
-void suspend(pid_t pid, double timeout_seconds, Format format);
-void resume(pid_t pid, double wait_seconds, Format format);
-void state(pid_t pid, Format format);
+
+struct ProcessArguments {
+  std::string process;  ///< A pid or a name.
+  double timeout_seconds = 30;
+  double wait_seconds = 0;
+  std::string folder;
+  bool keep_context = false;
+  bool keep_copy = false;
+};
+
+void suspend(const ProcessArguments& arguments, Format format);
+void resume(const ProcessArguments& arguments, Format format);
+void state(const ProcessArguments& arguments, Format format);
+
+void bench_suspend(const std::string& device_name, detail::SuspendBenchOptions options,
+                   Format format);
 void bench_alloc(const std::string& device_name, detail::AllocBenchOptions options, Format format);
 void bench_load(const std::string& device_name, detail::LoadBenchOptions options, Format format);
 

@@ -6,6 +6,8 @@
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "device/discovery.hpp"
+#include "process/launch.hpp"
+#include "process/roster.hpp"
 #include "vramp/error.hpp"
 #include "vramp/version.hpp"
 
@@ -20,6 +22,11 @@ void complain(const std::string& message) {
   std::fputs(detail::text("vramp: {}\n", message).c_str(), stderr);
 }
 
+bool is_pid(const std::string& word) {
+  return word.size() < 10 && word.find_first_not_of("0123456789") == std::string::npos &&
+         word.find_first_not_of('0') != std::string::npos;
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -27,13 +34,14 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     add_doctor_and_inspect();
     add_bundle_commands();
+    add_run();
     add_process_commands();
     add_bench();
   }
 
   int run(int argc, char** argv) {
     try {
-      app_.parse(argc, argv);
+      app_.parse(set_program_aside(argc, argv), argv);
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
       complain(detail::printable(error.what()) +
@@ -84,7 +92,9 @@ class CommandLine {
     add_device_option(*command);
     command->callback([this] { load(load_, format()); });
 
-    add_reporting(app_, "ls", "List the resident bundles")->callback([this] { list(format()); });
+    add_reporting(app_, "ls", "List the resident bundles, and the processes")->callback([this] {
+      list(format());
+    });
 
     command = add_reporting(app_, "drop", "Release a bundle");
     command->add_option("NAME", load_.name, "The bundle")->required();
@@ -98,9 +108,15 @@ class CommandLine {
 
   CLI::App* add_process_command(const char* name, const char* summary) {
     CLI::App* command = add_reporting(app_, name, summary);
-    command->add_option("PID", pid_, "A process; its descendants are included")
+    command
+        ->add_option("PID", process_.process,
+                     "A process, or its name; its descendants are included")
         ->required()
-        ->check(CLI::PositiveNumber.description(""));
+        ->check([](const std::string& word) {
+          return is_pid(word) || detail::fault_in_process_name(word).empty()
+                     ? ""
+                     : word + " is neither a pid nor a name";
+        });
     return command;
   }
 
@@ -113,19 +129,58 @@ class CommandLine {
         ->type_name("TIME");
   }
 
+  void add_run() {
+    CLI::App* command =
+        app_.add_subcommand("run", "Run a CUDA program so that it suspends quickly");
+    command->add_option("--name", launch_.name, "A name that works wherever its pid does")
+        ->check([](const std::string& name) { return detail::fault_in_process_name(name); });
+    command->add_flag("--legacy-ipc", launch_.legacy_ipc,
+                      "Leave its allocations to the driver, as legacy CUDA IPC needs");
+    command->add_option("COMMAND", command_word_, "The program and its arguments")->required();
+    command->callback([this] { detail::become_program(launch_); });
+  }
+
   void add_process_commands() {
     CLI::App* command =
         add_process_command("suspend", "Move a CUDA process's GPU memory to the host");
-    add_time_option(*command, "--timeout", timeout_,
+    command->add_option("--to", process_.folder, "Park it in this folder instead of in host memory")
+        ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; })
+        ->type_name("DIR");
+    command->add_flag("--keep-context", process_.keep_context,
+                      "Leave its context on the GPU, which saves the driver's step");
+    command->add_flag(
+        "--keep-copy", process_.keep_copy,
+        "Keep the copy after the resume, so that the next suspend copies only changes");
+    add_time_option(*command, "--timeout", process_.timeout_seconds,
                     "How long its queued work may take; by default 30s");
-    command->callback([this] { suspend(pid_, timeout_, format()); });
+    command->callback([this] { suspend(process_, format()); });
 
     command = add_process_command("resume", "Put a suspended process back on the GPU");
-    add_time_option(*command, "--wait", wait_, "How long to wait for room; by default not at all");
-    command->callback([this] { resume(pid_, wait_, format()); });
+    add_time_option(*command, "--wait", process_.wait_seconds,
+                    "How long to wait for room; by default not at all");
+    command->callback([this] { resume(process_, format()); });
 
     add_process_command("state", "Whether a CUDA process is running or suspended")
-        ->callback([this] { state(pid_, format()); });
+        ->callback([this] { state(process_, format()); });
+  }
+
+  /// The program's arguments must reach it as they are, so the parser sees only the first.
+  int set_program_aside(int argc, char** argv) {
+    const std::vector<std::string> words(argv, argv + argc);
+    if (words.size() < 2 || words[1] != "run") {
+      detail::raise_descriptor_limit();  // A program would inherit it.
+      return argc;
+    }
+    std::size_t first = 2;
+    while (first < words.size() && words[first].starts_with('-')) {
+      const std::string& option = words[first++];
+      if (option == "--") break;
+      const CLI::Option* known = app_.get_subcommand("run")->get_option_no_throw(option);
+      if (known != nullptr && known->get_items_expected_max() > 0) ++first;
+    }
+    if (first >= words.size()) return argc;
+    launch_.command.assign(words.begin() + static_cast<std::ptrdiff_t>(first), words.end());
+    return static_cast<int>(first + 1);
   }
 
   void add_bench() {
@@ -133,6 +188,24 @@ class CommandLine {
     bench->require_subcommand(1);
     add_bench_load(*bench);
     add_bench_alloc(*bench);
+    add_bench_suspend(*bench);
+  }
+
+  void add_bench_suspend(CLI::App& bench) {
+    CLI::App* command =
+        add_reporting(bench, "suspend", "Suspending and resuming a PyTorch process");
+    add_device_option(*command);
+    command
+        ->add_option("--size", suspend_bench_.bytes,
+                     "Of its weights; by default 32GiB, or what fits")
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->type_name("SIZE");
+    command
+        ->add_option("--python", suspend_bench_.python, "One that has PyTorch; by default python3")
+        ->type_name("PROGRAM");
+    command->add_option("--runs", suspend_bench_.runs, "Of each of vramp's cycles; by default 3")
+        ->check(CLI::Range(1, 1000));
+    command->callback([this] { bench_suspend(load_.device, suspend_bench_, format()); });
   }
 
   void add_bench_alloc(CLI::App& bench) {
@@ -177,8 +250,8 @@ class CommandLine {
   }
 
   CLI::App app_{
-      "Load models onto a GPU at the speed of the link, keep them there, and attach from any "
-      "process.",
+      "Load models onto a GPU at the speed of the link, keep them there, and suspend and resume "
+      "CUDA processes.",
       "vramp"};
   bool json_ = false;
   LoadArguments load_;
@@ -186,9 +259,10 @@ class CommandLine {
   std::string save_to_;
   std::string scratch_ = "/var/tmp";  // Unlike /tmp, it is on a disk.
   detail::LoadBenchOptions bench_;
-  pid_t pid_ = 0;
-  double timeout_ = 30;
-  double wait_ = 0;
+  detail::LaunchOptions launch_;
+  std::string command_word_;
+  ProcessArguments process_;
+  detail::SuspendBenchOptions suspend_bench_;
   std::string peers_;
   detail::AllocBenchOptions alloc_bench_;
   int status_ = 0;
@@ -199,7 +273,6 @@ class CommandLine {
 
 int main(int argc, char** argv) {
   using vramp::cli::complain;
-  vramp::detail::raise_descriptor_limit();
   try {
     return vramp::cli::CommandLine().run(argc, argv);
   } catch (const vramp::Error& error) {

@@ -4,6 +4,7 @@
 #include "bench/tools.hpp"
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
+#include "process/roster.hpp"
 #include "vramp/suspension.hpp"
 
 namespace vramp::cli {
@@ -15,47 +16,55 @@ std::chrono::milliseconds in_milliseconds(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
+pid_t pid_of(const std::string& word) {
+  return detail::fault_in_process_name(word).empty() ? find_process(word) : std::stoi(word);
+}
+
 template <class Move>
-bool report_move(pid_t pid, const char* done, ProcessState state, Format format, Move move) {
+void report_move(const std::string& process, const char* done, Format format, Move move) {
+  const pid_t pid = pid_of(process);
   SuspensionReport report;
-  const double seconds = detail::seconds_for([&] { report = move(); });
+  const double seconds = detail::seconds_for([&] { report = move(pid); });
   if (format == Format::json) {
     print_json({{"pid", pid},
                 {"pids", report.pids},
-                {"state", to_string(state)},
+                {"state", to_string(report.state)},
                 {"changed", report.changed},
                 {"bytes", report.bytes},
+                {"copied_bytes", report.copied_bytes},
+                {"driver_bytes", report.driver_bytes},
+                {"notes", report.notes},
                 {"seconds", seconds}});
   } else if (report.changed) {
-    print(text("{}: {} in {} ({}{})\n", pid, done, human_seconds(seconds),
+    print(text("{}: {} in {} ({}{})\n", detail::printable(process), done, human_seconds(seconds),
                detail::human_bytes(report.bytes),
                report.pids.size() > 1 ? text(", {} processes", report.pids.size()) : ""));
   } else {
-    print(text("{}: already {}\n", pid, to_string(state)));
+    print(text("{}: already {}\n", detail::printable(process), to_string(report.state)));
   }
-  return report.changed;
+  for (const std::string& note : report.notes)
+    std::fputs(text("vramp: {}.\n", detail::printable(note)).c_str(), stderr);
 }
 
 }  // namespace
 
-void suspend(pid_t pid, double timeout_seconds, Format format) {
-  const auto move = [&] {
-    return vramp::suspend(pid, {in_milliseconds(timeout_seconds), until_interrupted()});
-  };
-  if (!report_move(pid, "suspended", ProcessState::checkpointed, format, move)) return;
-  std::fputs(
-      "vramp: this took the driver's own path, which is slow, and cannot see memory that was\n"
-      "imported from another process by other means. A process with such memory cannot resume.\n",
-      stderr);
+void suspend(const ProcessArguments& arguments, Format format) {
+  report_move(arguments.process, arguments.keep_context ? "parked" : "suspended", format,
+              [&](pid_t pid) {
+                return vramp::suspend(
+                    pid, {in_milliseconds(arguments.timeout_seconds), arguments.folder,
+                          arguments.keep_context, arguments.keep_copy, until_interrupted()});
+              });
 }
 
-void resume(pid_t pid, double wait_seconds, Format format) {
-  report_move(pid, "resumed", ProcessState::running, format, [&] {
-    return vramp::resume(pid, {in_milliseconds(wait_seconds), until_interrupted()});
+void resume(const ProcessArguments& arguments, Format format) {
+  report_move(arguments.process, "resumed", format, [&](pid_t pid) {
+    return vramp::resume(pid, {in_milliseconds(arguments.wait_seconds), until_interrupted()});
   });
 }
 
-void state(pid_t pid, Format format) {
+void state(const ProcessArguments& arguments, Format format) {
+  const pid_t pid = pid_of(arguments.process);
   const std::string name = to_string(process_state(pid));
   if (format == Format::json) {
     print_json({{"pid", pid}, {"state", name}});

@@ -1,6 +1,7 @@
 #include "device/address_range.hpp"
 
 #include "base/text.hpp"
+#include "device/mappings.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -14,7 +15,7 @@ AddressRange::~AddressRange() {
   Backend& backend = device_.backend();
   if (backend.fork_guard().inherited()) return;
   if (!mapped_.empty()) backend.drain();
-  for (const auto& [offset, bytes] : mapped_) backend.unmap(addresses_.subspan(offset, bytes));
+  for (const auto& [offset, bytes] : mapped_) remove(addresses_.subspan(offset, bytes));
   backend.unreserve(addresses_);
 }
 
@@ -35,9 +36,13 @@ void AddressRange::map(std::size_t offset, const Backing& backing) {
     if (start + bytes > offset) throw refuse("other memory is mapped there");
   }
   const auto entry = mapped_.emplace_hint(after, offset, backing.size());
+  const auto target = addresses_.subspan(offset, backing.size());
+  const GpuPass pass(device_);
   try {
-    backing.memory_->map_at(addresses_.subspan(offset, backing.size()));
+    if (is_gpu()) register_mapping({&device_, target, {}, backing.memory_, backing.shared_});
+    (*backing.memory_)->map_at(target);
   } catch (...) {
+    if (is_gpu()) unregister_mapping(target.data());
     mapped_.erase(entry);
     throw;
   }
@@ -49,20 +54,29 @@ void AddressRange::unmap(std::size_t offset) {
     throw Error(Errc::invalid_argument, device_.name(),
                 text("no memory starts at offset {} of this range on {}", offset, device_.name()));
   }
-  device_.backend().unmap(addresses_.subspan(offset, entry->second));
+  remove(addresses_.subspan(offset, entry->second));
   mapped_.erase(entry);
+}
+
+void AddressRange::remove(std::span<std::byte> mapped) noexcept {
+  const GpuPass pass(device_);
+  if (is_gpu()) unregister_mapping(mapped.data());
+  device_.backend().unmap(mapped);
 }
 
 void AddressRange::set_access(Access access) { set_access(0, addresses_.size(), access); }
 
 void AddressRange::set_access(std::size_t offset, std::size_t bytes, Access access) {
+  const GpuPass pass(device_);
   const auto last = mapped_.lower_bound(offset + bytes);
   // One call for each run of neighbours, since the driver charges by the call.
   for (auto entry = mapped_.lower_bound(offset); entry != last;) {
     const std::size_t start = entry->first;
     std::size_t end = start;
     for (; entry != last && entry->first == end; ++entry) end += entry->second;
-    device_.backend().set_access(addresses_.subspan(start, end - start), access);
+    const auto run = addresses_.subspan(start, end - start);
+    device_.backend().set_access(run, access);
+    if (is_gpu()) register_access(run, access);
   }
 }
 

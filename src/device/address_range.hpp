@@ -38,6 +38,9 @@ class AddressRange {
   [[nodiscard]] Device& device() const noexcept { return device_; }
 
  private:
+  [[nodiscard]] bool is_gpu() const noexcept { return device_.kind() == DeviceKind::cuda; }
+  void remove(std::span<std::byte> mapped) noexcept;
+
   Device& device_;
   std::span<std::byte> addresses_;
   std::map<std::size_t, std::size_t> mapped_;  // Offset to size.

@@ -11,6 +11,7 @@
 
 #include "base/descriptor.hpp"
 #include "base/lifetime.hpp"
+#include "device/gate.hpp"
 #include "device/services.hpp"
 #include "vramp/device.hpp"
 
@@ -162,6 +163,17 @@ class Backend {
   DeviceIdentity identity_;
   ForkGuard guard_;
   Services services_;
+};
+
+/// Makes several steps on a GPU one, as a suspension sees them. The host has no gate.
+class GpuPass {
+ public:
+  explicit GpuPass(const Device& device) {
+    if (device.kind() == DeviceKind::cuda) pass_.emplace();
+  }
+
+ private:
+  std::optional<GatePass> pass_;
 };
 
 /// Throws Error (forked) if `device`, and so every object on it, belongs to a parent process.

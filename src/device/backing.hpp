@@ -8,13 +8,23 @@ namespace vramp::detail {
 
 /// A whole piece of physical memory. A mapping or a descriptor keeps the memory alive without this
 /// object. Move-only.
+///
+/// A suspension sees only memory that is mapped. So make and map shared memory on a GPU
+/// under one GpuPass.
 class Backing {
  public:
+  /// A suspension replaces it.
+  using Hold = std::unique_ptr<BackendMemory>;
+
   /// `bytes` is a positive multiple of the granularity. Throws OutOfMemory.
   static Backing create(Device& device, std::size_t bytes, Sharing sharing);
 
   /// Memory that some process exported from the same device. `fd` stays the caller's.
   static Backing import(Device& device, int fd, std::size_t bytes);
+
+  Backing(Backing&& other) noexcept = default;
+  Backing& operator=(Backing&& other) noexcept;  ///< The old memory goes with `other`.
+  ~Backing();
 
   /// Only for memory that this process created as shareable.
   [[nodiscard]] Descriptor export_descriptor() const;
@@ -23,11 +33,11 @@ class Backing {
 
  private:
   friend class AddressRange;
-  Backing(Device& device, std::unique_ptr<BackendMemory> memory, std::size_t bytes,
-          Sharing sharing);
+  Backing(Device& device, Hold memory, std::size_t bytes, Sharing sharing);
 
   Device* device_;
-  std::unique_ptr<BackendMemory> memory_;
+  std::shared_ptr<Hold> memory_;
+  std::shared_ptr<const Descriptor> shared_;  // On a GPU, for importing it again.
   std::size_t bytes_;
   Sharing sharing_;
 };

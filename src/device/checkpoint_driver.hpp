@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -13,12 +14,13 @@
 
 namespace vramp::detail {
 
+inline constexpr int kCheckpointVersion = 12080;  ///< Of CUDA, which is driver 570.
+
 /// Nothing for a process that has not started CUDA.
 std::optional<std::uint32_t> driver_process_state(pid_t pid);
 pid_t driver_restore_thread(pid_t pid);
 
-/// 0 waits for ever.
-void driver_lock(pid_t pid, unsigned timeout_ms);
+void driver_lock(pid_t pid, std::optional<std::chrono::milliseconds> timeout);
 void driver_checkpoint(pid_t pid);
 
 /// Each move is from one UUID to another.

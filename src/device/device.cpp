@@ -43,6 +43,10 @@ Device& open_gpu(std::string_view name) {
 
 }  // namespace
 
+std::string cuda_version_name(int version) {
+  return text("{}.{}", version / 1000, version % 1000 / 10);
+}
+
 bool is_device_name(std::string_view name) {
   if (name == "auto" || name == "host" || name == "cuda" || name.starts_with("GPU-")) return true;
   if (!name.starts_with("cuda:")) return false;

@@ -17,6 +17,9 @@ struct GpuSurvey {
 /// Starts the driver, but no context. Throws Error (forked) where a parent process had started it.
 const GpuSurvey& survey_gpus();
 
+/// "13.0" for 13000.
+std::string cuda_version_name(int version);
+
 /// Whether Device::open() would understand it, whether or not there is such a device.
 bool is_device_name(std::string_view name);
 

@@ -18,6 +18,7 @@ void mark_as_shared(AddressRange& range) {
 }
 
 SharedRegion allocate_pieces(Device& device, std::size_t size, Sharing sharing) {
+  const GpuPass pass(device);
   // Mapping costs by the piece, so pieces are large.
   const std::size_t piece = round_up((size / kMostPieces) + 1, kGiB);
   auto range = std::make_unique<AddressRange>(device, size);
@@ -57,6 +58,7 @@ Region import_region(Device& device, std::span<const Descriptor> descriptors,
   if (descriptors.size() != piece_sizes.size()) {
     throw Error(Errc::invalid_argument, device.name(), "each piece needs one descriptor");
   }
+  const GpuPass pass(device);
   auto range = std::make_unique<AddressRange>(
       device, std::accumulate(piece_sizes.begin(), piece_sizes.end(), std::size_t{0}));
   mark_as_shared(*range);

@@ -28,16 +28,21 @@ bool drain_until(Device& device, const Deadline& deadline) {
 
 }  // namespace
 
+void poll_until(const std::function<bool()>& done, std::string_view subject,
+                const Deadline& deadline) {
+  using std::chrono::microseconds;
+  for (microseconds pause(10); !done(); pause = std::min(2 * pause, microseconds(1000))) {
+    deadline.check(subject);
+    std::this_thread::sleep_for(pause);
+  }
+}
+
 void await(const Device& device, Awaitable& work, const Deadline& deadline) {
   require_own(device);
-  if (!deadline.next_check()) {
+  if (deadline.next_check()) {
+    poll_until([&] { return work.done(); }, device.name(), deadline);
+  } else {
     work.synchronize();
-    return;
-  }
-  using std::chrono::microseconds;
-  for (microseconds pause(10); !work.done(); pause = std::min(2 * pause, microseconds(1000))) {
-    deadline.check(device.name());
-    std::this_thread::sleep_for(pause);
   }
 }
 

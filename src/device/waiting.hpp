@@ -7,6 +7,9 @@
 
 namespace vramp::detail {
 
+void poll_until(const std::function<bool()>& done, std::string_view subject,
+                const Deadline& deadline);
+
 void await(const Device& device, Awaitable& work, const Deadline& deadline);
 
 /// Backend::drain(), which throws Error (device_failure) if that fails.

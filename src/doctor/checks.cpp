@@ -6,15 +6,27 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "device/checkpoint_driver.hpp"
 #include "device/discovery.hpp"
+#include "device/fingerprint.hpp"
+#include "device/gpu_usage.hpp"
 #include "device/shared_region.hpp"
+#include "process/launch.hpp"
 #include "share/client.hpp"
 #include "transfer/disk_lane.hpp"
 #include "transfer/pipeline.hpp"
+#include "vramp/native.hpp"
 #include "vramp/version.hpp"
 
 namespace vramp::detail {
 namespace {
+
+Finding explained(Health health, const std::string& name, const Error& error) {
+  const std::string message = error.what();
+  const auto advice = message.find('\n');
+  return {health, name, message.substr(0, advice),
+          advice == std::string::npos ? "" : message.substr(advice + 1)};
+}
 
 /// `check` fills in the finding. If it throws, the error's cause and advice do.
 template <class Check>
@@ -23,10 +35,7 @@ Finding examine(const std::string& name, Check check) {
   try {
     check(finding);
   } catch (const Error& error) {
-    const std::string message = error.what();
-    const auto advice = message.find('\n');
-    finding = {Health::failed, name, message.substr(0, advice),
-               advice == std::string::npos ? "" : message.substr(advice + 1)};
+    finding = explained(Health::failed, name, error);
   }
   return finding;
 }
@@ -39,8 +48,8 @@ void check_driver(Finding& finding) {
                why.advice};
     return;
   }
-  finding.detail = text("supports CUDA {}.{}, {}", survey.driver_version / 1000,
-                        survey.driver_version % 1000 / 10, count_of(survey.gpus.size(), "GPU"));
+  finding.detail = text("supports CUDA {}, {}", cuda_version_name(survey.driver_version),
+                        count_of(survey.gpus.size(), "GPU"));
 }
 
 /// The path of a load and an attach, in small.
@@ -65,6 +74,40 @@ void check_device(Device& device, Finding& finding) {
   finding.detail =
       text("{}, {} of {} free; loading and sharing work", device.backend().identity().model,
            human_bytes(memory.free), human_bytes(memory.total));
+}
+
+void check_suspension(Finding& finding) {
+  const int version = survey_gpus().driver_version;
+  finding.detail = "the driver can checkpoint, and `vramp run` has its library";
+  if (version < kCheckpointVersion) {
+    finding = {Health::limited, finding.name,
+               text("the driver is for CUDA {}, and cannot checkpoint", cuda_version_name(version)),
+               "Update it to 570 or later."};
+    return;
+  }
+  try {
+    preload_library();
+    read_gpu_usage();
+  } catch (const Error& error) {
+    finding = explained(Health::limited, finding.name, error);
+  }
+}
+
+/// Without it a suspension only copies more.
+void check_kernel(Finding& finding) {
+  const std::string ptx = ptx_version(kernel_ptx());
+  const std::string needs = text("PTX {}, for a driver of CUDA {} or later", ptx,
+                                 cuda_version_name(min_cuda_version(ptx)));
+  finding.detail = "runs; it is machine code and " + needs;
+  Device& gpu = *survey_gpus().gpus.front();
+  const Region region = Region::create(gpu, 1);
+  try {
+    fingerprint_chunks(gpu, std::array{region.data()}, region.size(), 0);
+  } catch (const Error&) {
+    finding = {Health::limited, finding.name,
+               "does not run, so a suspend copies zero and unchanged chunks too; it is " + needs,
+               "Update the driver, or build vramp with the CUDA toolkit of this one."};
+  }
 }
 
 void check_keeper(Finding& finding) {
@@ -120,6 +163,10 @@ std::vector<Finding> examine_machine() {
   for (Device* device : devices) {
     findings.push_back(
         examine(device->name(), [&](Finding& finding) { check_device(*device, finding); }));
+  }
+  if (devices.size() > 1) {
+    findings.push_back(examine("suspend", check_suspension));
+    findings.push_back(examine("kernel", check_kernel));
   }
   findings.push_back(examine("keeper", check_keeper));
   findings.push_back(examine("cpus", check_workers));

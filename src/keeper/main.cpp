@@ -15,6 +15,7 @@
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "keeper/server.hpp"
+#include "process/usage_elsewhere.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -60,12 +61,18 @@ void run_keeper(const std::filesystem::path& path) {
 
 int main(int argc, char** argv) {
   const std::span arguments(argv, static_cast<std::size_t>(argc));
-  if (arguments.size() != 2 || arguments[1][0] != '/') {
+  const bool measures = arguments.size() == 2 && arguments[1] == vramp::detail::kGpuUsageArgument;
+  if (!measures && (arguments.size() != 2 || arguments[1][0] != '/')) {
     std::fputs("vramp-keeper is started by vramp itself, when it is needed.\n", stderr);
     return 2;
   }
   try {
-    vramp::detail::run_keeper(arguments[1]);
+    if (measures) {
+      using namespace vramp::detail;
+      write_all(STDOUT_FILENO, bytes_of(encoded_gpu_usage()), "standard output");
+    } else {
+      vramp::detail::run_keeper(arguments[1]);
+    }
     return 0;
   } catch (const std::exception& error) {
     vramp::detail::log(error.what());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "device/trace_range.hpp"
 #include "device/waiting.hpp"
@@ -58,12 +59,7 @@ void fill_with_zeros(Device& device, std::span<const Extent> blocks) {
 
 template <class Move>
 void naming_the_tag(std::string_view action, std::string_view name, Move move) {
-  try {
-    move();
-  } catch (Error& error) {
-    error.add_context(text("cannot {} tag {}", action, quote(name)));
-    throw;
-  }
+  while_trying(text("cannot {} tag {}", action, quote(name)), move);
 }
 
 }  // namespace

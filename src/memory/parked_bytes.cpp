@@ -1,7 +1,9 @@
 #include "memory/parked_bytes.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -15,10 +17,42 @@
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "device/host/host_backend.hpp"
+#include "device/waiting.hpp"
 #include "transfer/source_file.hpp"
 
 namespace vramp::detail {
 namespace {
+
+/// Filling host memory to the brim would call the kernel's killer.
+constexpr std::uint64_t kHostHeadroom = 256 * kMiB;
+
+struct Releases {
+  std::atomic<int> under_way{0};
+};
+
+void require_host_memory(std::size_t bytes, std::string_view advice) {
+  const auto room = [] {
+    const std::uint64_t available = host_memory().available;
+    return available - std::min(available, kHostHeadroom);
+  };
+  if (bytes <= room()) return;
+  poll_until([] { return process_local<Releases>().under_way == 0; }, "host memory", {});
+  if (const auto free = room(); bytes > free) {
+    throw OutOfMemory(
+        "host", bytes, free, Limit::device,
+        text("it needs {} of host memory and {} is free", human_bytes(bytes), human_bytes(free)),
+        advice);
+  }
+}
+
+/// In pieces, since one munmap would hold up every page fault of the process meanwhile.
+void release_memory(std::span<std::byte> memory) noexcept {
+  constexpr std::size_t kPiece = 64 * kMiB;
+  for (std::size_t at = 0; at < memory.size(); at += kPiece)
+    madvise(&memory[at], std::min(kPiece, memory.size() - at), MADV_DONTNEED);
+  munmap(memory.data(), memory.size());
+  --process_local<Releases>().under_way;
+}
 
 class ParkedInMemory final : public ParkedBytes {
  public:
@@ -29,7 +63,8 @@ class ParkedInMemory final : public ParkedBytes {
   }
 
   ~ParkedInMemory() override {
-    const auto unmap = [memory = memory_] { munmap(memory.data(), memory.size()); };
+    const auto unmap = [memory = memory_] { release_memory(memory); };
+    ++process_local<Releases>().under_way;
     // It takes over 3 ms a GiB, which a wake need not wait for.
     if (memory_.size() < kGiB || failure_of([&] { start_thread("vramp-release", unmap).detach(); }))
       unmap();
@@ -55,6 +90,7 @@ class ParkedInFile final : public ParkedBytes {
     file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
     if (!file_) throw system_error(errno, "make a file in", folder_);
     unlink(name.c_str());
+    require_room(bytes);
     // Where the file system can promise room, a full disk shows before anything is copied.
     if (retry_on_signal([&] { return fallocate(file_.get(), 0, 0, static_cast<off_t>(bytes)); }) !=
             0 &&
@@ -68,10 +104,10 @@ class ParkedInFile final : public ParkedBytes {
     const bool whole = read_at(file_.get(), target, offset, folder_) == target.size();
     for_each_part(offset, target, [&](std::uint64_t at, std::uint64_t checksum) {
       if (whole && checksums_.at(at) == checksum) return;
-      throw Error(
-          Errc::invalid_file, folder_,
-          text("the bytes parked in {} are damaged at offset {}", quote(folder_), at),
-          "The tag stays parked. If this happens again, discard it and load its contents anew.");
+      throw Error(Errc::invalid_file, folder_,
+                  text("the bytes parked in {} are damaged at offset {}", quote(folder_), at),
+                  "They were not loaded, and all stays parked. If the disk gives the same again, "
+                  "they are lost.");
     });
   }
 
@@ -90,6 +126,21 @@ class ParkedInFile final : public ParkedBytes {
   }
 
  private:
+  /// Asking first keeps a hopeless request from filling the disk for a moment.
+  void require_room(std::size_t bytes) const {
+    struct statfs disk{};
+    if (fstatfs(file_.get(), &disk) != 0) return;
+    if (disk.f_type == TMPFS_MAGIC)
+      require_host_memory(bytes,
+                          "Nothing was moved. That folder is in memory; choose one on a disk.");
+    const std::uint64_t free = disk.f_bavail * static_cast<std::uint64_t>(disk.f_frsize);
+    if (disk.f_blocks == 0 || bytes <= free) return;
+    throw Error(std::make_error_code(std::errc::no_space_on_device), folder_,
+                text("it needs {} in {} and {} is free", human_bytes(bytes), quote(folder_),
+                     human_bytes(free)),
+                "Nothing was moved.");
+  }
+
   template <class Visit>
   static void for_each_part(std::uint64_t offset, std::span<const std::byte> bytes, Visit visit) {
     while (!bytes.empty()) {
@@ -109,12 +160,7 @@ class ParkedInFile final : public ParkedBytes {
 }  // namespace
 
 std::unique_ptr<ParkedBytes> ParkedBytes::in_memory(std::size_t bytes) {
-  if (const auto free = host_memory().available; bytes > free) {
-    throw OutOfMemory(
-        "host", bytes, free, Limit::device,
-        text("it needs {} of host memory and {} is free", human_bytes(bytes), human_bytes(free)),
-        "Nothing was moved. Park it in a folder instead.");
-  }
+  require_host_memory(bytes, "Nothing was moved. Park it in a folder instead.");
   return std::make_unique<ParkedInMemory>(bytes);
 }
 

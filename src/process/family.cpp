@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "device/checkpoint_driver.hpp"
-#include "process/reach.hpp"
+#include "base/text.hpp"
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 
@@ -16,21 +16,37 @@ std::vector<Member> cuda_family(pid_t pid, Turns* turns, const Deadline& deadlin
   pids.push_back(pid);
   std::sort(pids.begin(), pids.end());
 
+  const auto purpose = turns != nullptr ? Member::Purpose::change : Member::Purpose::look;
   std::vector<Member> family;
-  for (const pid_t member : pids) {
-    if (turns != nullptr) turns->take_process(member, deadline);
+  for (const pid_t one : pids) {
+    if (turns != nullptr) turns->take_process(one, deadline);
     try {
-      const Process process = member == pid ? root : Process(member);
-      if (const auto state = reach(process.handle(), driver_process_state))
-        family.push_back({process, static_cast<ProcessState>(*state)});
-    } catch (const Error&) {
+      if (auto member = Member::of(one == pid ? root : Process(one), purpose, deadline))
+        family.push_back(std::move(*member));
+    } catch (const Error& error) {
       // A descendant that is gone, stopped or another user's matters only if it uses CUDA.
-      if (member == pid || has_loaded_the_driver(member)) throw;
+      if (one == pid || (error.code() != Errc::not_found && has_loaded_the_driver(one))) throw;
     }
   }
-  if (!family.empty()) return family;
+  return family;
+}
+
+void require_cuda(pid_t pid, std::span<const Member> family) {
+  if (!family.empty()) return;
   throw Error(Errc::refused, std::to_string(pid),
               text("neither process {} nor any descendant has started CUDA", pid));
+}
+
+ProcessState state_of(std::span<const Member> family) {
+  const auto distance = [](ProcessState state) {
+    const std::uint64_t value = static_cast<std::uint32_t>(state);
+    return state == ProcessState::parked ? 3 : 2 * value;  // Between locked and checkpointed.
+  };
+  ProcessState furthest = ProcessState::running;
+  for (const Member& member : family) {
+    if (distance(member.state()) > distance(furthest)) furthest = member.state();
+  }
+  return furthest;
 }
 
 }  // namespace vramp::detail

@@ -2,19 +2,19 @@
 
 #include <vector>
 
+#include "process/member.hpp"
 #include "process/turns.hpp"
-#include "vramp/process.hpp"
 
 namespace vramp::detail {
 
-struct Member {
-  Process process;
-  ProcessState state;
-};
-
-/// The process and its descendants that have started CUDA, by pid; never the caller, which may be
-/// one. With `turns`, each is taken before its state is read. Throws Error (refused) if there is
-/// none.
+/// The process and its descendants that have started CUDA, by pid; never the caller as a
+/// descendant. To change them give `turns`: each is then taken before its state is read.
 std::vector<Member> cuda_family(pid_t pid, Turns* turns, const Deadline& deadline);
+
+/// Throws Error (refused) if it is empty.
+void require_cuda(pid_t pid, std::span<const Member> family);
+
+/// Of the one that is furthest from running.
+ProcessState state_of(std::span<const Member> family);
 
 }  // namespace vramp::detail

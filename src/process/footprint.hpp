@@ -8,13 +8,17 @@
 
 #include "device/gpu_usage.hpp"
 #include "process/process_handle.hpp"
-#include "share/keeper_directory.hpp"
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 
-/// What a process had just before its checkpoint. Afterwards the driver does not tell, and
-/// restoring it without that much room would lose it.
+using BytesByUuid = std::map<std::string, std::uint64_t>;
+
+/// What a process had just before its checkpoint, without its parked regions. Afterwards the driver
+/// does not tell, and restoring it without that much room would lose it.
 struct Footprint {
+  static constexpr std::uint32_t kVersion = 1;
+
   struct OnGpu {
     std::string uuid;
     std::uint64_t bytes = 0;
@@ -28,25 +32,25 @@ struct Footprint {
 
   static auto fields(auto& self) { return std::tie(self.gpus, self.private_bytes); }
 
-  static Footprint measure(const ProcessHandle& process, std::span<const GpuUsage> usage);
+  /// `parked` is what its whole family has just taken off the GPUs.
+  static Footprint measure(const ProcessHandle& process, std::span<const GpuUsage> usage,
+                           const BytesByUuid& parked);
   [[nodiscard]] std::uint64_t gpu_bytes() const;
 };
-
-/// These keep one for each suspended process, in the keeper's directory. One that is missing or
-/// damaged reads as empty. Saving also removes those of processes that have gone.
-void save_footprint(const KeeperDirectory& directory, const ProcessHandle& process,
-                    const Footprint& footprint);
-Footprint load_footprint(const KeeperDirectory& directory, const ProcessHandle& process);
-void remove_footprint(const KeeperDirectory& directory, const ProcessHandle& process) noexcept;
 
 struct Checkpointed {
   Footprint footprint;
   std::uint64_t private_bytes = 0;  ///< Now, with what came from the GPU.
 };
 
-/// The free memory that each GPU must have before they are restored, by UUID. It includes a margin,
-/// but never so much that the GPU which held them could not pass. Pure.
-std::map<std::string, std::uint64_t> room_needed(std::span<const Checkpointed> processes,
-                                                 std::span<const GpuUsage> usage);
+/// The free memory that each GPU must have before they are restored and `parked` is woken. It
+/// includes a margin, but never so much that the GPU which held them could not pass. Pure.
+BytesByUuid room_needed(std::span<const Checkpointed> processes, const BytesByUuid& parked,
+                        std::span<const GpuUsage> usage);
+
+/// Throws no_room_to_resume() unless every GPU has it.
+void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage);
+
+OutOfMemory no_room_to_resume(const std::string& device, std::uint64_t needed, std::uint64_t free);
 
 }  // namespace vramp::detail

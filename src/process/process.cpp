@@ -1,6 +1,5 @@
 #include "vramp/process.hpp"
 
-#include <algorithm>
 #include <array>
 #include <ostream>
 
@@ -18,6 +17,7 @@ constexpr std::array kStateNames{"running", "locked", "checkpointed", "failed"};
 }  // namespace
 
 std::string to_string(ProcessState state) {
+  if (state == ProcessState::parked) return "parked";
   const auto value = static_cast<std::uint32_t>(state);
   return value < kStateNames.size() ? kStateNames[value] : detail::text("unknown({})", value);
 }
@@ -27,7 +27,7 @@ std::ostream& operator<<(std::ostream& out, ProcessState state) { return out << 
 ProcessState checked_process_state(std::uint32_t value) {
   if (value < kStateNames.size()) return static_cast<ProcessState>(value);
   throw Error(Errc::invalid_argument, std::to_string(value),
-              detail::text("{} is not a process state that this version knows", value));
+              detail::text("{} is not a state of the driver's that this version knows", value));
 }
 
 Process::Process(pid_t pid) : handle_(std::make_shared<const detail::ProcessHandle>(pid)) {}
@@ -46,10 +46,7 @@ pid_t Process::restore_thread_id() const {
 }
 
 void Process::lock(std::optional<std::chrono::milliseconds> timeout) const {
-  // To the driver, 0 means for ever.
-  const auto milliseconds = timeout ? std::clamp<std::int64_t>(timeout->count(), 1, UINT32_MAX) : 0;
-  detail::reach(*handle_,
-                [&](pid_t pid) { detail::driver_lock(pid, static_cast<unsigned>(milliseconds)); });
+  detail::reach(*handle_, [&](pid_t pid) { detail::driver_lock(pid, timeout); });
 }
 
 void Process::checkpoint() const { detail::reach(*handle_, detail::driver_checkpoint); }

@@ -13,7 +13,6 @@
 #include "base/sizes.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "device/shared_region.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -56,6 +55,14 @@ bool has_loaded_the_driver(pid_t pid) {
     if (line.find("/libcuda.so") != std::string::npos) return true;
   }
   return false;
+}
+
+std::string command_line_of(pid_t pid) {
+  std::string line;
+  std::ifstream arguments(proc_entry(pid, "cmdline"));
+  for (std::string word; std::getline(arguments, word, '\0');)
+    line += (line.empty() ? "" : " ") + word;
+  return line;
 }
 
 std::optional<std::uint64_t> start_time_of(pid_t pid) {
@@ -104,19 +111,17 @@ std::uint64_t ProcessHandle::private_bytes() const {
   return kibibytes * kKiB;
 }
 
-bool ProcessHandle::shares_gpu_memory() const {
+std::vector<std::string> ProcessHandle::open_files() const {
+  std::vector<std::string> files;
   std::error_code failure;
   for (fs::directory_iterator entry(proc_entry(pid_, "fd"), failure);
        !failure && entry != fs::directory_iterator(); entry.increment(failure)) {
     std::error_code closed;
-    if (fs::read_symlink(*entry, closed)
-            .native()
-            .starts_with(text("/memfd:{} ", kSharedGpuMemoryLabel)))
-      return true;
+    files.push_back(fs::read_symlink(*entry, closed));
   }
-  if (failure)
-    throw system_error(failure.value(), "look for shared memory in", proc_entry(pid_, "fd"));
-  return false;
+  if (!failure) return files;
+  require_alive();
+  throw system_error(failure.value(), "see the open files in", proc_entry(pid_, "fd"));
 }
 
 std::vector<pid_t> ProcessHandle::descendants() const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/descriptor.hpp"
@@ -31,8 +32,8 @@ class ProcessHandle {
   /// Resident or swapped, and not a file's.
   [[nodiscard]] std::uint64_t private_bytes() const;
 
-  /// Whether it maps GPU memory that vramp exported or imported.
-  [[nodiscard]] bool shares_gpu_memory() const;
+  /// As /proc names them.
+  [[nodiscard]] std::vector<std::string> open_files() const;
 
   /// Parents before their children.
   [[nodiscard]] std::vector<pid_t> descendants() const;
@@ -45,6 +46,9 @@ class ProcessHandle {
 
 /// False also where that cannot be seen.
 bool has_loaded_the_driver(pid_t pid);
+
+/// Its arguments, with spaces between them.
+std::string command_line_of(pid_t pid);
 
 /// Nothing if there is no such process.
 std::optional<std::uint64_t> start_time_of(pid_t pid);

@@ -22,6 +22,10 @@ void Turns::take_gpu(const std::string& uuid, const Deadline& deadline) {
        text("another command on {}", uuid), deadline);
 }
 
+void Turns::take_names() {
+  take(0, "another command that names a process", Deadline::after(std::chrono::seconds(30)));
+}
+
 void Turns::take(std::uint64_t byte, std::string_view subject, const Deadline& deadline) {
   struct flock wanted{};
   wanted.l_type = F_WRLCK;

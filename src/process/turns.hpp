@@ -16,6 +16,10 @@ class Turns {
 
   void take_process(pid_t pid, const Deadline& deadline);
   void take_gpu(const std::string& uuid, const Deadline& deadline);
+  void take_names();
+
+  /// The locks also last while a copy of this is open.
+  [[nodiscard]] const Descriptor& descriptor() const noexcept { return file_; }
 
  private:
   void take(std::uint64_t byte, std::string_view subject, const Deadline& deadline);

@@ -3,9 +3,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/gil.hpp"
+#include "vramp/native.hpp"
 #include "vramp/suspension.hpp"
 
 namespace nb = nanobind;
@@ -16,7 +18,8 @@ namespace {
 using std::chrono::milliseconds;
 
 nb::tuple to_tuple(const SuspensionReport& report) {
-  return nb::make_tuple(report.pids, report.changed, report.bytes);
+  return nb::make_tuple(report.pids, static_cast<std::uint32_t>(report.state), report.changed,
+                        report.bytes, report.copied_bytes, report.driver_bytes, report.notes);
 }
 
 void restore_process(const Process& process,
@@ -47,12 +50,19 @@ void bind_processes(nb::module_& module) {
       .def("restore", restore_process, released)
       .def("unlock", &Process::unlock, released);
 
-  module.def(
-      "process_state", [](pid_t pid) { return static_cast<std::uint32_t>(process_state(pid)); },
-      released);
-  module.def("suspend", [](pid_t pid, std::int64_t timeout) {
-    return to_tuple(without_gil(
-        [&](const Deadline& deadline) { return suspend(pid, {milliseconds(timeout), deadline}); }));
+  module.def("ptx_version", ptx_version);
+  module.def("min_cuda_version", min_cuda_version);
+  module.def("find_process", find_process, released);
+  module.def("process_state", [](pid_t pid) {
+    return static_cast<std::uint32_t>(
+        without_gil([&](const Deadline& deadline) { return process_state(pid, deadline); }));
+  });
+  module.def("suspend", [](pid_t pid, std::int64_t timeout, const nb::bytes& encoded_folder,
+                           bool keep_context, bool keep_copy) {
+    const std::string folder(encoded_folder.c_str(), encoded_folder.size());
+    return to_tuple(without_gil([&](const Deadline& deadline) {
+      return suspend(pid, {milliseconds(timeout), folder, keep_context, keep_copy, deadline});
+    }));
   });
   module.def("resume", [](pid_t pid, std::int64_t wait) {
     return to_tuple(without_gil(

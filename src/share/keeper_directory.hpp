@@ -25,6 +25,7 @@ class KeeperDirectory {
   [[nodiscard]] std::filesystem::path tokens() const { return entry("tokens"); }
   [[nodiscard]] std::filesystem::path turns() const { return entry("turns"); }
   [[nodiscard]] std::filesystem::path footprints() const { return entry("suspended"); }
+  [[nodiscard]] std::filesystem::path roster() const { return entry("processes"); }
 
   /// Whether some keeper, alive or dead, has named bundles.
   [[nodiscard]] bool has_ledger() const;

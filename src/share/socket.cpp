@@ -13,6 +13,8 @@ namespace {
 
 constexpr std::size_t kMostDescriptors = 253;  // The kernel's limit for one message.
 
+constexpr const char* kSocketName = "vramp's socket";
+
 struct ControlBuffer {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMostDescriptors * sizeof(int))> bytes{};
 };
@@ -38,7 +40,7 @@ SocketStatus status_after_failure(std::string_view action) {
   if (errno == EAGAIN) return SocketStatus::would_block;
   if (errno == EPIPE || errno == ECONNRESET) return SocketStatus::closed;
   const int error_number = errno;
-  throw system_error(error_number, action, "keeper.sock");
+  throw system_error(error_number, action, kSocketName);
 }
 
 }  // namespace
@@ -71,7 +73,7 @@ ucred peer_of(const Descriptor& socket) {
 SocketStatus send_packet(const Descriptor& socket, std::string_view bytes,
                          std::span<const Descriptor> descriptors) {
   if (bytes.size() > kPacketLimit || descriptors.size() > kMostDescriptors) {
-    throw system_error(EMSGSIZE, "write to", "keeper.sock");
+    throw system_error(EMSGSIZE, "write to", kSocketName);
   }
   iovec payload{const_cast<char*>(bytes.data()), bytes.size()};
   msghdr message{};

@@ -24,7 +24,7 @@ struct Packet {
 
 enum class SocketStatus { done, would_block, closed };
 
-/// `path` must not exist.
+/// `path` must not exist. One that begins with a null character is abstract.
 Descriptor listen_at(const std::filesystem::path& path);
 
 /// Empty if nobody listens there, or the listener's queue is full.

@@ -13,7 +13,9 @@ void Job::fail(std::exception_ptr failure) noexcept {
 void Job::settle(std::size_t tasks) noexcept {
   const std::scoped_lock lock(mutex_);
   unsettled_ -= tasks;
-  if (unsettled_ == 0) changed_.notify_all();
+  if (unsettled_ > 0) return;
+  ticket_ = nullptr;
+  changed_.notify_all();
 }
 
 bool Job::wait_for(std::optional<Deadline::Clock::duration> timeout) {

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -15,7 +16,9 @@ namespace vramp::detail {
 /// The tally of one transfer. Thread-safe.
 class Job {
  public:
-  explicit Job(std::size_t tasks) : unsettled_(tasks) {}
+  /// It keeps `ticket` until all its tasks have settled.
+  explicit Job(std::size_t tasks, std::shared_ptr<void> ticket = {})
+      : unsettled_(tasks), ticket_(std::move(ticket)) {}
 
   /// Keeps the first failure. Tasks that have not started are skipped from then on.
   void fail(std::exception_ptr failure) noexcept;
@@ -37,6 +40,7 @@ class Job {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::size_t unsettled_;
+  std::shared_ptr<void> ticket_;
   std::exception_ptr failure_;
   std::atomic<bool> failed_{false};
 };

@@ -1,6 +1,7 @@
 #include "transfer/lane.hpp"
 
 #include "base/thread.hpp"
+#include "device/gate.hpp"
 
 namespace vramp::detail {
 
@@ -11,7 +12,10 @@ Lane::~Lane() {
 
 void Lane::add_thread(const char* name, std::function<void()> serve) {
   threads_.reserve(threads_.size() + 1);
-  threads_.push_back(start_thread(name, std::move(serve)));
+  threads_.push_back(start_thread(name, [serve = std::move(serve)] {
+    exempt_this_thread();  // Each job has a ticket.
+    serve();
+  }));
 }
 
 void Lane::add_worker(const char* name, std::function<void(const Task&)> perform) {

@@ -61,7 +61,10 @@ void Pipeline::start_workers() {
 template <class Chunk, class ToWork>
 ReadReport Pipeline::transfer(const std::vector<Chunk>& chunks, ToWork to_work,
                               const TransferControl& control) {
-  const auto job = std::make_shared<Job>(chunks.size());
+  // Before the ticket: the check may wait for a thread that is at the gate, as Python's does.
+  control.deadline.check(subject());
+  const auto job =
+      std::make_shared<Job>(chunks.size(), ring_ && !chunks.empty() ? take_gate_ticket() : nullptr);
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;
   for (const Chunk& chunk : chunks) {
@@ -88,14 +91,12 @@ void Pipeline::copy(Direction direction, HostBytes& host, std::span<const CopyRa
 
 void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,
                    const TransferControl& control) {
-  const std::string subject = "the transfer on " + streams_.device().name();
-  control.deadline.check(subject);
   workers_.queue().push(std::move(tasks));
   if (ring_) ring_->wake();
   auto failure = failure_of([&] {
     const Deadline::Clock::duration tick = std::chrono::milliseconds(50);
     while (!job.wait_for(control.deadline.next_check().value_or(tick))) {
-      control.deadline.check(subject);
+      control.deadline.check(subject());
       if (control.progress) control.progress(job.bytes_done, bytes);
     }
   });
@@ -108,6 +109,8 @@ void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,
   job.finish();
   if (control.progress) control.progress(bytes, bytes);
 }
+
+std::string Pipeline::subject() const { return "the transfer on " + streams_.device().name(); }
 
 void Pipeline::perform_in_place(const Task& task) {
   if (divert_to_disk(task)) return;

@@ -39,7 +39,8 @@ struct ReadReport {
 /// between concurrent transfers. Thread-safe.
 ///
 /// Each call blocks, and is not ordered with the caller's streams. However it ends, by then nothing
-/// touches its ranges any more; after a failure the targets hold a mix of old and new.
+/// touches its ranges any more; after a failure the targets hold a mix of old and new. A suspension
+/// waits for it.
 class Pipeline {
  public:
   /// The one that the whole process shares.
@@ -63,6 +64,7 @@ class Pipeline {
                       const TransferControl& control);
   void run(Job& job, std::deque<Task> tasks, std::uint64_t bytes, const TransferControl& control);
 
+  [[nodiscard]] std::string subject() const;
   void perform_in_place(const Task& task);
   bool divert_to_disk(const Task& task);
 

@@ -7,13 +7,19 @@ import sys
 
 import pytest
 
-from harness import BUILD, MIB, eventually, failure, python, report, run, start, write_model
-
-needs_package = pytest.mark.skipif(
-    not (BUILD / "vramp/__init__.py").exists(), reason="this build has no Python package"
+from harness import (
+    GIB,
+    MIB,
+    eventually,
+    failure,
+    needs_package,
+    python,
+    report,
+    run,
+    start,
+    write_model,
 )
 
-GIB = 1024 * MIB
 WAITS = "import sys; print(flush=True); sys.stdin.read()"
 HAS_CHILDREN = f"""
 import subprocess, sys
@@ -40,35 +46,6 @@ def launch():
             process.kill()
 
 
-class FakeGpu:
-    """The files that tests/doubles/fake_processes.cpp describes."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.set_free(GIB)
-        (folder / "steps").touch()
-
-    def set_free(self, size):
-        (self.folder / ".next").write_text(str(size))
-        (self.folder / ".next").replace(self.folder / "free")
-
-    def add(self, pid, size=100 * MIB, trait="none", state=0):
-        (self.folder / str(pid)).write_text(f"{state} {size} {trait}")
-        return str(pid)
-
-    def states(self, *pids):
-        return [int((self.folder / str(pid)).read_text().split()[0]) for pid in pids]
-
-    def steps(self):
-        return [line.split()[0] for line in (self.folder / "steps").read_text().splitlines()]
-
-
-@pytest.fixture
-def fake(fake_gpus, tmp_path, monkeypatch):
-    monkeypatch.setenv("FAKE_CUDA_PROCESSES", str(tmp_path))
-    return FakeGpu(tmp_path)
-
-
 @pytest.fixture
 def family(fake, launch):
     """A parent without CUDA, and two of its three children with it. The third is stopped."""
@@ -85,11 +62,27 @@ def test_a_round_trip_and_repeating_it(fake, launch, keeper_directory):
     assert b"(100.0 MiB)" in first.stdout
     assert b"slow" in first.stderr
     assert run("state", pid).stdout == b"checkpointed\n"
+    [listed] = report("ls")
+    assert listed.items() >= {"name": pid, "gpu_bytes": 0, "host_bytes": 100 * MIB}.items()
     assert run("suspend", pid).stdout == f"{pid}: already checkpointed\n".encode()
     assert report("resume", pid).items() >= {"changed": True, "bytes": 100 * MIB}.items()
     assert not report("resume", pid)["changed"]
     assert fake.steps() == ["lock", "checkpoint", "restore", "unlock"]
-    assert list((keeper_directory / "suspended").iterdir()) == []
+    assert list((keeper_directory / "suspended").iterdir()) == report("ls") == []
+
+
+@pytest.mark.parametrize("option", ["--keep-copy", "--keep-context", "--to=/"])
+def test_what_needs_an_agent_is_refused(fake, launch, option):
+    assert "not under `vramp run`" in failure("suspend", fake.add(launch()[0].pid), option)
+    assert fake.steps() == []
+
+
+def test_a_process_that_uses_nccl_is_refused(fake, launch):
+    listens = "s = socket.socket(socket.AF_UNIX); s.bind(f'\\0tmp/nccl-socket-0-{os.getpid()}')"
+    pid = fake.add(launch(f"import os, socket; {listens}; {WAITS}")[0].pid)
+    assert "uses NCCL" in failure("suspend", pid)
+    run("suspend", fake.add(launch()[0].pid))
+    assert fake.states(pid) == [0]
 
 
 def test_a_full_gpu_never_gets_a_restore(fake, launch):
@@ -187,7 +180,8 @@ def test_the_python_interface(fake, launch):
     script = """
 import pytest, sys, vramp
 pid, State = int(sys.argv[1]), vramp.ProcessState
-assert vramp.resume(pid) == vramp.SuspensionReport([pid], True, 100 << 20)
+size = 100 << 20
+assert vramp.resume(pid) == vramp.SuspensionReport([pid], State.RUNNING, True, size, 0, size, [])
 process = vramp.Process(pid)
 with pytest.raises(vramp.Error, match="not in the state"):
     process.checkpoint()
@@ -198,8 +192,9 @@ with pytest.raises(vramp.Error, match="not a GPU's UUID"):
 process.restore({"GPU-" + "0" * 31 + "5": "GPU-" + "0" * 31 + "9"}), process.unlock()
 assert process.restore_thread_id() == pid + 1 and vramp.suspend(pid).changed
 assert f"{State.LOCKED} {State(7)}" == "locked unknown(7)" and len({State(7), State(7), 7}) == 1
-with pytest.raises(ValueError):
-    State.checked(7)
+for foreign in (7, State.PARKED):
+    with pytest.raises(ValueError):
+        State.checked(foreign)
 """
     python(script, pid)
     assert "restore:5>9" in fake.steps()
@@ -223,8 +218,9 @@ def test_each_wrong_process_has_its_own_message(fake, launch, monkeypatch):
     process.kill()
     process.wait()
     assert f"there is no process {pid}" in failure("state", pid)
-    for wrong in (["0"], ["name"], [pid, "--timeout", "soon"], [pid, "--timeout", "-1"]):
+    for wrong in (["0"], [""], ["9" * 20], [pid, "--timeout", "soon"], [pid, "--timeout", "-1"]):
         run("suspend", *wrong, status=2)
+    assert "no process is named 'name'" in failure("suspend", "name")
     assert fake.steps() == []
 
 

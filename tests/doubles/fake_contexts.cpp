@@ -51,6 +51,7 @@ CUresult call(Needs needs, const std::function<CUresult()>& body) {
   State& driver = state();
   require(driver.started_by == getpid(), "cuInit comes first, and no call follows a fork");
   require(needs == Needs::start || context_depth > 0, "a context is current");
+  wait_while_locked();
   const std::scoped_lock lock(driver.mutex);
   ++driver.calls;
   if (needs == Needs::context_and_never_fails || driver.calls_until_failure == 0) return body();
@@ -112,7 +113,8 @@ CUresult cuGetErrorString(CUresult /*error*/, const char** meaning) {
 
 CUresult cuDriverGetVersion(int* version) {
   const char* setting = std::getenv("FAKE_CUDA_VERSION");
-  return answer(version, setting != nullptr ? std::stoi(setting) : 13000);
+  *version = setting != nullptr ? std::stoi(setting) : 13000;
+  return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetCount(int* count) {
   return answer(count, static_cast<int>(state().visible.size()));
@@ -135,8 +137,18 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  return answer(
-      context, reinterpret_cast<CUcontext>(&primary_contexts.at(static_cast<std::size_t>(device))));
+  return call(Needs::start, [&] {
+    *context = reinterpret_cast<CUcontext>(&primary_contexts.at(static_cast<std::size_t>(device)));
+    if (state().active_contexts.insert(device).second) join_processes();
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* /*flags*/, int* active) {
+  return call(Needs::start, [&] {
+    *active = static_cast<int>(state().active_contexts.count(device));
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {

@@ -61,7 +61,8 @@ void visit_whole_mappings(CUdeviceptr address, std::size_t bytes, Visit visit) {
 }  // namespace
 
 std::size_t free_bytes(int gpu) {
-  return capacity() - std::min(capacity(), state().used_by_gpu[gpu]);
+  const std::size_t own = capacity() - std::min(capacity(), state().used_by_gpu[gpu]);
+  return gpu == 0 ? std::min(own, free_beside_others()) : own;
 }
 
 CUdeviceptr map_new_memory(std::size_t bytes) {
@@ -82,10 +83,18 @@ Memory::Memory(int descriptor, std::size_t size, int owner)
       shadow(static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0))) {
   require(shadow != MAP_FAILED, "the descriptor is of memory");
   state().used_by_gpu[gpu] += bytes;
+  publish_own_memory();
+}
+
+void Memory::set_trait(const char* name) {
+  if (trait == nullptr) state().traits.insert(trait = name);
+  publish_own_memory();
 }
 
 Memory::~Memory() {
   state().used_by_gpu[gpu] -= bytes;
+  if (trait != nullptr) state().traits.extract(trait);
+  publish_own_memory();
   munmap(shadow, bytes);
   close(fd);
 }
@@ -150,6 +159,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
     const int fd = memfd_create(label_of(gpu).c_str(), MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, static_cast<off_t>(bytes)) != 0) return CUDA_ERROR_OPERATING_SYSTEM;
     auto memory = std::make_shared<Memory>(fd, bytes, gpu);
+    // New memory is not promised to be zero.
+    for (std::size_t at = kGranularity - 1; at < std::min(bytes, 64 * kGranularity);
+         at += kGranularity)
+      memory->shadow[at] = '?';
     memory->exportable =
         properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     *handle = add_handle(std::move(memory));
@@ -169,6 +182,7 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle ha
                                       unsigned long long /*flags*/) {
   return call(Needs::context, [&] {
     require(memory_of(handle)->exportable, "only memory created here as shareable is exported");
+    memory_of(handle)->set_trait("imported");
     *static_cast<int*>(out) = dup(memory_of(handle)->fd);
     return *static_cast<int*>(out) >= 0 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
   });
@@ -185,6 +199,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
     if (fd < 0) return CUDA_ERROR_OPERATING_SYSTEM;
     *handle =
         add_handle(std::make_shared<Memory>(fd, std::filesystem::file_size(path), current_gpu()));
+    memory_of(*handle)->set_trait("imported");
     return CUDA_SUCCESS;
   });
 }

@@ -113,7 +113,13 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   return call(Needs::context_and_never_fails, [&] {
-    take_back(address)();
+    if (state().plain_allocations.erase(address) == 0) {
+      take_back(address)();
+    } else {
+      for (const auto& queue : state().queues) queue->run_until(queue->end());
+      state().mappings.erase(address);
+      state().reservations.erase(address);
+    }
     return CUDA_SUCCESS;
   });
 }

@@ -1,15 +1,18 @@
 // Checkpointing, and NVML. Several processes take part, so the state is in files, in the folder
 // FAKE_CUDA_PROCESSES:
 //
-//   free     the free bytes of the first GPU
+//   free     the free bytes of the first GPU, without what joined processes hold
 //   PID      "state bytes trait", for each process that counts as having started CUDA
+//   own-PID  "bytes trait" of a process that has joined, which replace those and a trait of none
 //   steps    a line for each step that was taken
 //
-// The traits are none, busy, managed, imported, unlisted and lost. With FAKE_CUDA_KILL_AFTER=N the
-// caller is killed after its Nth step.
+// The traits are none, busy, managed, imported, unlisted and lost. A test writes PID for any
+// process. With FAKE_CUDA_JOINS, one that starts a context writes its own, and its calls then wait
+// while it is locked. With FAKE_CUDA_KILL_AFTER=N the caller is killed after its Nth step.
 
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
@@ -23,6 +26,7 @@
 namespace fake_cuda {
 namespace {
 
+constexpr std::uint64_t kContextBytes = std::uint64_t{8} << 20U;
 constexpr std::uint64_t kProcessesGpuBytes = std::uint64_t{1} << 50U;
 
 std::filesystem::path shared_file(const std::string& name) {
@@ -31,26 +35,54 @@ std::filesystem::path shared_file(const std::string& name) {
 }
 
 void replace_shared_file(const std::string& name, const std::string& content) {
-  const auto draft = shared_file(".draft" + std::to_string(getpid()));
+  const auto draft = shared_file(".draft" + std::to_string(gettid()));
   std::ofstream(draft) << content;
   std::filesystem::rename(draft, shared_file(name));
 }
 
-std::uint64_t shared_free_bytes() {
-  std::uint64_t bytes = 0;
-  std::ifstream(shared_file("free")) >> bytes;
-  return bytes;
-}
-
 struct Target {
-  explicit Target(int pid) {
+  explicit Target(int pid, bool with_own = true) {
     std::ifstream(shared_file(std::to_string(pid))) >> state >> bytes >> trait;
+    if (std::ifstream own(shared_file("own-" + std::to_string(pid))); own && with_own) {
+      joined = true;
+      own >> bytes;
+      if (trait == "none") own >> trait;
+    }
   }
 
   unsigned state = 0;
   std::uint64_t bytes = 0;
   std::string trait;
+  bool joined = false;
 };
+
+/// Those that have memory on the GPU.
+std::map<int, Target> targets_on_gpu() {
+  std::map<int, Target> found;
+  std::error_code none;
+  for (const auto& entry : std::filesystem::directory_iterator(shared_file(""), none)) {
+    const auto pid = static_cast<int>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    if (pid == 0 || kill(pid, 0) != 0) continue;
+    if (const Target target(pid); target.state != CU_PROCESS_STATE_CHECKPOINTED)
+      found.emplace(pid, target);
+  }
+  return found;
+}
+
+std::uint64_t written_free_bytes() {
+  std::uint64_t bytes = 0;
+  std::ifstream(shared_file("free")) >> bytes;
+  return bytes;
+}
+
+std::uint64_t shared_free_bytes() {
+  std::uint64_t bytes = written_free_bytes();
+  for (const auto& [pid, target] : targets_on_gpu())
+    bytes -= target.joined ? std::min(bytes, target.bytes) : 0;
+  return bytes;
+}
+
+std::atomic<bool> has_joined{false};
 
 CUresult step(const std::string& name, int pid, CUprocessState from, CUprocessState to,
               const std::function<CUresult(Target&)>& body) {
@@ -58,7 +90,9 @@ CUresult step(const std::string& name, int pid, CUprocessState from, CUprocessSt
   if (target.trait.empty()) return CUDA_ERROR_NOT_INITIALIZED;
   if (target.state != from) return CUDA_ERROR_ILLEGAL_STATE;
   std::this_thread::sleep_for(std::chrono::milliseconds(10));  // Time for a rival to get between.
+  const std::string written = target.joined ? Target(pid, false).trait : target.trait;
   const CUresult result = body(target);
+  if (target.trait != "lost") target.trait = written;
   if (result == CUDA_SUCCESS) target.state = to;
   replace_shared_file(std::to_string(pid), std::to_string(target.state) + " " +
                                                std::to_string(target.bytes) + " " + target.trait);
@@ -70,6 +104,27 @@ CUresult step(const std::string& name, int pid, CUprocessState from, CUprocessSt
 }
 
 }  // namespace
+
+void join_processes() {
+  if (std::getenv("FAKE_CUDA_JOINS") == nullptr || has_joined.exchange(true)) return;
+  publish_own_memory();
+  replace_shared_file(std::to_string(getpid()), "0 0 none");
+}
+
+void wait_while_locked() {
+  while (has_joined && Target(getpid()).state != CU_PROCESS_STATE_RUNNING)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+void publish_own_memory() {
+  if (!has_joined) return;
+  replace_shared_file("own-" + std::to_string(getpid()),
+                      std::to_string(kContextBytes + state().used_by_gpu[0]) + " " +
+                          (state().traits.empty() ? "none" : *state().traits.begin()));
+}
+
+std::size_t free_beside_others() { return has_joined ? shared_free_bytes() : SIZE_MAX; }
+
 }  // namespace fake_cuda
 
 using namespace fake_cuda;
@@ -98,7 +153,8 @@ CUresult cuCheckpointProcessCheckpoint(int pid, CUcheckpointCheckpointArgs* /*ar
   return step("checkpoint", pid, CU_PROCESS_STATE_LOCKED, CU_PROCESS_STATE_CHECKPOINTED,
               [](const Target& target) {
                 if (target.trait == "managed") return CUDA_ERROR_NOT_SUPPORTED;
-                replace_shared_file("free", std::to_string(shared_free_bytes() + target.bytes));
+                if (!target.joined)
+                  replace_shared_file("free", std::to_string(written_free_bytes() + target.bytes));
                 return CUDA_SUCCESS;
               });
 }
@@ -117,7 +173,8 @@ CUresult cuCheckpointProcessRestore(int pid, CUcheckpointRestoreArgs* arguments)
                   target.trait = "lost";
                   return CUDA_ERROR_OUT_OF_MEMORY;
                 }
-                replace_shared_file("free", std::to_string(shared_free_bytes() - target.bytes));
+                if (!target.joined)
+                  replace_shared_file("free", std::to_string(written_free_bytes() - target.bytes));
                 return CUDA_SUCCESS;
               });
 }
@@ -132,38 +189,38 @@ extern "C" {
 int nvmlInit_v2() { return 0; }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = 1;
+  require(Target(getpid()).state != CU_PROCESS_STATE_CHECKPOINTED,
+          "a checkpointed process does not ask NVML, which would never answer");
+  *count = kGpus;
   return 0;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned /*index*/, void** gpu) {
-  *gpu = &state();
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** gpu) {
+  *gpu = index == 0 ? nullptr : &state();  // The second is always empty.
   return 0;
 }
 
-int nvmlDeviceGetUUID(void* /*gpu*/, char* uuid, unsigned size) {
-  std::snprintf(uuid, size, "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0");
+int nvmlDeviceGetUUID(void* gpu, char* uuid, unsigned size) {
+  std::snprintf(uuid, size,
+                gpu == nullptr ? "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0"
+                               : "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1");
   return 0;
 }
 
-int nvmlDeviceGetMemoryInfo(void* /*gpu*/, void* memory) {
+int nvmlDeviceGetMemoryInfo(void* gpu, void* memory) {
   auto* words = static_cast<std::uint64_t*>(memory);
   words[0] = kProcessesGpuBytes;
-  words[1] = shared_free_bytes();
+  words[1] = gpu == nullptr ? shared_free_bytes() : kProcessesGpuBytes;
   words[2] = words[0] - words[1];
   return 0;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void* /*gpu*/, unsigned* count, void* processes) {
+int nvmlDeviceGetComputeRunningProcesses_v3(void* gpu, unsigned* count, void* processes) {
   auto* words = static_cast<std::uint64_t*>(processes);
   *count = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(shared_file(""))) {
-    const auto pid = std::strtoul(entry.path().filename().c_str(), nullptr, 10);
-    const Target target(static_cast<int>(pid));
-    if (target.trait.empty() || target.trait == "unlisted" ||
-        target.state == CU_PROCESS_STATE_CHECKPOINTED)
-      continue;
-    words[0] = pid;
+  for (const auto& [pid, target] : targets_on_gpu()) {
+    if (gpu != nullptr || target.trait == "unlisted") continue;
+    words[0] = static_cast<std::uint64_t>(pid);
     words[1] = target.bytes;
     words += 3;
     ++*count;

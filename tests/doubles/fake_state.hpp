@@ -2,12 +2,14 @@
 
 #include <cuda.h>
 
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <vector>
 
 namespace fake_cuda {
@@ -27,6 +29,9 @@ struct Memory {
   int gpu;
   char* shadow;
   bool exportable = false;
+  const char* trait = nullptr;  // What it makes of its process; see fake_processes.cpp.
+
+  void set_trait(const char* name);
 };
 
 struct Mapping {
@@ -58,6 +63,10 @@ struct State {
   std::map<CUdeviceptr, Mapping> mappings;
   std::map<const char*, std::size_t> pinned;
   std::map<int, std::size_t> used_by_gpu;
+  std::set<CUdeviceptr> plain_allocations;
+  std::multiset<std::string> traits;
+  std::set<CUdevice> active_contexts;
+  std::chrono::steady_clock::time_point busy_until;
   std::set<const void*> streams_and_events;
   std::size_t pools_and_user_objects = 0;
   int captures = 0;
@@ -85,6 +94,12 @@ void require_allowed_beside_captures();
 /// With the lock held. A null stream is the default one.
 void add_step(CUstream stream, const std::function<void()>& step);
 std::size_t free_bytes(int gpu);
+
+// For a process that has joined the others in FAKE_CUDA_PROCESSES; else they do nothing.
+void join_processes();
+void wait_while_locked();
+void publish_own_memory();
+std::size_t free_beside_others();
 
 /// A reservation with new memory mapped in it; 0 if the GPU is full.
 CUdeviceptr map_new_memory(std::size_t bytes);

@@ -163,6 +163,20 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   });
 }
 
+CUresult cuCtxRecordEvent(CUcontext /*context*/, CUevent event) {
+  return call(Needs::context, [&] {
+    require(state().captures == 0, "the context is not waited for during a capture");
+    std::vector<std::pair<std::shared_ptr<Queue>, std::size_t>> ends;
+    for (const auto& queue : state().queues) ends.emplace_back(queue, queue->end());
+    live(event).queue = std::make_shared<Queue>();
+    event->queue->steps.emplace_back([ends] {
+      for (const auto& [queue, end] : ends) queue->run_until(end);
+    });
+    event->position = 1;
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   return call(Needs::context, [&] {
     running(stream).queue->steps.emplace_back(
@@ -188,6 +202,7 @@ CUresult cuStreamQuery(CUstream stream) {
 CUresult cuEventQuery(CUevent event) {
   return call(Needs::context, [&] {
     require_allowed_beside_captures();
+    if (std::chrono::steady_clock::now() < state().busy_until) return CUDA_ERROR_NOT_READY;
     return query(*live(event).queue, event->position);
   });
 }

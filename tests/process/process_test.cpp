@@ -44,7 +44,7 @@ TEST(Processes, AreGoneOnceTheyHaveExited) {
   EXPECT_TRUE(eventually([&] { return !process.handle().alive(); }));
   message_of(Errc::not_found, [&] { process.unlock(); });
   waitpid(child, nullptr, 0);
-  EXPECT_EQ(vramp_suspend(child, 0), VRAMP_NOT_FOUND);
+  EXPECT_EQ(vramp_suspend(child, 0, nullptr), VRAMP_NOT_FOUND);
   message_of(Errc::invalid_argument, [] { Process(-1); });
 }
 
@@ -63,7 +63,7 @@ TEST(Footprints, AskForAMarginThatTheGpuCanGive) {
   using testing::Pair;
   const std::vector<GpuUsage> gpus{{"a", {0, 100 * kGiB}, {}}, {"b", {0, 10 * kGiB}, {}}};
   const auto needs = [&](const std::vector<Checkpointed>& processes) {
-    return room_needed(processes, gpus);
+    return room_needed(processes, {}, gpus);
   };
   const Checkpointed roomy{{{{"a", kGiB, 50 * kGiB}}, 0}, 99 * kGiB};
   const Checkpointed tight{{{{"a", 2 * kGiB, kMiB}, {"b", kGiB, kGiB}}, 0}, 0};

@@ -15,7 +15,7 @@ LEVELS = [
     {"process"},
     {"keeper", "c"},
     {"bench", "doctor"},
-    {"cli", "python"},
+    {"cli", "python", "preload"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
 UMBRELLA = "vramp/vramp.hpp"

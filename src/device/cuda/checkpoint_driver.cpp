@@ -1,13 +1,11 @@
 #include "device/checkpoint_driver.hpp"
 
-#include <dlfcn.h>
-
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <vector>
 
 #include "base/text.hpp"
-#include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/driver.hpp"
 #include "device/discovery.hpp"
 #include "vramp/error.hpp"
@@ -29,28 +27,28 @@ struct RestoreArguments {
 
 using NoArguments = std::array<std::uint64_t, 8>;
 
-constexpr int kCheckpointVersion = 12080;  // Driver 570.
-constexpr int kMovesVersion = 13000;       // Driver 580.
+constexpr int kMovesVersion = 13000;  // Driver 580.
 
+/// It does not start the driver, which the calls do not need.
 void require_driver(int version, std::string_view need) {
-  const GpuSurvey& survey = survey_gpus();
-  if (survey.gpus.empty()) {
-    throw Error(Errc::no_device, "cuda",
-                text("cannot reach CUDA processes: {}", survey.absence.problem),
-                survey.absence.advice);
+  const auto get_version = reinterpret_cast<CUresult (*)(int*)>(own_lookup("cuDriverGetVersion"));
+  int found = 0;
+  if (get_version == nullptr || get_version(&found) != CUDA_SUCCESS) {
+    const NoGpu& absence = survey_gpus().absence;
+    throw Error(Errc::no_device, "cuda", text("cannot reach CUDA processes: {}", absence.problem),
+                absence.advice);
   }
-  if (survey.driver_version >= version) return;
-  throw Error(Errc::no_device, "cuda",
-              text("NVIDIA's driver is too old: it is for CUDA {}.{}, and {}",
-                   survey.driver_version / 1000, survey.driver_version % 1000 / 10, need),
-              "Update it.");
+  if (found >= version) return;
+  throw Error(
+      Errc::no_device, "cuda",
+      text("NVIDIA's driver is too old: it is for CUDA {}, and {}", cuda_version_name(found), need),
+      "Update it.");
 }
 
 template <class Argument>
 CUresult call_on_process(const char* symbol, pid_t pid, Argument* argument) {
   require_driver(kCheckpointVersion, "suspending a process needs driver 570");
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  const auto function = reinterpret_cast<CUresult (*)(int, void*)>(dlsym(library, symbol));
+  const auto function = reinterpret_cast<CUresult (*)(int, void*)>(own_lookup(symbol));
   if (function == nullptr)
     throw Error(Errc::no_device, "cuda", text("NVIDIA's driver has no {}", symbol), "Update it.");
   return function(pid, argument);
@@ -71,8 +69,7 @@ void check_step(CUresult result, std::string_view action, pid_t pid) {
   if (result == CUDA_ERROR_NOT_SUPPORTED)
     throw failure(Errc::refused,
                   "it uses something unsupported, such as managed or imported memory, MIG or MPS");
-  throw failure(Errc::device_failure,
-                describe_driver_result(survey_gpus().gpus[0]->backend(), result));
+  throw failure(Errc::device_failure, describe(result));
 }
 
 CUuuid parse_uuid(const std::string& name) {
@@ -109,8 +106,10 @@ pid_t driver_restore_thread(pid_t pid) {
   return thread;
 }
 
-void driver_lock(pid_t pid, unsigned timeout_ms) {
-  LockArguments arguments{.timeout_ms = timeout_ms};
+void driver_lock(pid_t pid, std::optional<std::chrono::milliseconds> timeout) {
+  // To the driver, 0 means for ever.
+  const auto milliseconds = timeout ? std::clamp<std::int64_t>(timeout->count(), 1, UINT32_MAX) : 0;
+  LockArguments arguments{.timeout_ms = static_cast<unsigned>(milliseconds)};
   check_step(call_on_process("cuCheckpointProcessLock", pid, &arguments), "lock", pid);
 }
 

@@ -44,7 +44,7 @@ class CudaBackend final : public Backend {
   CudaBackend(const Driver& driver, CUdevice device, const DeviceIdentity& identity)
       : Backend(identity), context_(driver, device, identity.name) {}
 
-  [[nodiscard]] const Driver& driver() const { return context_.driver(); }
+  [[nodiscard]] Context& context() noexcept { return context_; }
   [[nodiscard]] bool host_addressable() const noexcept override { return false; }
 
   std::size_t granularity() override {
@@ -192,8 +192,7 @@ CudaSurvey survey_cuda() {
   const auto& driver = std::get<Driver>(started);
   const auto check = [&](CUresult result) {
     if (result == CUDA_SUCCESS) return;
-    throw Error(Errc::device_failure, "cuda",
-                text("cannot list GPUs: {}", driver.describe(result)));
+    throw Error(Errc::device_failure, "cuda", text("cannot list GPUs: {}", describe(result)));
   };
   int count = 0;
   check(driver.cuDriverGetVersion(&survey.driver_version));
@@ -219,14 +218,11 @@ std::unique_ptr<PlainDriverPool> PlainDriverPool::create(Device& device) {
   throw Error(Errc::invalid_argument, device.name(), "only a GPU has a driver's pool");
 }
 
-std::string describe_driver_result(Backend& any, int result) {
-  return static_cast<CudaBackend&>(any).driver().describe(static_cast<CUresult>(result));
-}
+Context& context_of(Backend& gpu) { return static_cast<CudaBackend&>(gpu).context(); }
 
 std::size_t current_gpu_ordinal(Backend& any) {
   CUdevice device = 0;
-  const bool has_context =
-      static_cast<CudaBackend&>(any).driver().cuCtxGetDevice(&device) == CUDA_SUCCESS;
+  const bool has_context = context_of(any).driver().cuCtxGetDevice(&device) == CUDA_SUCCESS;
   return has_context ? static_cast<std::size_t>(device) : 0;
 }
 

@@ -18,7 +18,8 @@ struct CudaSurvey {
 /// Starts the driver. Throws Error (forked, device_failure); a machine without a GPU is no error.
 CudaSurvey survey_cuda();
 
-std::string describe_driver_result(Backend& any, int result);
+class Context;
+Context& context_of(Backend& gpu);
 
 /// The ordinal of the calling thread's current context; 0 if it has none. `any` is any GPU.
 std::size_t current_gpu_ordinal(Backend& any);

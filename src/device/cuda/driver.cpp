@@ -10,9 +10,17 @@
 namespace vramp::detail {
 namespace {
 
+thread_local bool looking_up = false;
+
+void* driver_library() {
+  static std::atomic<void*> library{nullptr};
+  if (library == nullptr) library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  return library;
+}
+
 template <class Function>
-void resolve(void* library, const char* symbol, Function& function, const char*& missing) {
-  function = reinterpret_cast<Function>(dlsym(library, symbol));
+void resolve(const char* symbol, Function& function, const char*& missing) {
+  function = reinterpret_cast<Function>(own_lookup(symbol));
   if (function == nullptr) missing = symbol;
 }
 
@@ -35,7 +43,7 @@ std::variant<Driver, NoGpu> Driver::start() {
   static std::atomic<std::uint32_t> started_in{0};
   if (started && started_in != fork_generation()) throw forked_after_start();
 
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = driver_library();
   if (library == nullptr) {
     return NoGpu{
         text("NVIDIA's driver is not installed ({})", dlerror()),
@@ -44,23 +52,26 @@ std::variant<Driver, NoGpu> Driver::start() {
   Driver driver;
   const char* missing = nullptr;
 #define VRAMP_SYMBOL(name) #name
-#define VRAMP_RESOLVE(name) resolve(library, VRAMP_SYMBOL(name), driver.name, missing);
+#define VRAMP_RESOLVE(name) resolve(VRAMP_SYMBOL(name), driver.name, missing);
   VRAMP_DRIVER_FUNCTIONS(VRAMP_RESOLVE)
 #undef VRAMP_RESOLVE
 #undef VRAMP_SYMBOL
-  resolve(library, "cuStreamGetCaptureInfo_v2", driver.get_capture_info, missing);
+  resolve("cuStreamGetCaptureInfo_v2", driver.get_capture_info, missing);
   if (missing != nullptr) {
     return NoGpu{text("NVIDIA's driver is too old: it has no {}", missing), "Update it.", true};
   }
 
-  const CUresult result = driver.cuInit(0);
+  // This one alone is looked up as the program's are, so that under `vramp run` it starts the
+  // agent.
+  const auto start_driver = reinterpret_cast<decltype(driver.cuInit)>(dlsym(library, "cuInit"));
+  const CUresult result = start_driver(0);
   if (result == CUDA_ERROR_NOT_INITIALIZED) throw forked_after_start();  // By another library.
   if (result == CUDA_ERROR_NO_DEVICE) {
     return NoGpu{"the driver shows this process no GPU",
                  "Check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists one."};
   }
   if (result != CUDA_SUCCESS) {
-    return NoGpu{text("NVIDIA's driver did not start: {}", driver.describe(result)),
+    return NoGpu{text("NVIDIA's driver did not start: {}", describe(result)),
                  "See what `nvidia-smi` says; after a driver update, reboot. The device 'host' "
                  "needs no driver.",
                  is_fault(result)};
@@ -70,47 +81,71 @@ std::variant<Driver, NoGpu> Driver::start() {
   return driver;
 }
 
-std::string Driver::describe(CUresult result) const {
-  const char* name = nullptr;
-  const char* meaning = nullptr;
-  if (cuGetErrorName(result, &name) != CUDA_SUCCESS ||
-      cuGetErrorString(result, &meaning) != CUDA_SUCCESS) {
-    return text("CUDA error {}", static_cast<int>(result));
-  }
-  return text("{} ({})", name, meaning);
+void* own_lookup(const char* symbol) {
+  void* library = driver_library();
+  looking_up = true;
+  void* found = library != nullptr ? dlsym(library, symbol) : nullptr;
+  looking_up = false;
+  return found;
+}
+
+bool is_own_lookup() noexcept { return looking_up; }
+
+std::string describe(CUresult result) {
+  const auto words = [&](const char* symbol) {
+    const auto get = reinterpret_cast<decltype(&cuGetErrorName)>(own_lookup(symbol));
+    const char* found = nullptr;
+    return get != nullptr && get(result, &found) == CUDA_SUCCESS ? found : nullptr;
+  };
+  const char* name = words("cuGetErrorName");
+  const char* meaning = words("cuGetErrorString");
+  return name != nullptr && meaning != nullptr ? text("{} ({})", name, meaning)
+                                               : text("CUDA error {}", static_cast<int>(result));
 }
 
 Context::Context(const Driver& driver, CUdevice device, std::string name)
     : driver_(driver), device_(device), name_(std::move(name)) {}
 
+CUresult Context::retain() {
+  if (context_ != nullptr) return CUDA_SUCCESS;
+  const std::scoped_lock lock(start_mutex_);
+  if (context_ != nullptr) return CUDA_SUCCESS;
+  CUcontext context = nullptr;  // Retained for the life of the process.
+  const CUresult result = driver_.cuDevicePrimaryCtxRetain(&context, device_);
+  if (result != CUDA_SUCCESS) return result;
+  watch_for_exit();
+  context_ = context;
+  return result;
+}
+
 CUresult Context::enter() {
-  if (context_ == nullptr) {
-    const std::scoped_lock lock(start_mutex_);
-    if (context_ == nullptr) {
-      CUcontext context = nullptr;  // Retained for the life of the process.
-      const CUresult result = driver_.cuDevicePrimaryCtxRetain(&context, device_);
-      if (result != CUDA_SUCCESS) return result;
-      watch_for_exit();
-      context_ = context;
-    }
-  }
-  return driver_.cuCtxPushCurrent(context_);
+  const CUresult result = retain();
+  return result == CUDA_SUCCESS ? driver_.cuCtxPushCurrent(context_) : result;
+}
+
+CUcontext Context::if_active() {
+  unsigned flags = 0;
+  int active = 0;
+  check(driver_.cuDevicePrimaryCtxGetState(device_, &flags, &active), "examine the context");
+  if (active == 0) return nullptr;
+  check(retain(), "use the context");
+  return context_;
 }
 
 void Context::check(CUresult result, std::string_view action) const {
   if (result == CUDA_SUCCESS) return;
   if (context_ == nullptr) {
     throw Error(Errc::device_failure, name_,
-                text("cannot start a CUDA context on {}: {}", name_, driver_.describe(result)),
+                text("cannot start a CUDA context on {}: {}", name_, describe(result)),
                 "A context needs about 0.5 GiB of free GPU memory. See `nvidia-smi`.");
   }
   throw Error(Errc::device_failure, name_,
-              text("cannot {} on {}: {}", action, name_, driver_.describe(result)));
+              text("cannot {} on {}: {}", action, name_, describe(result)));
 }
 
 bool Context::note_release(CUresult result) const noexcept {
   if (result == CUDA_SUCCESS) return true;
-  log(text("a release on {} failed: {}", name_, driver_.describe(result)));
+  log(text("a release on {} failed: {}", name_, describe(result)));
   return false;
 }
 

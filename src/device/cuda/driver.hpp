@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "base/lifetime.hpp"
+#include "device/gate.hpp"
 #include "device/no_gpu.hpp"
 
 namespace vramp::detail {
@@ -17,14 +18,14 @@ namespace vramp::detail {
 #define VRAMP_DRIVER_FUNCTIONS(X)      \
   X(cuInit)                            \
   X(cuDriverGetVersion)                \
-  X(cuGetErrorName)                    \
-  X(cuGetErrorString)                  \
   X(cuDeviceGet)                       \
   X(cuDeviceGetCount)                  \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetUuid)                   \
   X(cuDeviceGetAttribute)              \
   X(cuDevicePrimaryCtxRetain)          \
+  X(cuDevicePrimaryCtxGetState)        \
+  X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \
@@ -54,6 +55,13 @@ namespace vramp::detail {
   X(cuGraphRetainUserObject)           \
   X(cuMemHostRegister)                 \
   X(cuMemHostUnregister)               \
+  X(cuMemHostGetDevicePointer)         \
+  X(cuMemGetAddressRange)              \
+  X(cuModuleLoadData)                  \
+  X(cuModuleUnload)                    \
+  X(cuModuleGetFunction)               \
+  X(cuLaunchKernel)                    \
+  X(cuStreamIsCapturing)               \
   X(cuMemcpyHtoDAsync)                 \
   X(cuMemcpyDtoHAsync)                 \
   X(cuMemcpyDtoDAsync)                 \
@@ -70,6 +78,16 @@ namespace vramp::detail {
   X(cuEventQuery)                      \
   X(cuEventSynchronize)
 
+/// The driver's own function, even under the preload library; null if there is no such function or
+/// no driver. It does not start the driver.
+void* own_lookup(const char* symbol);
+
+/// Whether this thread is in the middle of one.
+bool is_own_lookup() noexcept;
+
+/// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
+std::string describe(CUresult result);
+
 /// The entry points of libcuda.so.1, found at run time so that vramp also runs without it.
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
@@ -83,9 +101,6 @@ struct Driver {
 
   /// Loads and starts the driver. Throws Error (forked).
   static std::variant<Driver, NoGpu> start();
-
-  /// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
-  [[nodiscard]] std::string describe(CUresult result) const;
 };
 
 /// One GPU's primary context, and the way to call the driver in it. Thread-safe.
@@ -96,10 +111,13 @@ class Context {
   [[nodiscard]] const Driver& driver() const noexcept { return driver_; }
   [[nodiscard]] CUdevice device() const noexcept { return device_; }
 
-  /// Calls `function` with the context current, then restores the thread's own. A graph that the
-  /// program is capturing on another stream neither forbids the call nor is ruined by it.
+  /// Calls `function` through the gate with the context current, then restores the thread's own. A
+  /// graph that the program is capturing on another stream neither forbids the call nor is ruined
+  /// by it.
   template <class Function, class... Args>
   CUresult attempt(Function Driver::* function, Args... args) {
+    const GatePass pass;
+    if (!pass.granted()) return CUDA_ERROR_DEINITIALIZED;
     if (const CUresult entered = enter(); entered != CUDA_SUCCESS) return entered;
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     driver_.cuThreadExchangeStreamCaptureMode(&mode);
@@ -128,7 +146,11 @@ class Context {
   /// Makes the context current, until the caller pops it.
   CUresult enter();
 
+  /// Null, and it is not started, unless somebody in this process has done that.
+  CUcontext if_active();
+
  private:
+  CUresult retain();
   [[nodiscard]] bool note_release(CUresult result) const noexcept;
 
   Driver driver_;

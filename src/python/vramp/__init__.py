@@ -27,6 +27,7 @@ from vramp._installation import (
     installation_state,
 )
 from vramp._manager import Manager, Reservation, Statistics, TagStatistics
+from vramp._native import min_cuda_version, native_handle, ptx_version
 from vramp._process import Process, ProcessState, SuspensionReport, process_state, resume, suspend
 from vramp._resource import Handover, Resource, current_resource, set_current_resource
 from vramp._stream import Stream
@@ -67,7 +68,10 @@ __all__ = [
     "install",
     "installation_state",
     "load_file",
+    "min_cuda_version",
+    "native_handle",
     "process_state",
+    "ptx_version",
     "resume",
     "set_current_resource",
     "suspend",

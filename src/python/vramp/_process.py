@@ -1,7 +1,9 @@
 import enum
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from vramp import _core
 from vramp._errors import Error
@@ -14,6 +16,8 @@ class ProcessState(enum.IntEnum):
     LOCKED = 1
     CHECKPOINTED = 2
     FAILED = 3
+    PARKED = 1 << 16
+    """vramp's own: its memory is off the GPU and its CUDA calls wait, but it has its context."""
 
     @classmethod
     def _missing_(cls, value: object) -> "ProcessState | None":
@@ -25,9 +29,9 @@ class ProcessState(enum.IntEnum):
 
     @classmethod
     def checked(cls, value: int) -> "ProcessState":
-        """Raises ValueError for a value that is none of the four."""
-        if value not in list(cls):
-            raise ValueError(f"{int(value)} is not a process state that this version knows")
+        """Raises ValueError for a value that is none of the driver's four."""
+        if not cls.RUNNING <= value <= cls.FAILED:
+            raise ValueError(f"{int(value)} is not a state of the driver's that this version knows")
         return cls(value)
 
     def __str__(self) -> str:
@@ -43,17 +47,23 @@ class ProcessState(enum.IntEnum):
 @dataclass(frozen=True)
 class SuspensionReport:
     pids: list[int]
+    state: ProcessState
     changed: bool
     """False if all were in that state already."""
     nbytes: int
+    """Of GPU memory that was given up, or taken again."""
+    copied_bytes: int
+    driver_bytes: int
+    notes: list[str]
+    """For the user: what took the slow path."""
 
 
 class Process:
     """The driver's four steps on one process. They check nothing; `suspend` and `resume` do."""
 
-    def __init__(self, pid: int) -> None:
-        self._native = _core.Process(pid)
-        self.pid = pid
+    def __init__(self, pid: int | str) -> None:
+        self.pid = _pid(pid)
+        self._native = _core.Process(self.pid)
 
     def state(self) -> ProcessState:
         return ProcessState(self._native.state())
@@ -80,19 +90,43 @@ class Process:
         self._native.unlock()
 
 
-def suspend(pid: int, timeout: float = 30) -> SuspensionReport:
-    """Move the GPU memory of a process and its descendants to the host, or leave them running."""
-    return SuspensionReport(*_core.suspend(pid, _milliseconds(timeout)))
+def suspend(
+    pid: int | str,
+    timeout: float = 30,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    keep_context: bool = False,
+    keep_copy: bool = False,
+) -> SuspensionReport:
+    """Move the GPU memory of a process and its descendants to the host, or leave them running.
+
+    `pid` may be a name given to `vramp run`, or the caller's own pid. Unless the caller is under
+    `vramp run`, none of its threads may then call CUDA until it has been resumed.
+    """
+    folder = b"" if to is None else os.fsencode(to)
+    return _report(
+        *_core.suspend(_pid(pid), _milliseconds(timeout), folder, keep_context, keep_copy)
+    )
 
 
-def resume(pid: int, wait: float = 0) -> SuspensionReport:
+def resume(pid: int | str, wait: float = 0) -> SuspensionReport:
     """Raises OutOfMemoryError, and leaves them suspended, if no room comes in `wait` seconds."""
-    return SuspensionReport(*_core.resume(pid, _milliseconds(wait)))
+    return _report(*_core.resume(_pid(pid), _milliseconds(wait)))
 
 
-def process_state(pid: int) -> ProcessState:
+def process_state(pid: int | str) -> ProcessState:
     """Of the process or descendant that is furthest from running."""
-    return ProcessState(_core.process_state(pid))
+    return ProcessState(_core.process_state(_pid(pid)))
+
+
+def _pid(pid: int | str) -> int:
+    if not isinstance(pid, str):
+        return pid
+    return int(pid) if pid.isascii() and pid.isdigit() else _core.find_process(pid)
+
+
+def _report(pids: list[int], state: int, *rest: Any) -> SuspensionReport:
+    return SuspensionReport(pids, ProcessState(state), *rest)
 
 
 def _milliseconds(seconds: float) -> int:

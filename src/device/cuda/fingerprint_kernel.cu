@@ -1,0 +1,59 @@
+// One block for each chunk. Every 16 bytes go through Philox4x32-10 (Salmon et al., 2011), keyed by
+// their position, and the results are summed. That is a bijection, so a change within one such word
+// always shows.
+
+namespace {
+
+__device__ uint4 scramble(uint4 word, unsigned first_key, unsigned second_key) {
+#pragma unroll
+  for (int round = 0; round < 10; ++round) {
+    const unsigned long long first = 0xD2511F53ULL * word.x;
+    const unsigned long long second = 0xCD9E8D57ULL * word.z;
+    word = {static_cast<unsigned>(second >> 32) ^ word.y ^ first_key, static_cast<unsigned>(second),
+            static_cast<unsigned>(first >> 32) ^ word.w ^ second_key, static_cast<unsigned>(first)};
+    first_key += 0x9E3779B9U;
+    second_key += 0xBB67AE85U;
+  }
+  return word;
+}
+
+__device__ unsigned long long joined(unsigned high, unsigned low) {
+  return (static_cast<unsigned long long>(high) << 32) | low;
+}
+
+}  // namespace
+
+/// `results` gets three words for each chunk, as Fingerprint has them.
+extern "C" __global__ void vramp_fingerprint(const uint4* const* chunks, unsigned words,
+                                             unsigned long long key, unsigned long long* results) {
+  __shared__ unsigned long long totals[3];
+  __shared__ const uint4* chunk;  // The list is in host memory, so one thread reads it.
+  if (threadIdx.x < 3) totals[threadIdx.x] = 0;
+  if (threadIdx.x == 0) chunk = chunks[blockIdx.x];
+  __syncthreads();
+
+  unsigned long long low = 0;
+  unsigned long long high = 0;
+  unsigned any_bit = 0;
+#pragma unroll 4
+  for (unsigned at = threadIdx.x; at < words; at += blockDim.x) {
+    const uint4 word = __ldg(chunk + at);
+    any_bit |= word.x | word.y | word.z | word.w;
+    const uint4 mixed =
+        scramble(word, static_cast<unsigned>(key) ^ at, static_cast<unsigned>(key >> 32));
+    low += joined(mixed.x, mixed.y);
+    high += joined(mixed.z, mixed.w);
+  }
+  for (int distance = 16; distance > 0; distance /= 2) {
+    low += __shfl_down_sync(~0U, low, distance);
+    high += __shfl_down_sync(~0U, high, distance);
+    any_bit |= __shfl_down_sync(~0U, any_bit, distance);
+  }
+  if (threadIdx.x % 32 == 0) {
+    atomicAdd(&totals[0], low);
+    atomicAdd(&totals[1], high);
+    atomicOr(&totals[2], any_bit);
+  }
+  __syncthreads();
+  if (threadIdx.x < 3) results[3ULL * blockIdx.x + threadIdx.x] = totals[threadIdx.x];
+}

@@ -1,0 +1,175 @@
+// The program's contexts and graph captures, and waiting for its work.
+
+#include <map>
+#include <set>
+#include <shared_mutex>
+#include <thread>
+
+#include "base/failure.hpp"
+#include "base/text.hpp"
+#include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/hook.hpp"
+#include "device/discovery.hpp"
+#include "device/gate.hpp"
+#include "device/waiting.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// Those that are not primary.
+struct OwnContexts {
+  std::mutex mutex;
+  std::set<CUcontext> all;
+};
+
+struct Captures {
+  /// A thread's default stream has the same handle in every thread.
+  using Key = std::pair<CUstream, std::thread::id>;
+
+  std::shared_mutex beginning;
+  std::mutex mutex;
+  std::set<Key> open;
+
+  void set(CUstream stream, bool capturing) {
+    const bool of_thread = stream == nullptr || stream == CU_STREAM_PER_THREAD;
+    const Key key = of_thread ? Key{nullptr, std::this_thread::get_id()} : Key{stream, {}};
+    const std::scoped_lock lock(mutex);
+    if (capturing ? open.insert(key).second : open.erase(key) > 0) set_open_captures(open.size());
+  }
+};
+
+CUresult hook_begin_capture(const DriverCall& call) {
+  auto& captures = process_local<Captures>();
+  const std::scoped_lock lock(captures.beginning);
+  const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS) captures.set(call.argument<CUstream>(0), true);
+  return result;
+}
+
+CUresult hook_end_capture(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  auto* const stream = call.argument<CUstream>(0);
+  // Most failures end the capture too.
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_INITIALIZED)
+    started_driver().cuStreamIsCapturing(stream != nullptr ? stream : CU_STREAM_PER_THREAD,
+                                         &status);
+  if (status == CU_STREAM_CAPTURE_STATUS_NONE) process_local<Captures>().set(stream, false);
+  return result;
+}
+
+CUresult hook_destroy_stream(const DriverCall& call) {
+  process_local<Captures>().set(call.argument<CUstream>(0), false);
+  return call.proceed();
+}
+
+CUresult hook_create_context(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  auto& contexts = process_local<OwnContexts>();
+  const std::scoped_lock lock(contexts.mutex);
+  if (result == CUDA_SUCCESS) contexts.all.insert(call.result<CUcontext>());
+  return result;
+}
+
+CUresult hook_destroy_context(const DriverCall& call) {
+  auto& contexts = process_local<OwnContexts>();
+  std::unique_lock lock(contexts.mutex);
+  contexts.all.erase(call.argument<CUcontext>(0));
+  lock.unlock();
+  return call.proceed();
+}
+
+CUresult hook_reset_context(const DriverCall& call) {
+  free_program_memory_on(call.argument<CUdevice>(0));
+  return call.proceed();
+}
+
+CUresult hook_enable_peer(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result != CUDA_SUCCESS) return result;
+  note_lasting_obstacle("peer access between GPUs");
+  const Driver& driver = started_driver();
+  CUdevice peer = 0;
+  CUdevice owner = 0;
+  auto* owners_context = call.argument<CUcontext>(0);
+  driver.cuCtxGetDevice(&peer);
+  driver.cuCtxPushCurrent(owners_context);
+  driver.cuCtxGetDevice(&owner);
+  driver.cuCtxPopCurrent(&owners_context);
+  let_peer_reach(owner, peer);
+  return result;
+}
+
+constexpr std::array kContextHooks{
+    Hook{"cuStreamBeginCapture", hook_begin_capture},
+    Hook{"cuStreamBeginCaptureToGraph", hook_begin_capture},
+    Hook{"cuStreamEndCapture", hook_end_capture},
+    Hook{"cuStreamDestroy", hook_destroy_stream},
+    Hook{"cuCtxCreate", hook_create_context},
+    Hook{"cuCtxDestroy", hook_destroy_context},
+    Hook{"cuDevicePrimaryCtxReset", hook_reset_context},
+    Hook{"cuCtxEnablePeerAccess", hook_enable_peer},
+};
+
+/// By an event, since a thread that was left behind in cuCtxSynchronize would hold up the gate.
+void await_context(const Driver& driver, CUcontext context, const Deadline& deadline) {
+  using RecordAll = CUresult (*)(CUcontext, CUevent);  // Headers before 12.5 lack it.
+  static const auto record_all = reinterpret_cast<RecordAll>(own_lookup("cuCtxRecordEvent"));
+  CUevent event = nullptr;
+  CUresult result = record_all != nullptr ? driver.cuCtxPushCurrent(context) : CUDA_ERROR_NOT_FOUND;
+  std::exception_ptr failure;
+  if (result == CUDA_SUCCESS) {
+    result = driver.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+    if (result == CUDA_SUCCESS) result = record_all(context, event);
+    failure = failure_of([&] {
+      if (result != CUDA_SUCCESS) return;
+      poll_until([&] { return (result = driver.cuEventQuery(event)) != CUDA_ERROR_NOT_READY; },
+                 "its queued work", deadline);
+    });
+    if (event != nullptr) driver.cuEventDestroy(event);
+    driver.cuCtxPopCurrent(&context);
+  }
+  if (failure) std::rethrow_exception(failure);
+  if (result == CUDA_SUCCESS) return;
+  throw Error(Errc::device_failure, "cuda",
+              text("its queued work cannot finish: {}", describe(result)));
+}
+
+}  // namespace
+
+std::span<const Hook> context_hooks() { return kContextHooks; }
+
+Device* gpu_of_current_primary_context() {
+  const Driver& driver = started_driver();
+  CUcontext current = nullptr;
+  CUdevice device = 0;
+  if (driver.cuCtxGetCurrent(&current) != CUDA_SUCCESS ||
+      driver.cuCtxGetDevice(&device) != CUDA_SUCCESS)
+    return nullptr;
+  auto& contexts = process_local<OwnContexts>();
+  const std::scoped_lock lock(contexts.mutex);
+  return contexts.all.contains(current) ? nullptr
+                                        : survey_gpus().gpus.at(static_cast<std::size_t>(device));
+}
+
+bool outside_captures(const std::function<void()>& step) {
+  auto& captures = process_local<Captures>();
+  const std::shared_lock none_begins(captures.beginning);
+  if (const std::scoped_lock lock(captures.mutex); !captures.open.empty()) return false;
+  step();
+  return true;
+}
+
+void await_all_gpu_work(const Deadline& deadline) {
+  auto& contexts = process_local<OwnContexts>();
+  std::unique_lock lock(contexts.mutex);
+  std::set<CUcontext> all = contexts.all;
+  lock.unlock();
+  for (Device* gpu : survey_gpus().gpus) {
+    if (CUcontext primary = context_of(gpu->backend()).if_active()) all.insert(primary);
+  }
+  for (CUcontext context : all) await_context(started_driver(), context, deadline);
+}
+
+}  // namespace vramp::detail

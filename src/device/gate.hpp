@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+
+#include "vramp/deadline.hpp"
+
+// The process's one gate before the GPU driver. vramp's own calls go through it, and under
+// `vramp run` the program's do too. It is never closed while a graph is being captured, since the
+// capture may need any thread to go on. Thread-safe.
+
+namespace vramp::detail {
+
+/// Waits while the gate is closed, then keeps it from closing. A thread's passes nest.
+class GatePass {
+ public:
+  GatePass();
+  GatePass(const GatePass&) = delete;
+  GatePass& operator=(const GatePass&) = delete;
+  ~GatePass();
+
+  /// False on a thread that turn_this_thread_away() keeps from waiting. It must not call the
+  /// driver.
+  [[nodiscard]] bool granted() const noexcept { return granted_; }
+
+ private:
+  bool granted_;
+};
+
+/// As a pass, for work that other threads finish. Any thread may drop it.
+std::shared_ptr<void> take_gate_ticket();
+
+/// For the rest of its life this thread passes unseen: it is the agent's, or works under a ticket.
+void exempt_this_thread() noexcept;
+
+/// For a thread that is ending the process: a closed gate then refuses it at once.
+void turn_this_thread_away() noexcept;
+
+/// Returns when no pass, ticket or capture is left. If it throws, the gate is open.
+void close_gate(const Deadline& deadline);
+void open_gate() noexcept;
+
+/// Call with a pass.
+void set_open_captures(std::size_t count);
+
+}  // namespace vramp::detail

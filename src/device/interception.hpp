@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "vramp/deadline.hpp"
+#include "vramp/device.hpp"
+
+// Standing between an unmodified program and the driver. Thread-safe.
+
+namespace vramp::detail {
+
+/// What the program's plain device allocations come from. It is called under a pass of the gate.
+class ProgramMemory {
+ public:
+  struct Block {
+    Device* device = nullptr;
+    std::span<std::byte> bytes;
+    std::span<std::byte> region;  ///< The mapping that it lies in.
+  };
+
+  ProgramMemory() = default;
+  ProgramMemory(const ProgramMemory&) = delete;
+  ProgramMemory& operator=(const ProgramMemory&) = delete;
+  virtual ~ProgramMemory() = default;
+
+  /// Throws OutOfMemory.
+  virtual Block allocate(Device& device, std::size_t bytes) = 0;
+
+  /// No queued work may still use the block. It does nothing unless one starts there.
+  virtual void free(const std::byte* start) = 0;
+
+  virtual std::optional<Block> block_around(const std::byte* address) = 0;
+  virtual std::vector<Block> blocks_on(const Device& device) = 0;
+};
+
+/// The layers above. Both functions may be called often, and at once.
+struct InterceptionClient {
+  ProgramMemory& (*memory)() = nullptr;
+  void (*driver_started)() = nullptr;
+};
+
+/// A function that does as the driver's `function` does, through the gate.
+void* intercept(const char* name, void* function, const InterceptionClient& client) noexcept;
+
+/// What the program was seen to use that would not survive a suspension: "managed memory".
+std::optional<std::string> obstacle_to_suspension();
+
+/// The kinds of memory that the program was seen to take straight from the driver.
+std::vector<std::string> unmanaged_kinds_of_memory();
+
+/// Waits for the work in all of the process's contexts, and starts none. Behind the closed gate.
+void await_all_gpu_work(const Deadline& deadline);
+
+}  // namespace vramp::detail

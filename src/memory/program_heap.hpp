@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "device/address_range.hpp"
+#include "device/interception.hpp"
+#include "memory/heap.hpp"
+
+namespace vramp::detail {
+
+/// Serves an unmodified program as the driver would: a large block has a region of its own, small
+/// ones share, and a region goes back with its last block. Thread-safe.
+class ProgramHeap final : public ProgramMemory {
+ public:
+  Block allocate(Device& device, std::size_t bytes) override;
+  void free(const std::byte* start) override;
+  std::optional<Block> block_around(const std::byte* address) override;
+  std::vector<Block> blocks_on(const Device& device) override;
+
+ private:
+  std::span<std::byte> add_region(Device& device, std::size_t bytes, std::size_t gap);
+  Block allocate_small(Device& device, std::size_t bytes);
+
+  std::mutex mutex_;
+  std::map<const std::byte*, std::unique_ptr<AddressRange>> regions_;
+  std::map<const std::byte*, Block> blocks_;
+  std::map<const Device*, Heap> small_blocks_;
+};
+
+}  // namespace vramp::detail

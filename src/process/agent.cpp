@@ -1,0 +1,134 @@
+#include "process/agent.hpp"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/failure.hpp"
+#include "base/log.hpp"
+#include "base/random.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "device/waiting.hpp"
+#include "process/suspender.hpp"
+#include "share/socket.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+struct Agent {
+  std::mutex start_mutex;
+  Descriptor listener;
+  Descriptor marker;
+  std::atomic<bool> gates_all{false};
+  std::atomic<bool> claimed{false};
+};
+
+/// One command's connection.
+class Conversation {
+ public:
+  explicit Conversation(Descriptor socket) : socket_(std::move(socket)) {}
+  Conversation(const Conversation&) = delete;
+  Conversation& operator=(const Conversation&) = delete;
+
+  ~Conversation() {
+    if (!has_claim_) return;
+    suspender_.settle();
+    agent_.claimed = false;
+  }
+
+  /// False once the command has gone.
+  bool answer_next() {
+    wait_for(socket_.get(), POLLIN, {}, "a command");
+    Packet packet;  // A lock that comes with it lasts through the step, even if the command dies.
+    const SocketStatus received = receive_packet(socket_, packet);
+    if (received != SocketStatus::done) return received == SocketStatus::would_block;
+    const SentError error = SentError::of(failure_of([&] { serve(packet.bytes); }));
+    packet = {};
+    AgentStatus status = suspender_.status();
+    status.gated = agent_.gates_all ? 1 : 0;
+    return send_packet(socket_, versioned(status, error), {}) == SocketStatus::done;
+  }
+
+ private:
+  void serve(std::string_view bytes) {
+    AgentRequest request;
+    if (SentError none; !read_versioned(bytes, request, none))
+      throw Error(Errc::invalid_argument, "agent", "the agent cannot read that request");
+    if (request.step == Step::status) return;
+    if (request.step == Step::claim) {
+      poll_until([&] { return has_claim_ = has_claim_ || !agent_.claimed.exchange(true); },
+                 "another command", until_abandoned({}));
+      return;
+    }
+    if (!has_claim_) throw Error(Errc::refused, "agent", "a step needs a claim");
+    suspender_.take(request, until_abandoned(request.step == Step::hold
+                                                 ? Deadline::after(patience(request.timeout_ms))
+                                                 : Deadline()));
+  }
+
+  /// Even an idle GPU takes a moment to say so.
+  static Deadline::Clock::duration patience(std::int64_t milliseconds) {
+    return std::chrono::milliseconds(
+        std::clamp<std::int64_t>(milliseconds, 20, INT64_MAX / 2000000));
+  }
+
+  [[nodiscard]] Deadline until_abandoned(const Deadline& deadline) const {
+    return deadline.or_when([fd = socket_.get()] {
+      pollfd gone{fd, POLLRDHUP, 0};
+      return poll(&gone, 1, 0) > 0;
+    });
+  }
+
+  Descriptor socket_;  // It closes last, which tells the command that all is settled.
+  Agent& agent_ = process_local<Agent>();
+  Suspender& suspender_ = Suspender::of_this_process();
+  bool has_claim_ = false;
+};
+
+void converse(Descriptor socket) noexcept {
+  exempt_this_thread();
+  try {
+    for (Conversation conversation(std::move(socket)); conversation.answer_next();) {
+    }
+  } catch (const std::exception& error) {
+    log(text("the agent has dropped a command: {}", error.what()));
+  }
+}
+
+void admit_command(const Descriptor& listener) {
+  wait_for(listener.get(), POLLIN, {}, "a command");
+  const auto socket = std::make_shared<Descriptor>(
+      accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!*socket) throw system_error(errno, "accept", "a command");
+  if (const uid_t user = peer_of(*socket).uid; user != geteuid() && user != 0) return;
+  start_thread("vramp-agent", [socket] { converse(std::move(*socket)); }).detach();
+}
+
+[[noreturn]] void listen_for_commands(const Descriptor& listener) noexcept {
+  for (;;) {
+    // Out of descriptors or threads, which may pass.
+    if (failure_of([&] { admit_command(listener); }))
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+}  // namespace
+
+void start_agent(Gated gated) {
+  Agent& agent = process_local<Agent>();
+  const std::scoped_lock lock(agent.start_mutex);
+  if (gated == Gated::all) agent.gates_all = true;
+  if (agent.marker) return;
+  const std::string label = text("{}{:016x}", kAgentLabel, unpredictable_number());
+  agent.listener = listen_at(agent_address(label));
+  Descriptor marker = create_memory_file(label.c_str(), 0);
+  Suspender::prepare_for_exit();
+  start_thread("vramp-agent", [&agent] { listen_for_commands(agent.listener); }).detach();
+  agent.marker = std::move(marker);
+}
+
+}  // namespace vramp::detail

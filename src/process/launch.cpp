@@ -1,0 +1,63 @@
+#include "process/launch.hpp"
+
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <cstdlib>
+
+#include "base/child.hpp"
+#include "base/settings.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "process/roster.hpp"
+#include "share/launcher.hpp"
+
+namespace vramp::detail {
+namespace {
+
+constexpr const char* kSpecialToLoader = " :$";  // LD_PRELOAD has no way to escape them.
+
+std::string preloadable_path() {
+  const std::string library = preload_library();
+  if (library.find_first_of(kSpecialToLoader) == std::string::npos) return library;
+  const std::string link = KeeperDirectory::create(keeper_directory_setting()).path() /
+                           text("preload-{:016x}.so", XXH3_64bits(library.data(), library.size()));
+  if (link.find_first_of(kSpecialToLoader) != std::string::npos) {
+    throw Error(Errc::invalid_argument, library,
+                text("{} cannot be preloaded, since its path has a space, a colon or a dollar sign",
+                     quote(library)),
+                "Set VRAMP_DIR to a directory whose path has none.");
+  }
+  if (symlink(library.c_str(), link.c_str()) != 0 && errno != EEXIST)
+    throw system_error(errno, "make the link", link);
+  return link;
+}
+
+void set_variable(const char* name, const std::string& value) {
+  if (setenv(name, value.c_str(), 1) != 0) throw system_error(errno, "set", name);
+}
+
+}  // namespace
+
+std::filesystem::path preload_library() {
+  auto library = keeper_program().parent_path() / "libvramp-preload.so";
+  if (access(library.c_str(), R_OK) == 0) return library;
+  throw Error(Errc::not_found, library, text("{} is missing", quote(library.native())),
+              "It is built only for x86-64. There, install vramp again.");
+}
+
+void become_program(const LaunchOptions& options) {
+  // Last, so that a library which has to be first, as a sanitizer's does, still is.
+  const std::string library = preloadable_path();
+  const auto others = environment("LD_PRELOAD");
+  if (!others || others->find(library) == std::string::npos)
+    set_variable("LD_PRELOAD", others ? *others + ':' + library : library);
+  if (options.legacy_ipc) set_variable("VRAMP_LEGACY_IPC", "1");
+  if (environment("VRAMP_DIR")) set_variable("VRAMP_DIR", keeper_directory_setting());
+  enroll_this_process(options.name);
+  const std::string& program = options.command.at(0);
+  execvp(program.c_str(), argument_pointers(options.command).data());
+  throw system_error(errno, "run", program);
+}
+
+}  // namespace vramp::detail

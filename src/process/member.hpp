@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+
+#include "process/agent_link.hpp"
+#include "vramp/suspension.hpp"
+
+namespace vramp::detail {
+
+/// One CUDA process of a family, whose steps are taken by its agent, or else by the driver alone.
+/// Without an agent it is locked from held to parked, and the steps between do nothing. Move-only.
+class Member {
+ public:
+  enum class Purpose { look, change };
+
+  /// Nothing if it has not started CUDA. To change it, this waits for its agent's claim.
+  static std::optional<Member> of(const Process& process, Purpose purpose,
+                                  const Deadline& deadline);
+
+  [[nodiscard]] const Process& process() const noexcept { return process_; }
+  [[nodiscard]] pid_t pid() const noexcept { return process_.pid(); }
+  [[nodiscard]] Stage stage() const noexcept { return stage_; }
+
+  /// When it was found.
+  [[nodiscard]] ProcessState state() const noexcept { return state_; }
+
+  /// Null if the driver alone takes its steps.
+  [[nodiscard]] const AgentStatus* agent() const noexcept {
+    return agent_ ? &agent_->status() : nullptr;
+  }
+
+  /// `deadline` ends a hold or a save, and it then runs again. `lent` stays open through the step,
+  /// even if the caller is killed.
+  void take(const AgentRequest& request, const Deadline& deadline, const Descriptor& lent);
+
+ private:
+  Member(Process process, ProcessState state, std::optional<AgentLink> agent);
+  void take_by_driver(const AgentRequest& request);
+
+  Process process_;
+  ProcessState state_;
+  std::optional<AgentLink> agent_;
+  Stage stage_ = Stage::running;
+};
+
+}  // namespace vramp::detail

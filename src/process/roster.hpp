@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "process/process_handle.hpp"
+#include "share/keeper_directory.hpp"
+
+// The processes that `vramp run` has started or that are suspended, and their names. It is kept in
+// the keeper's directory, and needs no keeper.
+
+namespace vramp::detail {
+
+struct Enrolled {
+  pid_t pid = 0;
+  std::string name;  ///< It may be empty.
+};
+
+/// Why that cannot be a process's name; empty if it can.
+std::string fault_in_process_name(std::string_view name);
+
+/// Throws Error (refused) if another process has that name.
+void enroll_this_process(const std::string& name);
+
+void enroll_while_suspended(const KeeperDirectory& directory, const ProcessHandle& process);
+void unenroll_if_only_suspended(const KeeperDirectory& directory, const ProcessHandle& process);
+
+/// By pid.
+std::vector<Enrolled> enrolled_processes(const KeeperDirectory& directory);
+std::optional<pid_t> process_named(std::string_view name);
+
+}  // namespace vramp::detail

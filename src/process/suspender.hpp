@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "memory/image.hpp"
+#include "process/agent_protocol.hpp"
+
+namespace vramp::detail {
+
+/// Takes the steps of a suspension on this very process. Thread-safe.
+class Suspender {
+ public:
+  static Suspender& of_this_process();
+
+  /// Lets the process exit, from any stage, without the GPU. Exit handlers that are registered
+  /// after this call come first.
+  static void prepare_for_exit();
+
+  /// On a thread that is exempt from the gate. A step that does not start from the present stage is
+  /// refused. `deadline` ends a hold or a save.
+  void take(const AgentRequest& request, const Deadline& deadline);
+
+  /// Releases the process unless it is parked, and returns host memory that is not to be kept.
+  void settle() noexcept;
+
+  /// It never waits for a step.
+  AgentStatus status();
+
+ private:
+  void hold(const Deadline& deadline);
+  void save(const AgentRequest& request, const Deadline& deadline);
+  void wake();
+  void release() noexcept;
+  void meet_exit() noexcept;
+
+  template <class Change>
+  void publish(Change change);
+  void publish_stored_bytes();
+
+  std::mutex step_mutex_;
+  std::map<Device*, Image> images_;
+  bool keep_copy_ = false;
+  bool exiting_ = false;
+
+  std::mutex status_mutex_;  // Changes need both.
+  AgentStatus status_;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,55 @@
+// Plain and managed allocations, legacy handles, and looking functions up by name.
+
+#include <dlfcn.h>
+
+#include <string>
+
+#include "doubles/fake_state.hpp"
+
+using namespace fake_cuda;
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return call(Needs::context, [&] {
+    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+    *address = map_new_memory(bytes);
+    if (*address == 0) return CUDA_ERROR_OUT_OF_MEMORY;
+    state().plain_allocations.insert(*address);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned /*flags*/) {
+  const CUresult result = cuMemAlloc(address, bytes);
+  return result != CUDA_SUCCESS ? result : call(Needs::context, [&] {
+    state().mappings[*address].memory->set_trait("managed");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* /*handle*/, CUdeviceptr address) {
+  return call(Needs::context, [&] {
+    if (!state().plain_allocations.contains(address)) return CUDA_ERROR_INVALID_VALUE;
+    state().mappings[address].memory->set_trait("imported");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr address) {
+  return call(Needs::context, [&] {
+    const auto& [found, mapping] = *std::prev(state().mappings.upper_bound(address));
+    if (start != nullptr) *start = found;
+    if (bytes != nullptr) *bytes = mapping.memory->bytes;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuGetProcAddress(const char* name, void** function, int /*version*/, cuuint64_t /*flags*/,
+                          CUdriverProcAddressQueryResult* /*status*/) {
+  // The real driver does not ask dlsym, which the preload library has replaced.
+  const auto look_up =
+      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5"));
+  void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  *function = look_up(self, (std::string(name) + "_v2").c_str());
+  if (*function == nullptr) *function = look_up(self, name);
+  return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}

@@ -1,0 +1,107 @@
+// Modules and launches. The fake runs no code of a module's: it knows a few kernels by name.
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "doubles/fake_state.hpp"
+
+struct CUfunc_st {
+  std::function<std::function<void()>(unsigned blocks, void** parameters)> prepare;
+};
+
+namespace fake_cuda {
+namespace {
+
+template <class T>
+T parameter(void** parameters, int position) {
+  return *static_cast<T*>(parameters[position]);
+}
+
+std::function<void()> fingerprint(unsigned blocks, void** parameters) {
+  const auto* const chunks = parameter<const CUdeviceptr*>(parameters, 0);
+  const std::size_t bytes = std::size_t{16} * parameter<unsigned>(parameters, 1);
+  auto* const results = parameter<std::uint64_t*>(parameters, 3);
+  return [=] {
+    for (std::size_t block = 0; block < blocks; ++block) {
+      visit_device_range(chunks[block], bytes, CU_MEM_ACCESS_FLAGS_PROT_READ,
+                         [&](const char* view, std::size_t /*done*/, std::size_t count) {
+                           const bool zero =
+                               *view == 0 && std::memcmp(view, view + 1, count - 1) == 0;
+                           results[3 * block] = std::hash<std::string_view>()({view, count});
+                           results[(3 * block) + 1] = 0;
+                           results[(3 * block) + 2] = zero ? 0 : 1;
+                         });
+    }
+  };
+}
+
+/// As in tests/process/program/kernels.hpp.
+std::function<void()> churn(unsigned blocks, void** parameters) {
+  return [blocks, words = parameter<CUdeviceptr>(parameters, 0),
+          round = parameter<std::uint64_t>(parameters, 1)] {
+    visit_device_range(words, std::size_t{8} * blocks, CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+                       [&](char* view, std::size_t /*done*/, std::size_t count) {
+                         auto* word = reinterpret_cast<std::uint64_t*>(view);
+                         for (std::size_t i = 0; i < count / 8; ++i)
+                           word[i] = (word[i] * 6364136223846793005U) + round;
+                       });
+  };
+}
+
+std::function<void()> spin(unsigned /*blocks*/, void** parameters) {
+  state().busy_until = std::chrono::steady_clock::now() +
+                       std::chrono::nanoseconds(parameter<std::int64_t>(parameters, 0));
+  return [] {};
+}
+
+}  // namespace
+}  // namespace fake_cuda
+
+using namespace fake_cuda;
+
+CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) {
+  return call(Needs::context, [&] {
+    if (std::getenv("FAKE_CUDA_NO_KERNELS") != nullptr) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    *module = reinterpret_cast<CUmodule>(&state());
+    ++state().pools_and_user_objects;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuModuleUnload(CUmodule /*module*/) {
+  return call(Needs::context_and_never_fails, [] {
+    --state().pools_and_user_objects;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
+  return call(Needs::context, [&] {
+    static auto* const known = new std::map<std::string, CUfunc_st>{
+        {"vramp_fingerprint", {fingerprint}}, {"churn", {churn}}, {"spin", {spin}}};
+    *function = &known->at(name);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*rows*/,
+                        unsigned /*layers*/, unsigned /*threads*/, unsigned /*thread_rows*/,
+                        unsigned /*thread_layers*/, unsigned /*shared_bytes*/, CUstream stream,
+                        void** parameters, void** extra) {
+  return call(Needs::context, [&] {
+    require(extra == nullptr, "a launch's last argument arrives");
+    add_step(stream, function->prepare(blocks, parameters));
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned /*flags*/) {
+  return call(Needs::context, [&] {
+    require(state().pinned.contains(static_cast<char*>(memory)), "only pinned memory is mapped");
+    *address = reinterpret_cast<CUdeviceptr>(memory);
+    return CUDA_SUCCESS;
+  });
+}

@@ -1,0 +1,166 @@
+"""Unmodified programs of real frameworks under `vramp run`, on a GPU."""
+
+import importlib.util
+import random
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from harness import MIB, failure, report, run, write_model
+
+SERVE = """
+import os, sys
+print(os.getpid(), flush=True)
+for line in sys.stdin:
+    print(answer(), flush=True)
+"""
+
+TORCH = """
+import torch
+torch.manual_seed(0)
+weights, values = torch.randn(8192, 8192, device="cuda"), torch.randn(8192, 8, device="cuda")
+weights @ values
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    result = weights @ values
+def answer():
+    result.zero_(), graph.replay()
+    return weights.data_ptr(), result.double().sum().item()
+"""
+
+CUPY = """
+import cupy
+weights = cupy.random.default_rng(0).random(2**25)
+answer = lambda: (weights.data.ptr, float((weights * weights).sum()))
+"""
+
+JAX = """
+import jax
+weights = jax.random.normal(jax.random.key(0), (8192, 8192))
+answer = jax.jit(lambda weights: (weights @ weights[0]).sum())
+answer = lambda compiled=answer: float(compiled(weights))
+"""
+
+TRAINING = """
+import hashlib, os, sys, torch
+torch.use_deterministic_algorithms(True)
+torch.manual_seed(0)
+layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+model = torch.nn.TransformerEncoder(layer, 4).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+print(os.getpid(), flush=True)
+for step in range(300):
+    values = torch.randn(32, 64, 256).pin_memory().cuda(non_blocking=True)
+    optimizer.zero_grad()
+    (model(values) - values.roll(1, 1)).square().mean().backward()
+    optimizer.step()
+    if step % 50 == 0:
+        torch.cuda.empty_cache()
+weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
+print(hashlib.sha256(weights).hexdigest(), flush=True)
+sys.stdin.read()
+"""
+
+STATIC_RUNTIME = r"""
+#include <cstdio>
+#include <unistd.h>
+__global__ void step(int* words, float by, double and_by) { words[threadIdx.x] += by * and_by; }
+int main() {
+  int* words;
+  cudaMalloc(&words, 8);
+  cudaDeviceReset();
+  cudaMalloc(&words, 256 << 20);
+  cudaMemset(words, 1, 256 << 20);
+  std::printf("%d\n", getpid());
+  for (int last = 0; std::fflush(stdout), getchar() != EOF; std::printf("%d\n", last)) {
+    step<<<1, 8>>>(words, 2, 3);
+    step<<<1, 8>>>(words, -1, 6);
+    if (cudaMemcpy(&last, words, 4, cudaMemcpyDeviceToHost) != cudaSuccess) return 1;
+  }
+}
+"""
+
+
+def in_python(script):
+    return [sys.executable, "-c", script]
+
+
+def survives_a_cycle(running):
+    """Returns the suspension's report."""
+    before = running.ask("")
+    suspended = report("suspend", running.pid)
+    listed = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+    assert running.pid not in subprocess.check_output(listed, text=True).split()
+    running.tell("")
+    run("resume", running.pid)
+    assert running.answer() == before
+    return suspended
+
+
+@pytest.mark.parametrize("package", ["torch", "cupy", "jax"])
+def test_a_framework_takes_the_fast_path(gpu, program, package):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"needs {package}")
+    script = {"torch": TORCH, "cupy": CUPY, "jax": JAX}[package]
+    running = program(command=in_python(script + SERVE), XLA_PYTHON_CLIENT_MEM_FRACTION="0.05")
+    assert survives_a_cycle(running)["copied_bytes"] >= 256 * MIB
+
+
+def test_a_statically_linked_runtime_takes_the_fast_path(gpu, program, tmp_path):
+    if shutil.which("nvcc") is None:
+        pytest.skip("needs nvcc")
+    (tmp_path / "a.cu").write_text(STATIC_RUNTIME)
+    subprocess.run(["nvcc", "-cudart", "static", "a.cu"], cwd=tmp_path, check=True)
+    assert survives_a_cycle(program(command=[tmp_path / "a.out"]))["copied_bytes"] == 256 * MIB
+
+
+@pytest.mark.parametrize(
+    ("setting", "kind"),
+    [("expandable_segments:True", "expandable segments"), ("backend:cudaMallocAsync", "async")],
+)
+def test_torchs_other_allocators_survive_and_are_reported(gpu, program, setting, kind):
+    running = program(command=in_python(TORCH + SERVE), PYTORCH_CUDA_ALLOC_CONF=setting)
+    assert kind in survives_a_cycle(running)["notes"][0]
+
+
+def test_vramps_own_memory_under_torch(gpu, program, tmp_path):
+    model = write_model(tmp_path / "m.safetensors", {"w": random.randbytes(8 * MIB)})
+    run("load", model, "--name", "m")
+    script = f"""
+import vramp.torch
+both = vramp.torch.attach("m")["w"], vramp.torch.load_file({str(model)!r})["w"]
+answer = lambda: [tensor.sum().item() for tensor in both]
+"""
+    assert survives_a_cycle(program(command=in_python(script + SERVE)))["notes"] == []
+
+
+def test_nccl_is_refused(gpu, program):
+    script = """
+import torch, torch.distributed as group
+group.init_process_group("nccl", store=group.HashStore(), rank=0, world_size=1)
+ones = torch.ones(8, device="cuda")
+answer = lambda: (group.all_reduce(ones), ones.sum().item())[1]
+"""
+    running = program(command=in_python(script + SERVE))
+    assert running.ask("") == "8.0"
+    assert "cannot suspend" in failure("suspend", running.pid)
+    assert running.ask("") == "8.0"
+
+
+def test_training_suspended_at_random_moments_is_bit_identical(gpu, program):
+    options = {"command": in_python(TRAINING), "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    undisturbed = program(preloaded=False, **options)
+    running = program(**options)
+    moments = random.Random(1)
+    cycles = 0
+    while not running.has_answered(0):
+        running.cycle(
+            *moments.choice([[], ["--keep-copy"], ["--keep-context"], ["--keep-context"]])
+        )
+        time.sleep(moments.uniform(0, 0.3))
+        cycles += 1
+    assert cycles >= 5
+    assert running.answer() == undisturbed.answer()

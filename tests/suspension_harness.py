@@ -1,0 +1,125 @@
+"""What the tests of suspension share."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+from pathlib import Path
+
+from harness import BUILD, COMMAND, GIB, MIB, report, run
+
+TEST_PROGRAM = BUILD / "vramp-test-program"
+
+
+class FakeGpu:
+    """The files that tests/doubles/fake_processes.cpp describes."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.set_free(GIB)
+        (folder / "steps").touch()
+
+    def set_free(self, size):
+        (self.folder / ".next").write_text(str(size))
+        (self.folder / ".next").replace(self.folder / "free")
+
+    def add(self, pid, size=100 * MIB, trait="none", state=0):
+        (self.folder / str(pid)).write_text(f"{state} {size} {trait}")
+        return str(pid)
+
+    def states(self, *pids):
+        return [int((self.folder / str(pid)).read_text().split()[0]) for pid in pids]
+
+    def steps(self):
+        return [line.split()[0] for line in (self.folder / "steps").read_text().splitlines()]
+
+
+class Program:
+    """tests/process/program, or another `command` that prints its pid and then answers lines."""
+
+    def __init__(self, *lines, command=(TEST_PROGRAM,), options=(), preloaded=True, **settings):
+        self.process = subprocess.Popen(
+            [COMMAND, "run", *options, "--", *command] if preloaded else command,
+            env={**os.environ, "FAKE_CUDA_JOINS": "1", **settings},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self.pid = self.answer()
+        for line in lines:
+            answer = self.ask(line)
+            assert answer == "ok" or answer.isdigit(), f"{line}: {answer}"
+
+    def tell(self, line):
+        self.process.stdin.write(f"{line}\n".encode())
+
+    def has_answered(self, seconds):
+        return bool(select.select([self.process.stdout], [], [], seconds)[0])
+
+    def answer(self):
+        assert self.has_answered(120), "the program does not answer"
+        line = self.process.stdout.readline()
+        assert line, f"the program has ended with {self.process.wait()}"
+        return line.decode().strip()
+
+    def ask(self, line):
+        self.tell(line)
+        return self.answer()
+
+    def state(self):
+        return report("state", self.pid)["state"]
+
+    def is_well(self):
+        return self.state() == "running" and self.ask("check") == "ok"
+
+    def cycle(self, *options):
+        """Returns the suspension's report."""
+        suspended = report("suspend", self.pid, *options)
+        run("resume", self.pid)
+        return suspended
+
+    def open_files(self):
+        files = {}
+        for path in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                files[path] = os.readlink(path)
+        return files
+
+    def counter(self, name):
+        words = Path(f"/proc/{self.pid}/status").read_text().split()
+        return int(words[words.index(f"{name}:") + 1])
+
+    def end(self):
+        with self.process:
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+
+STEPS = ["status", "claim", "hold", "save", "evacuate", "checkpoint", "restore", "wake", "release"]
+
+
+class Agent:
+    """A connection to a program's agent, as src/process/agent_protocol.hpp has it."""
+
+    def __init__(self, program):
+        [marker] = [file for file in program.open_files().values() if "vramp-agent-" in file]
+        self.address = ("\0" + marker.split()[0].removeprefix("/memfd:")).ljust(108, "\0")
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.connect(self.address)
+
+    def send(self, step, version=1):
+        no_error = bytes(28)
+        request = struct.pack("<BqIB", STEPS.index(step), 30000, 0, 0)
+        self.socket.send(struct.pack("<I", version) + no_error + request)
+
+    def failed(self):
+        return self.socket.recv(16384)[4:8] != bytes(4)
+
+    def take(self, *steps):
+        for step in steps:
+            self.send(step)
+            assert not self.failed(), step
