@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "device/mappings.hpp"
 #include "vramp/deadline.hpp"
 #include "vramp/device.hpp"
 
@@ -48,6 +49,9 @@ void* intercept(const char* name, void* function, const InterceptionClient& clie
 
 /// What the program was seen to use that would not survive a suspension: "managed memory".
 std::optional<std::string> obstacle_to_suspension();
+
+/// Those that the program made by itself, and that can be parked.
+std::vector<Mapping> programs_mappings();
 
 /// The kinds of memory that the program was seen to take straight from the driver.
 std::vector<std::string> unmanaged_kinds_of_memory();

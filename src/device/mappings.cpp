@@ -3,6 +3,8 @@
 #include <map>
 #include <mutex>
 
+#include "device/interception.hpp"
+
 namespace vramp::detail {
 namespace {
 
@@ -16,20 +18,25 @@ struct MappingRegistry {
 void Mapping::evacuate() const noexcept {
   device->backend().unmap(addresses);
   if (const auto backing = hold.lock()) backing->reset();
+  if (foreign) foreign->release(*device);
 }
 
 void Mapping::reinstate() const {
   Backend& backend = device->backend();
-  auto memory = shared ? backend.import_memory(shared->get(), addresses.size())
-                       : backend.create_memory(addresses.size(), Sharing::exclusive);
-  memory->map_at(addresses);
+  if (foreign) {
+    foreign->map_anew(*device, addresses);
+  } else {
+    auto memory = shared ? backend.import_memory(shared->get(), addresses.size())
+                         : backend.create_memory(addresses.size(), Sharing::exclusive);
+    memory->map_at(addresses);
+    if (const auto backing = hold.lock()) *backing = std::move(memory);
+  }
   try {
     backend.set_access(addresses, shared ? access.value_or(Access::read) : Access::read_write);
   } catch (...) {
-    backend.unmap(addresses);
+    evacuate();
     throw;
   }
-  if (const auto backing = hold.lock()) *backing = std::move(memory);
 }
 
 void register_mapping(Mapping mapping) {
@@ -54,9 +61,10 @@ void unregister_mapping(std::byte* start) noexcept {
 }
 
 std::vector<Mapping> usable_mappings() {
+  std::vector<Mapping> usable = programs_mappings();
   auto& registry = process_local<MappingRegistry>();
   const std::scoped_lock lock(registry.mutex);
-  std::vector<Mapping> usable;
+
   for (const auto& [start, mapping] : registry.by_address) {
     if (mapping.access) usable.push_back(mapping);
   }

@@ -12,6 +12,20 @@
 
 namespace vramp::detail {
 
+/// Memory that the program made, and whose handles it may hold.
+class ForeignMemory {
+ public:
+  ForeignMemory() = default;
+  ForeignMemory(const ForeignMemory&) = delete;
+  ForeignMemory& operator=(const ForeignMemory&) = delete;
+  virtual ~ForeignMemory() = default;
+
+  virtual void release(Device& gpu) noexcept = 0;
+
+  /// Memory of the same kind takes its place, with no access yet.
+  virtual void map_anew(Device& gpu, std::span<std::byte> addresses) = 0;
+};
+
 struct Mapping {
   Device* device = nullptr;
   std::span<std::byte> addresses;
@@ -22,6 +36,8 @@ struct Mapping {
 
   /// Null for private memory. Shared memory is imported again, never copied.
   std::shared_ptr<const Descriptor> shared;
+
+  std::shared_ptr<ForeignMemory> foreign{};  ///< Null for vramp's own.
 
   /// Both only behind the closed gate. Nothing here then holds the memory but `shared`.
   void evacuate() const noexcept;
@@ -34,7 +50,7 @@ void register_mapping(Mapping mapping);
 void register_access(std::span<std::byte> addresses, Access access);
 void unregister_mapping(std::byte* start) noexcept;
 
-/// By address. Those that have no access yet hold nothing, and are left out.
+/// With those of the program's that can be parked. Any that has no access yet is left out.
 std::vector<Mapping> usable_mappings();
 
 }  // namespace vramp::detail

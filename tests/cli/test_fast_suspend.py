@@ -93,10 +93,19 @@ def test_parking_on_disk_and_a_damaged_file(driver, program, tmp_path):
     eventually(lambda: parked_files() == [])
 
 
-def test_unmanaged_memory_survives_and_is_reported(driver, program):
-    running = program(*HOLDS, f"map {2 * MIB}")
-    assert b"expandable segments" in run("suspend", running.pid).stderr
-    run("resume", running.pid)
+def test_a_programs_own_mappings_are_parked_and_its_handles_stay_good(driver, program):
+    running = program()
+    for count in range(1, 6):
+        running.ask(f"map {2 * MIB}")
+        assert running.cycle("--keep-context")["copied_bytes"] == count * 2 * MIB
+    for line in ["retain", "release", "release", "retain", "map-again"]:
+        assert running.ask(line) == "ok"
+        suspended = running.cycle()
+        assert running.is_well()
+    assert suspended["copied_bytes"] == 8 * MIB
+    assert "not mapped exactly once" in suspended["notes"][0]
+    assert [running.ask(line) for line in ("unmap", "unmap", "release")] == ["ok"] * 3
+    assert running.cycle()["notes"] == []
     assert running.is_well()
 
 

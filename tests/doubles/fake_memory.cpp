@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <string>
@@ -30,14 +31,18 @@ CUdeviceptr reserve(std::size_t bytes) {
 std::string label_of(int gpu) { return "fake-gpu-" + std::to_string(gpu); }
 
 CUmemGenericAllocationHandle add_handle(std::shared_ptr<Memory> memory) {
+  // As with the real driver, values are used again; here, only some.
   static CUmemGenericAllocationHandle last = 0;
-  state().handles[++last] = std::move(memory);
+  do {
+    last = (last % (state().handles.size() + 3)) + 1;
+  } while (state().handles.contains(last));
+  state().handles.emplace(last, std::move(memory));
   return last;
 }
 
 const std::shared_ptr<Memory>& memory_of(CUmemGenericAllocationHandle handle) {
   require(state().handles.contains(handle), "the handle is live");
-  return state().handles[handle];
+  return state().handles.find(handle)->second;
 }
 
 bool is_mapped_within(CUdeviceptr address, std::size_t bytes) {
@@ -172,7 +177,20 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return call(Needs::context_and_never_fails, [&] {
-    require(state().handles.erase(handle) == 1, "a handle is released once");
+    require(!state().handles.extract(handle).empty(), "a handle is released once");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
+  return call(Needs::context, [&] {
+    const auto& memory =
+        std::prev(state().mappings.upper_bound(reinterpret_cast<CUdeviceptr>(address)))
+            ->second.memory;
+    const auto known = std::find_if(state().handles.begin(), state().handles.end(),
+                                    [&](const auto& entry) { return entry.second == memory; });
+    *handle = known != state().handles.end() ? state().handles.emplace(known->first, memory)->first
+                                             : add_handle(memory);
     return CUDA_SUCCESS;
   });
 }

@@ -59,7 +59,7 @@ struct State {
   int started_by = 0;        // A process id.
   std::vector<int> visible;  // Ordinal to GPU.
   std::map<CUdeviceptr, std::size_t> reservations;
-  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Memory>> handles;
+  std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Memory>> handles;  // References.
   std::map<CUdeviceptr, Mapping> mappings;
   std::map<const char*, std::size_t> pinned;
   std::map<int, std::size_t> used_by_gpu;

@@ -26,6 +26,7 @@ weights @ values
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     result = weights @ values
+graph.replay()
 def answer():
     result.zero_(), graph.replay()
     return weights.data_ptr(), result.double().sum().item()
@@ -106,7 +107,8 @@ def test_a_framework_takes_the_fast_path(gpu, program, package):
         pytest.skip(f"needs {package}")
     script = {"torch": TORCH, "cupy": CUPY, "jax": JAX}[package]
     running = program(command=in_python(script + SERVE), XLA_PYTHON_CLIENT_MEM_FRACTION="0.05")
-    assert survives_a_cycle(running)["copied_bytes"] >= 256 * MIB
+    suspended = survives_a_cycle(running)
+    assert suspended["copied_bytes"] >= 256 * MIB, suspended
 
 
 def test_a_statically_linked_runtime_takes_the_fast_path(gpu, program, tmp_path):
@@ -117,13 +119,17 @@ def test_a_statically_linked_runtime_takes_the_fast_path(gpu, program, tmp_path)
     assert survives_a_cycle(program(command=[tmp_path / "a.out"]))["copied_bytes"] == 256 * MIB
 
 
-@pytest.mark.parametrize(
-    ("setting", "kind"),
-    [("expandable_segments:True", "expandable segments"), ("backend:cudaMallocAsync", "async")],
-)
-def test_torchs_other_allocators_survive_and_are_reported(gpu, program, setting, kind):
+def test_expandable_segments_take_the_fast_path(gpu, program):
+    frees = "answer = lambda real=answer: (real(), len(weights.clone()), torch.cuda.empty_cache())"
+    command = in_python(TORCH + frees + SERVE)
+    running = program(command=command, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    assert survives_a_cycle(running)["copied_bytes"] >= 256 * MIB
+
+
+def test_the_async_pool_survives_and_is_reported(gpu, program):
+    setting = "backend:cudaMallocAsync"
     running = program(command=in_python(TORCH + SERVE), PYTORCH_CUDA_ALLOC_CONF=setting)
-    assert kind in survives_a_cycle(running)["notes"][0]
+    assert "async pools" in survives_a_cycle(running)["notes"][0]
 
 
 def test_vramps_own_memory_under_torch(gpu, program, tmp_path):

@@ -37,6 +37,7 @@ namespace vramp::detail {
   X(cuMemAddressFree)                  \
   X(cuMemCreate)                       \
   X(cuMemRelease)                      \
+  X(cuMemRetainAllocationHandle)       \
   X(cuMemMap)                          \
   X(cuMemUnmap)                        \
   X(cuMemSetAccess)                    \

@@ -53,6 +53,7 @@ struct Hook {
 // Each file of hooks has a table.
 std::span<const Hook> context_hooks();
 std::span<const Hook> memory_hooks();
+std::span<const Hook> mapping_hooks();
 std::span<const Hook> sharing_hooks();
 
 const InterceptionClient& interception_client();
@@ -73,6 +74,14 @@ void let_peer_reach(CUdevice owner, CUdevice peer);
 
 /// Runs a call that ends the object in its first argument, which may have been an obstacle.
 CUresult end_object(const DriverCall& call);
+
+inline constexpr const char* kImportedMemory = "memory that it imported from another process";
+inline constexpr const char* kExportedMemory = "memory that it exported to another process";
+inline constexpr const char* kLentMemory = "memory that it lent to another device or library";
+
+/// Null if there is none.
+const char* obstacle_among_mappings();
+bool has_mappings_for_the_driver();
 
 void forget_obstacles_at(Word address);
 void note_lasting_obstacle(const char* what);

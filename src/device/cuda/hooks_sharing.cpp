@@ -9,25 +9,14 @@
 namespace vramp::detail {
 namespace {
 
-constexpr std::array kObstacles{"managed memory",
-                                "a legacy CUDA IPC handle",
-                                "memory that it imported from another process",
-                                "memory that it exported to another process",
-                                "a resource of a graphics API",
-                                "memory that it lent to another device or library"};
+constexpr std::array kObstacles{"managed memory", "a legacy CUDA IPC handle",     kImportedMemory,
+                                kExportedMemory,  "a resource of a graphics API", kLentMemory};
 enum Obstacle : std::size_t { kManaged, kLegacyIpc, kImported, kExported, kGraphics, kLent };
-
-/// Of the virtual memory API. It lives while it has a handle or a mapping.
-struct Allocation {
-  const char* obstacle = nullptr;
-};
 
 struct Holdings {
   std::mutex mutex;
   const char* lasting_obstacle = nullptr;
   std::multimap<Word, const char*> obstacles;  // By address or handle.
-  std::multimap<Word, std::shared_ptr<Allocation>> handles;
-  std::map<Word, std::shared_ptr<Allocation>> mappings;
   std::set<std::string> unmanaged;
 };
 
@@ -69,74 +58,11 @@ CUresult hook_shares_address(const DriverCall& call) {
                    stderr);
     return CUDA_ERROR_INVALID_VALUE;
   }
+  CUdeviceptr start = block ? device_pointer(block->bytes.data()) : call.argument(1);
+  if (!block) started_driver().cuMemGetAddressRange(&start, nullptr, call.argument(1));
   return noting(call, [&](Holdings& held) {
-    CUdeviceptr start = block ? device_pointer(block->bytes.data()) : call.argument(1);
-    if (!block) started_driver().cuMemGetAddressRange(&start, nullptr, call.argument(1));
     if (!held.obstacles.contains(start)) held.obstacles.emplace(start, kObstacles[Kind]);
   });
-}
-
-CUresult hook_create(const DriverCall& call) {
-  return noting(call, [&](Holdings& held) {
-    held.handles.emplace(call.result(), std::make_shared<Allocation>());
-  });
-}
-
-CUresult hook_import(const DriverCall& call) {
-  return noting(call, [&](Holdings& held) {
-    held.handles.emplace(call.result(),
-                         std::make_shared<Allocation>(Allocation{kObstacles[kImported]}));
-  });
-}
-
-CUresult hook_export(const DriverCall& call) {
-  return noting(call, [&](Holdings& held) {
-    if (const auto handle = held.handles.find(call.argument(1)); handle != held.handles.end())
-      handle->second->obstacle = kObstacles[kExported];
-  });
-}
-
-CUresult hook_retain(const DriverCall& call) {
-  const bool in_region =
-      interception_client().memory().block_around(call.argument<std::byte*>(1)).has_value();
-  return noting(call, [&](Holdings& held) {
-    const auto after = held.mappings.upper_bound(call.argument(1));
-    held.handles.emplace(call.result(),
-                         in_region || after == held.mappings.begin()
-                             ? std::make_shared<Allocation>(Allocation{kObstacles[kLent]})
-                             : std::prev(after)->second);
-  });
-}
-
-CUresult hook_map(const DriverCall& call) {
-  return noting(call, [&](Holdings& held) {
-    if (const auto handle = held.handles.find(call.argument(3)); handle != held.handles.end())
-      held.mappings[call.argument(0)] = handle->second;
-  });
-}
-
-// The next two hold the lock over the call, since another thread may get the same value at once.
-
-CUresult hook_release(const DriverCall& call) {
-  auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
-  const CUresult result = call.proceed();
-  if (result == CUDA_SUCCESS) held.handles.extract(call.argument(0));
-  return result;
-}
-
-CUresult hook_unmap(const DriverCall& call) {
-  auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
-  const CUresult result = call.proceed();
-  if (result != CUDA_SUCCESS) return result;
-  const auto erase_within = [&](auto& by_address) {
-    by_address.erase(by_address.lower_bound(call.argument(0)),
-                     by_address.lower_bound(call.argument(0) + call.argument(1)));
-  };
-  erase_within(held.mappings);
-  erase_within(held.obstacles);
-  return result;
 }
 
 constexpr std::array kSharingHooks{
@@ -159,14 +85,6 @@ constexpr std::array kSharingHooks{
     Hook{"cuGraphicsGLRegisterImage", hook_makes<kGraphics>},
     Hook{"cuGraphicsEGLRegisterImage", hook_makes<kGraphics>},
     Hook{"cuGraphicsUnregisterResource", end_object},
-    Hook{"cuMemCreate", hook_create},
-    Hook{"cuMemImportFromShareableHandle", hook_import},
-    Hook{"cuMulticastCreate", hook_import},
-    Hook{"cuMemExportToShareableHandle", hook_export},
-    Hook{"cuMemRetainAllocationHandle", hook_retain},
-    Hook{"cuMemMap", hook_map},
-    Hook{"cuMemRelease", hook_release},
-    Hook{"cuMemUnmap", hook_unmap},
 };
 
 }  // namespace
@@ -209,13 +127,7 @@ std::optional<std::string> obstacle_to_suspension() {
   const std::scoped_lock lock(held.mutex);
   const char* found =
       held.obstacles.empty() ? held.lasting_obstacle : held.obstacles.begin()->second;
-  const auto search = [&](const auto& allocations) {
-    for (const auto& [key, allocation] : allocations) {
-      if (found == nullptr) found = allocation->obstacle;
-    }
-  };
-  search(held.handles);
-  search(held.mappings);
+  if (found == nullptr) found = obstacle_among_mappings();
   return found != nullptr ? std::optional<std::string>(found) : std::nullopt;
 }
 
@@ -223,7 +135,8 @@ std::vector<std::string> unmanaged_kinds_of_memory() {
   auto& held = process_local<Holdings>();
   const std::scoped_lock lock(held.mutex);
   std::vector<std::string> kinds(held.unmanaged.begin(), held.unmanaged.end());
-  if (!held.mappings.empty()) kinds.emplace_back("its own mappings, such as expandable segments");
+  if (has_mappings_for_the_driver())
+    kinds.emplace_back("virtual memory that is not mapped exactly once, for one GPU");
   return kinds;
 }
 

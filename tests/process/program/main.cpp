@@ -165,13 +165,28 @@ class Program {
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+
     CUdeviceptr address = 0;
     must(cuMemAddressReserve(&address, bytes, 0, 0, 0));
     must(cuMemCreate(&handle_, bytes, &properties, 0));
+    map_at(address, bytes);
+    add(address, varied_bytes(bytes));
+  }
+
+  /// The last mapping once more, through its handle, at other addresses.
+  void map_again() {
+    Block block = blocks_.back();
+    must(cuMemAddressReserve(&block.address, block.expected.size(), 0, 0, 0));
+    map_at(block.address, block.expected.size());
+    blocks_.push_back(block);
+  }
+
+  void map_at(CUdeviceptr address, std::size_t bytes) const {
+    CUmemAccessDesc access{};
+    access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     must(cuMemMap(address, bytes, 0, handle_, 0));
     must(cuMemSetAccess(address, bytes, &access, 1));
-    add(address, varied_bytes(bytes));
   }
 
   /// Without vramp's own knowledge, as another library would.
@@ -289,6 +304,17 @@ class Program {
          must(cuIpcGetMemHandle(&handle, blocks_.back().address));
        }},
       {"map", [&](Words& words) { map_own(next(words)); }},
+      {"map-again", [&](Words&) { map_again(); }},
+      {"retain",
+       [&](Words&) {
+         must(cuMemRetainAllocationHandle(&handle_,
+                                          reinterpret_cast<void*>(blocks_.back().address)));
+       }},
+      {"unmap",
+       [&](Words&) {
+         must(cuMemUnmap(blocks_.back().address, blocks_.back().expected.size()));
+         blocks_.pop_back();
+       }},
       {"export",
        [&](Words&) {
          int fd = -1;

@@ -1,0 +1,288 @@
+// The program's own use of the virtual memory API, as by JAX and PyTorch's expandable segments.
+// Memory that is mapped once, for one GPU, is parked like a region. It then comes back with another
+// handle, so the one that the program has is from then on only a name for it.
+//
+// No lock is held over a call of the driver, which another tool may have locked. So an entry is
+// made after the call and removed before it: another thread may get the same value as soon as it is
+// free.
+
+#include <algorithm>
+#include <map>
+
+#include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/hook.hpp"
+#include "device/mappings.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+using Handle = CUmemGenericAllocationHandle;
+
+/// It lives while it has a reference or a mapping.
+struct Allocation {
+  Handle handle = 0;
+  Handle name = 0;
+  std::size_t references = 0;
+  std::size_t mappings = 0;
+  std::size_t bytes = 0;
+  CUmemAllocationProp properties{};
+  const char* obstacle = nullptr;
+};
+
+struct ProgramsMapping {
+  std::shared_ptr<Allocation> allocation;
+  std::size_t bytes = 0;
+  Device* gpu = nullptr;  // Once it has access.
+  Access access = Access::read;
+  bool stays_with_driver = false;
+
+  [[nodiscard]] bool can_be_parked() const {
+    return gpu != nullptr && !stays_with_driver && allocation->mappings == 1 &&
+           allocation->bytes == bytes && allocation->obstacle == nullptr;
+  }
+};
+
+struct VirtualMemory {
+  std::mutex mutex;
+  std::map<Handle, std::shared_ptr<Allocation>> by_name;
+  std::map<Word, ProgramsMapping> by_address;
+  Handle last_made_up = Handle{0x7A} << 56U;
+
+  std::shared_ptr<Allocation> find(Handle name) const {
+    const auto found = by_name.find(name);
+    return found != by_name.end() ? found->second : nullptr;
+  }
+
+  /// `handle` has just come from the driver, and is replaced with the name.
+  void add_reference(const std::shared_ptr<Allocation>& allocation, Handle& handle) {
+    allocation->handle = handle;
+    if (allocation->references++ == 0) {
+      allocation->name = by_name.contains(handle) ? ++last_made_up : handle;
+      by_name[allocation->name] = allocation;
+    }
+    handle = allocation->name;
+  }
+};
+
+template <class Use>
+auto with_virtual_memory(Use use) {
+  auto& memory = process_local<VirtualMemory>();
+  const std::scoped_lock lock(memory.mutex);
+  return use(memory);
+}
+
+class ParkedAllocation final : public ForeignMemory {
+ public:
+  explicit ParkedAllocation(std::shared_ptr<Allocation> allocation)
+      : allocation_(std::move(allocation)) {}
+
+  void release(Device& gpu) noexcept override {
+    for (std::size_t i = 0; i < allocation_->references; ++i)
+      context_of(gpu.backend()).release(&Driver::cuMemRelease, allocation_->handle);
+  }
+
+  void map_anew(Device& gpu, std::span<std::byte> addresses) override {
+    Context& context = context_of(gpu.backend());
+    Handle handle = 0;
+    CUresult result = context.attempt(&Driver::cuMemCreate, &handle, addresses.size(),
+                                      &allocation_->properties, 0U);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+      throw OutOfMemory(gpu.name(), addresses.size(), gpu.memory().free);
+    context.check(result, "allocate memory");
+    result = context.attempt(&Driver::cuMemMap, device_pointer(addresses.data()), addresses.size(),
+                             0U, handle, 0U);
+    if (result != CUDA_SUCCESS || allocation_->references == 0)
+      context.release(&Driver::cuMemRelease, handle);
+    context.check(result, "map memory");
+    for (std::size_t i = 1; i < allocation_->references; ++i)
+      context.attempt(&Driver::cuMemRetainAllocationHandle, &handle, addresses.data());
+    with_virtual_memory([&](VirtualMemory& /*memory*/) { allocation_->handle = handle; });
+  }
+
+ private:
+  std::shared_ptr<Allocation> allocation_;
+};
+
+/// The arguments at those positions are names.
+template <std::size_t... Position>
+CUresult with_handles(const DriverCall& call) {
+  DriverCall translated = call;
+  with_virtual_memory([&](const VirtualMemory& memory) {
+    for (const std::size_t position : {Position...}) {
+      if (const auto allocation = memory.find(call.argument(position)))
+        translated.registers[position] = allocation->handle;
+    }
+  });
+  return translated.proceed();
+}
+
+/// If `result` is success, calls `note` with the tables.
+template <class Note>
+CUresult after(CUresult result, Note note) {
+  if (result == CUDA_SUCCESS) with_virtual_memory(note);
+  return result;
+}
+
+CUresult hook_create(const DriverCall& call) {
+  return after(call.proceed(), [&](VirtualMemory& memory) {
+    memory.add_reference(
+        std::make_shared<Allocation>(Allocation{
+            .bytes = call.argument(1), .properties = *call.argument<CUmemAllocationProp*>(2)}),
+        call.result<Handle>());
+  });
+}
+
+void add_obstacle(VirtualMemory& memory, const char* obstacle, Handle& handle) {
+  auto allocation = memory.find(handle);
+  if (!allocation || allocation->handle != handle) allocation = std::make_shared<Allocation>();
+  allocation->obstacle = obstacle;
+  memory.add_reference(allocation, handle);
+}
+
+CUresult hook_import(const DriverCall& call) {
+  return after(call.proceed(), [&](VirtualMemory& memory) {
+    add_obstacle(memory, kImportedMemory, call.result<Handle>());
+  });
+}
+
+CUresult hook_export(const DriverCall& call) {
+  return after(with_handles<1>(call), [&](const VirtualMemory& memory) {
+    if (const auto allocation = memory.find(call.argument(1)))
+      allocation->obstacle = kExportedMemory;
+  });
+}
+
+CUresult hook_retain(const DriverCall& call) {
+  return after(call.proceed(), [&](VirtualMemory& memory) {
+    const Word address = call.argument(1);
+    const auto next = memory.by_address.upper_bound(address);
+    if (next != memory.by_address.begin() &&
+        address < std::prev(next)->first + std::prev(next)->second.bytes) {
+      memory.add_reference(std::prev(next)->second.allocation, call.result<Handle>());
+    } else {
+      add_obstacle(memory, kLentMemory, call.result<Handle>());  // One of vramp's regions.
+    }
+  });
+}
+
+CUresult hook_release(const DriverCall& call) {
+  DriverCall translated = call;
+  with_virtual_memory([&](VirtualMemory& memory) {
+    const auto allocation = memory.find(call.argument(0));
+    if (!allocation) return;
+    translated.registers[0] = allocation->handle;
+    if (--allocation->references == 0) memory.by_name.erase(allocation->name);
+  });
+  return translated.proceed();
+}
+
+CUresult hook_map(const DriverCall& call) {
+  return after(with_handles<3>(call), [&](VirtualMemory& memory) {
+    const auto allocation = memory.find(call.argument(3));
+    if (!allocation) return;
+    ++allocation->mappings;
+    memory.by_address[call.argument(0)] = {allocation, call.argument(1)};
+  });
+}
+
+CUresult hook_set_access(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result != CUDA_SUCCESS) return result;
+  Device* const gpu = gpu_of_current_primary_context();
+  const std::size_t granularity = gpu != nullptr ? gpu->backend().granularity() : 1;
+  const auto is_that_gpu = [&](const CUmemLocation& location) {
+    return gpu != nullptr && location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+           location.id == gpu->ordinal();
+  };
+  return after(result, [&](VirtualMemory& memory) {
+    const auto last = memory.by_address.lower_bound(call.argument(0) + call.argument(1));
+    for (auto entry = memory.by_address.lower_bound(call.argument(0)); entry != last; ++entry) {
+      ProgramsMapping& mapping = entry->second;
+      for (const auto& [location, flags] :
+           std::span(call.argument<const CUmemAccessDesc*>(2), call.argument(3))) {
+        if (!is_that_gpu(location) || !is_that_gpu(mapping.allocation->properties.location) ||
+            flags == CU_MEM_ACCESS_FLAGS_PROT_NONE || mapping.bytes % granularity != 0)
+          mapping.stays_with_driver = true;
+        mapping.gpu = gpu;
+        mapping.access = flags == CU_MEM_ACCESS_FLAGS_PROT_READ ? Access::read : Access::read_write;
+      }
+    }
+  });
+}
+
+CUresult hook_unmap(const DriverCall& call) {
+  std::map<Word, ProgramsMapping> removed;
+  with_virtual_memory([&](VirtualMemory& memory) {
+    for (auto entry = memory.by_address.lower_bound(call.argument(0));
+         entry != memory.by_address.end() && entry->first - call.argument(0) < call.argument(1);)
+      removed.insert(memory.by_address.extract(entry++));
+  });
+  const CUresult result = call.proceed();
+  with_virtual_memory([&](VirtualMemory& memory) {
+    if (result != CUDA_SUCCESS) memory.by_address.merge(removed);
+    for (const auto& [address, mapping] : removed) --mapping.allocation->mappings;
+  });
+  for (const auto& [address, mapping] : removed) forget_obstacles_at(address);
+  return result;
+}
+
+constexpr std::array kMappingHooks{
+    Hook{"cuMemCreate", hook_create},
+    Hook{"cuMemImportFromShareableHandle", hook_import},
+    Hook{"cuMulticastCreate", hook_import},
+    Hook{"cuMemExportToShareableHandle", hook_export},
+    Hook{"cuMemRetainAllocationHandle", hook_retain},
+    Hook{"cuMemRelease", hook_release},
+    Hook{"cuMemMap", hook_map},
+    Hook{"cuMemSetAccess", hook_set_access},
+    Hook{"cuMemUnmap", hook_unmap},
+    Hook{"cuMemGetAllocationPropertiesFromHandle", with_handles<1>},
+    Hook{"cuMulticastAddDevice", with_handles<0>},
+    Hook{"cuMulticastBindAddr", with_handles<0>},
+    Hook{"cuMulticastBindMem", with_handles<0, 2>},
+    Hook{"cuMulticastUnbind", with_handles<0>},
+};
+
+}  // namespace
+
+std::span<const Hook> mapping_hooks() { return kMappingHooks; }
+
+const char* obstacle_among_mappings() {
+  return with_virtual_memory([](const VirtualMemory& memory) -> const char* {
+    for (const auto& [name, allocation] : memory.by_name) {
+      if (allocation->obstacle != nullptr) return allocation->obstacle;
+    }
+    for (const auto& [address, mapping] : memory.by_address) {
+      if (mapping.allocation->obstacle != nullptr) return mapping.allocation->obstacle;
+    }
+    return nullptr;
+  });
+}
+
+bool has_mappings_for_the_driver() {
+  return with_virtual_memory([](const VirtualMemory& memory) {
+    return std::any_of(memory.by_address.begin(), memory.by_address.end(),
+                       [](const auto& entry) { return !entry.second.can_be_parked(); }) ||
+           std::any_of(memory.by_name.begin(), memory.by_name.end(),
+                       [](const auto& entry) { return entry.second->mappings == 0; });
+  });
+}
+
+std::vector<Mapping> programs_mappings() {
+  return with_virtual_memory([](const VirtualMemory& memory) {
+    std::vector<Mapping> found;
+    for (const auto& [address, mapping] : memory.by_address) {
+      if (!mapping.can_be_parked()) continue;
+      found.push_back({mapping.gpu,
+                       {reinterpret_cast<std::byte*>(address), mapping.bytes},
+                       mapping.access,
+                       {},
+                       nullptr,
+                       std::make_shared<ParkedAllocation>(mapping.allocation)});
+    }
+    return found;
+  });
+}
+
+}  // namespace vramp::detail
