@@ -2,6 +2,7 @@
 
 #include <suspended_program_text.hpp>
 
+#include <algorithm>
 #include <sstream>
 
 #include "base/child.hpp"
@@ -11,7 +12,6 @@
 #include "bench/limits.hpp"
 #include "bench/tools.hpp"
 #include "process/agent_link.hpp"
-
 #include "vramp/error.hpp"
 #include "vramp/process.hpp"
 
@@ -89,16 +89,19 @@ class Subject {
   std::string digest_;
 };
 
-/// The two take turns, so that what changes over time affects both alike.
+/// The two take turns, so that what changes over time affects both alike. Other loads on the CPU
+/// only ever add time, so the lower decile stands for each.
 ForwardPass compare_forward_passes(Subject& plain, Subject& preloaded, int batch, int tokens) {
   const std::string question = text("forward {} {}", batch, tokens);
   std::vector<double> plains;
   std::vector<double> preloadeds;
-  for (int round = 0; round < 40; ++round) {
+  for (int round = 0; round < 60; ++round) {
     plains.push_back(std::stod(plain.ask(question)));
     preloadeds.push_back(std::stod(preloaded.ask(question)));
   }
-  return {batch, tokens, median(plains), median(preloadeds)};
+  std::sort(plains.begin(), plains.end());
+  std::sort(preloadeds.begin(), preloadeds.end());
+  return {batch, tokens, plains[plains.size() / 10], preloadeds[preloadeds.size() / 10]};
 }
 
 /// Two processes are on the GPU at once.
@@ -134,7 +137,7 @@ SuspendBenchReport run_suspend_bench(Device& gpu, const SuspendBenchOptions& opt
   report.driver_first = plain.cycle_by_driver();
   report.driver_again = plain.cycle_by_driver();
 
-  report.forward_passes = {compare_forward_passes(plain, preloaded, 8, 512),
+  report.forward_passes = {compare_forward_passes(plain, preloaded, 32, 512),
                            compare_forward_passes(plain, preloaded, 1, 16)};
   std::istringstream(preloaded.ask("launch")) >> report.launch_seconds >>
       report.added_launch_seconds;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 // One signature that stands for every function of the driver, under the x86-64 calling convention:
@@ -19,9 +20,13 @@ struct StackWords {
 using AnyDriverFunction = int (*)(Word, Word, Word, Word, Word, Word, double, double, double,
                                   StackWords);
 
+inline char* thread_pointer() { return static_cast<char*>(__builtin_thread_pointer()); }
+
 /// What the preload library calls in libvramp: it gives the function that the program is to use
-/// in place of the driver's `function` of that name.
-using Interceptor = void* (*)(const char* name, void* function);
+/// in place of the driver's `function` of that name. `spare_word` is how far from every thread's
+/// thread_pointer() a null pointer lies for libvramp to use; a library that is loaded late has no
+/// variable that is as quick to reach.
+using Interceptor = void* (*)(const char* name, void* function, std::ptrdiff_t spare_word);
 inline constexpr const char* kInterceptorSymbol = "vramp_private_intercept";
 
 }  // namespace vramp::detail

@@ -1,7 +1,13 @@
 #include "device/gate.hpp"
 
-#include <array>
+#include <linux/membarrier.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <thread>
 
@@ -10,86 +16,131 @@
 namespace vramp::detail {
 namespace {
 
-constexpr unsigned kTallies = 64;
-
-/// Threads count themselves on different cache lines.
-struct alignas(64) Tally {
-  std::atomic<std::size_t> inside{0};
-};
-
 struct Gate {
-  std::array<Tally, kTallies> tallies;
-  std::atomic<bool> closed{false};
+  std::atomic<std::size_t> tickets{0};
 
   // While `closed`, threads enter only under this mutex.
   std::mutex mutex;
   std::condition_variable changed;
+  bool closed = false;
   std::size_t captures = 0;
+  std::deque<Seat> seats;
+
+  void set_closed(bool value) {
+    const std::scoped_lock lock(mutex);
+    closed = value;
+    for (Seat& seat : seats) seat.closed = value;
+    changed.notify_all();
+  }
 };
 
 struct Visitor {
-  unsigned passes = 0;
-  unsigned tally = kTallies;  // None yet.
+  Seat* seat = nullptr;
+  Seat** copy = nullptr;
+  bool exempt = false;
   bool turned_away = false;
 };
 
 thread_local Visitor this_visitor;
 
-std::atomic<std::size_t>& tally_of(Visitor& visitor, Gate& gate) {
-  static std::atomic<unsigned> visitors{0};
-  if (visitor.tally == kTallies) visitor.tally = visitors++ % kTallies;
-  return gate.tallies[visitor.tally].inside;
+// Unlike a destructor of the thread's, a key's runs again if the thread comes back meanwhile.
+pthread_key_t at_thread_exit;
+
+void forget_seat() {
+  this_visitor.seat = nullptr;
+  if (this_visitor.copy != nullptr) *this_visitor.copy = nullptr;
 }
 
-bool enter_gate(Visitor& visitor) {
+[[gnu::constructor]] void vacate_seats_at_thread_exit_and_fork() {
+  pthread_key_create(&at_thread_exit, [](void* seat) {
+    forget_seat();
+    static_cast<Seat*>(seat)->passes = 0;  // It may have been cancelled in the driver.
+    static_cast<Seat*>(seat)->taken = false;
+  });
+  pthread_atfork(nullptr, nullptr, forget_seat);
+}
+
+Seat* take_seat() {
   Gate& gate = process_local<Gate>();
-  std::atomic<std::size_t>& inside = tally_of(visitor, gate);
-  ++inside;  // Before the test: either this thread sees the flag, or the closer sees the count.
-  if (!gate.closed) return true;
-  --inside;
+  const std::scoped_lock lock(gate.mutex);
+  const auto vacant = std::find_if(gate.seats.begin(), gate.seats.end(),
+                                   [](const Seat& seat) { return !seat.taken; });
+  Seat& seat = vacant != gate.seats.end() ? *vacant : gate.seats.emplace_back();
+  seat.taken = true;
+  seat.closed = gate.closed;
+  pthread_setspecific(at_thread_exit, &seat);
+  return &seat;
+}
+
+bool wait_at_gate(Seat& seat) {
+  Gate& gate = process_local<Gate>();
+  seat.passes = 0;
   std::unique_lock lock(gate.mutex);
   while (gate.closed && gate.captures == 0) {
-    if (visitor.turned_away) return false;
+    if (this_visitor.turned_away) return false;
     gate.changed.wait(lock);
   }
-  ++inside;
+  seat.passes = 1;
   return true;
+}
+
+/// After it, each thread has either seen that its seat is closed, or shown its pass.
+void fence_every_thread() {
+  if (syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0 &&
+      syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0)
+    return;
+  // Some sandboxes forbid that. No processor holds a store back for anything like this long.
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
 }
 
 /// Null once nothing keeps the gate from closing.
 const char* what_is_inside(Gate& gate) {
   const std::scoped_lock lock(gate.mutex);
   if (gate.captures > 0) return "a graph capture to end";
-  for (const Tally& tally : gate.tallies) {
-    if (tally.inside > 0) return "a CUDA call to return";
+  for (const Seat& seat : gate.seats) {
+    if (seat.passes > 0) return "a CUDA call to return";
   }
-  return nullptr;
+  return gate.tickets > 0 ? "a transfer to end" : nullptr;  // Last: a pass may become a ticket.
 }
 
 }  // namespace
 
-GatePass::GatePass() : granted_(this_visitor.passes > 0 || enter_gate(this_visitor)) {
-  if (granted_) ++this_visitor.passes;
+GatePass::GatePass() {
+  Visitor& visitor = this_visitor;
+  if (visitor.exempt) return;
+  if (visitor.seat == nullptr) visitor.seat = take_seat();
+  Seat& seat = *visitor.seat;
+  const std::uint32_t outer = seat.passes.load(std::memory_order_relaxed);
+  seat.passes.store(outer + 1, std::memory_order_relaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  granted_ = outer > 0 || !seat.closed.load(std::memory_order_acquire) || wait_at_gate(seat);
+  if (granted_) seat_ = &seat;
 }
 
 GatePass::~GatePass() {
-  Visitor& visitor = this_visitor;
-  if (granted_ && --visitor.passes == 0) --tally_of(visitor, process_local<Gate>());
+  if (seat_ == nullptr) return;
+  seat_->passes.store(seat_->passes.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+}
+
+void copy_seat_to(Seat*& copy) noexcept {
+  copy = this_visitor.seat;
+  this_visitor.copy = &copy;
 }
 
 std::shared_ptr<void> take_gate_ticket() {
   const GatePass pass;
-  std::atomic<std::size_t>& inside = tally_of(this_visitor, process_local<Gate>());
-  ++inside;
-  return {&inside, [](std::atomic<std::size_t>* tally) { --*tally; }};
+  std::atomic<std::size_t>& tickets = process_local<Gate>().tickets;
+  ++tickets;
+  return {&tickets, [](std::atomic<std::size_t>* count) { --*count; }};
 }
 
-void exempt_this_thread() noexcept { ++this_visitor.passes; }
+void exempt_this_thread() noexcept { this_visitor.exempt = true; }
 void turn_this_thread_away() noexcept { this_visitor.turned_away = true; }
 
 void close_gate(const Deadline& deadline) {
   Gate& gate = process_local<Gate>();
-  gate.closed = true;
+  gate.set_closed(true);
+  fence_every_thread();
   try {
     while (const char* awaited = what_is_inside(gate)) {
       deadline.check(awaited);
@@ -101,12 +152,7 @@ void close_gate(const Deadline& deadline) {
   }
 }
 
-void open_gate() noexcept {
-  Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
-  gate.closed = false;
-  gate.changed.notify_all();
-}
+void open_gate() noexcept { process_local<Gate>().set_closed(false); }
 
 void set_open_captures(std::size_t count) {
   Gate& gate = process_local<Gate>();

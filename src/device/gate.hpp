@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "vramp/deadline.hpp"
@@ -11,6 +12,14 @@
 // capture may need any thread to go on. Thread-safe.
 
 namespace vramp::detail {
+
+/// A thread's place at the gate. It enters by counting a pass and then testing `closed`, with plain
+/// instructions; the closer pays for the fence. The stubs do the same in assembly.
+struct alignas(64) Seat {
+  std::atomic<std::uint32_t> passes{0};
+  std::atomic<bool> closed{false};
+  std::atomic<bool> taken{false};
+};
 
 /// Waits while the gate is closed, then keeps it from closing. A thread's passes nest.
 class GatePass {
@@ -25,13 +34,18 @@ class GatePass {
   [[nodiscard]] bool granted() const noexcept { return granted_; }
 
  private:
-  bool granted_;
+  Seat* seat_ = nullptr;
+  bool granted_ = true;
 };
+
+/// Keeps this thread's seat in `copy`, a variable of the thread's, for as long as it has one.
+void copy_seat_to(Seat*& copy) noexcept;
 
 /// As a pass, for work that other threads finish. Any thread may drop it.
 std::shared_ptr<void> take_gate_ticket();
 
-/// For the rest of its life this thread passes unseen: it is the agent's, or works under a ticket.
+/// For the rest of its life this new thread passes unseen: it is the agent's, or works under a
+/// ticket.
 void exempt_this_thread() noexcept;
 
 /// For a thread that is ending the process: a closed gate then refuses it at once.

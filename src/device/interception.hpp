@@ -44,8 +44,9 @@ struct InterceptionClient {
   void (*driver_started)() = nullptr;
 };
 
-/// A function that does as the driver's `function` does, through the gate.
-void* intercept(const char* name, void* function, const InterceptionClient& client) noexcept;
+/// A function that does as the driver's `function` does, through the gate. See Interceptor.
+void* intercept(const char* name, void* function, std::ptrdiff_t spare_word,
+                const InterceptionClient& client) noexcept;
 
 /// What the program was seen to use that would not survive a suspension: "managed memory".
 std::optional<std::string> obstacle_to_suspension();

@@ -89,7 +89,9 @@ Dl_info library_around(void* address) {
 
 Dl_info this_library() { return library_around(reinterpret_cast<void*>(&real_dlsym)); }
 
-void* leave_alone(const char* /*name*/, void* function) { return function; }
+void* leave_alone(const char* /*name*/, void* function, std::ptrdiff_t /*spare_word*/) {
+  return function;
+}
 
 Interceptor load_interceptor() {
   std::array<char, PATH_MAX + 32> path{};
@@ -112,7 +114,8 @@ Interceptor load_interceptor() {
 void* intercepted(const char* name, void* function) {
   static std::atomic<Interceptor> known{nullptr};
   if (known == nullptr) known = load_interceptor();
-  return known.load()(name, function);
+  [[gnu::tls_model("initial-exec")]] static thread_local void* spare_word = nullptr;
+  return known.load()(name, function, reinterpret_cast<char*>(&spare_word) - thread_pointer());
 }
 
 void* in_driver(const char* name, int how) {

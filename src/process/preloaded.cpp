@@ -23,8 +23,9 @@ constexpr InterceptionClient kPreloadClient{program_heap, on_driver_start};
 
 }  // namespace
 
-extern "C" void* vramp_private_intercept(const char* name, void* function) {
-  return intercept(name, function, kPreloadClient);
+extern "C" void* vramp_private_intercept(const char* name, void* function,
+                                         std::ptrdiff_t spare_word) {
+  return intercept(name, function, spare_word, kPreloadClient);
 }
 
 static_assert(std::is_same_v<decltype(&vramp_private_intercept), Interceptor>);

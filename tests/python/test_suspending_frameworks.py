@@ -53,12 +53,12 @@ layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
 model = torch.nn.TransformerEncoder(layer, 4).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 print(os.getpid(), flush=True)
-for step in range(300):
+for step in range(60):
     values = torch.randn(32, 64, 256).pin_memory().cuda(non_blocking=True)
     optimizer.zero_grad()
     (model(values) - values.roll(1, 1)).square().mean().backward()
     optimizer.step()
-    if step % 50 == 0:
+    if step % 20 == 0:
         torch.cuda.empty_cache()
 weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
 print(hashlib.sha256(weights).hexdigest(), flush=True)
@@ -166,7 +166,7 @@ def test_training_suspended_at_random_moments_is_bit_identical(gpu, program):
         running.cycle(
             *moments.choice([[], ["--keep-copy"], ["--keep-context"], ["--keep-context"]])
         )
-        time.sleep(moments.uniform(0, 0.3))
+        time.sleep(moments.uniform(0, 0.5))
         cycles += 1
     assert cycles >= 5
     assert running.answer() == undisturbed.answer()

@@ -14,21 +14,56 @@
 #include "device/gate.hpp"
 
 #ifdef __x86_64__
-asm(".pushsection .text\n"
-    ".balign 16\n"
-    "vramp_stubs:\n"
-    ".set .Lvramp_stub, 0\n"
-    ".rept 4096\n"
-    "  endbr64\n"
-    "  movl $.Lvramp_stub, %r11d\n"
-    "  jmp .Lvramp_stub_tail\n"
-    "  .balign 16\n"
-    "  .set .Lvramp_stub, .Lvramp_stub + 1\n"
-    ".endr\n"
-    ".Lvramp_stub_tail:\n"
-    "  movq %r11, %xmm2\n"
-    "  jmp vramp_from_stub\n"
-    ".popsection");
+// A stub names its Route. If that has no hook and the gate is open, these few instructions are the
+// whole pass: after a launch little of it is in any cache, so each line that it touches counts.
+// All else goes to vramp_from_stub.
+asm(R"(
+  .pushsection .text
+  .balign 64
+.Lvramp_pass:
+  .cfi_startproc
+  mov vramp_seat_offset(%rip), %rax
+  mov %fs:(%rax), %rax
+  test %rax, %rax
+  jz 2f
+  mov (%rax), %r10d  # Seat::passes
+  or 8(%r11), %r10   # Route::hook
+  jnz 2f
+  movl $1, (%rax)
+  cmpb $0, 4(%rax)   # Seat::closed
+  jne 1f
+  push %rax
+  .cfi_adjust_cfa_offset 8
+  .rept 12           # StackWords
+    push 104(%rsp)
+    .cfi_adjust_cfa_offset 8
+  .endr
+  call *(%r11)       # Route::target
+  add $96, %rsp
+  .cfi_adjust_cfa_offset -96
+  pop %rcx
+  .cfi_adjust_cfa_offset -8
+  movl $0, (%rcx)
+  ret
+1:
+  movl $0, (%rax)
+2:
+  movq %r11, %xmm2
+  jmp vramp_from_stub
+  .cfi_endproc
+
+  .balign 16
+vramp_stubs:
+  .set .Lvramp_route, 0
+  .rept 4096
+    endbr64
+    lea vramp_routes + .Lvramp_route(%rip), %r11
+    jmp .Lvramp_pass
+    .balign 16
+    .set .Lvramp_route, .Lvramp_route + 16
+  .endr
+  .popsection
+)");
 #else
 asm(".pushsection .text\nvramp_stubs:\n.popsection");  // No preload library is built.
 #endif
@@ -47,8 +82,11 @@ struct Route {
   const Hook* hook = nullptr;
 };
 
+static_assert(sizeof(Route) == 16 && offsetof(Seat, closed) == 4 && sizeof(StackWords) == 96);
+
 // These outlive a fork, as the stubs that the program holds do. Routes are only ever added.
-std::array<Route, kStubs> routes;
+[[gnu::used]] std::array<Route, kStubs> routes asm("vramp_routes");
+[[gnu::used]] std::atomic<std::ptrdiff_t> seat_offset asm("vramp_seat_offset"){0};
 std::atomic<std::size_t> routes_taken{0};
 std::atomic<const InterceptionClient*> the_client{nullptr};
 
@@ -120,19 +158,25 @@ CUresult run_hook(const Hook& hook, const DriverCall& call) {
 extern "C" [[gnu::visibility("hidden"), gnu::used, gnu::no_sanitize("address", "thread")]] int
 vramp_from_stub(Word first, Word second, Word third, Word fourth, Word fifth, Word sixth,
                 double first_float, double second_float, double stub, StackWords stack) {
-  const Route& route = routes[std::bit_cast<Word>(stub)];
-  const DriverCall call{{first, second, third, fourth, fifth, sixth},
-                        {first_float, second_float},
-                        stack,
-                        route.target};
+  const Route& route = *std::bit_cast<const Route*>(stub);
   const GatePass pass;
   if (!pass.granted()) return CUDA_ERROR_DEINITIALIZED;
-  return route.hook != nullptr ? run_hook(*route.hook, call) : call.proceed();
+  copy_seat_to(*reinterpret_cast<Seat**>(thread_pointer() + seat_offset));
+  if (route.hook == nullptr) {
+    return route.target(first, second, third, fourth, fifth, sixth, first_float, second_float, 0,
+                        stack);
+  }
+  return run_hook(*route.hook, {{first, second, third, fourth, fifth, sixth},
+                                {first_float, second_float},
+                                stack,
+                                route.target});
 }
 
-void* intercept(const char* name, void* function, const InterceptionClient& client) noexcept {
+void* intercept(const char* name, void* function, std::ptrdiff_t spare_word,
+                const InterceptionClient& client) noexcept {
   if (is_own_lookup()) return function;
   the_client = &client;
+  seat_offset = spare_word;
   const std::string_view symbol = name;
   void* stub = nullptr;  // Without one, the program sees a driver that lacks the function.
   failure_of(
