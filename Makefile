@@ -66,6 +66,7 @@ bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	$(WITH_PACKAGE) $(VENV)/bin/python bench/peers.py $(BENCH_MODEL)
 	sh bench/build_rmm_peers.sh $(VENV)/lib/python3*/site-packages build/rmm_peers.so
 	build/release/vramp/bin/vramp bench alloc --device cuda --peers build/rmm_peers.so
+	build/release/vramp/bin/vramp bench suspend --device cuda --python $(VENV)/bin/python
 
 clean:
 	rm -rf build

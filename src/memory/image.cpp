@@ -1,6 +1,8 @@
 #include "memory/image.hpp"
 
+#include <condition_variable>
 #include <thread>
+#include <utility>
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
@@ -15,8 +17,6 @@
 namespace vramp::detail {
 namespace {
 
-constexpr std::size_t kFirstBatchBytes = 128 * kMiB;
-
 std::vector<std::byte*> private_chunks(std::span<const Mapping> mappings, std::size_t chunk_bytes) {
   std::vector<std::byte*> chunks;
   for (const Mapping& mapping : mappings) {
@@ -26,24 +26,58 @@ std::vector<std::byte*> private_chunks(std::span<const Mapping> mappings, std::s
   return chunks;
 }
 
-/// The end of a batch of at least `bytes` that begins at `first`.
-std::size_t end_of_batch(std::span<const Mapping> mappings, std::size_t first, std::size_t bytes) {
-  for (std::size_t sum = 0; first < mappings.size() && sum < bytes; ++first)
-    sum += mappings[first].addresses.size();
-  return first;
-}
+/// Maps memory again on a thread of its own, so that the first can be filled meanwhile.
+/// Destruction takes it all off the GPU again, unless keep() was called.
+class Remapping {
+ public:
+  Remapping(Device& gpu, std::span<const Mapping> mappings)
+      : gpu_(gpu), mappings_(mappings), thread_(start_thread("vramp-map", [this] { run(); })) {}
+  Remapping(const Remapping&) = delete;
+  Remapping& operator=(const Remapping&) = delete;
 
-/// Runs both at once, and throws what either did.
-void side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
-  std::exception_ptr seconds_failure;
-  std::thread helper = start_thread("vramp-map", [&] {
+  ~Remapping() {
+    ending_ = true;
+    thread_.join();
+    if (kept_) return;
+    gpu_.backend().drain();
+    for (const Mapping& mapping : mappings_.first(mapped_)) mapping.evacuate();
+  }
+
+  /// Those that have been mapped since the last call; empty once there are no more.
+  std::span<const Mapping> await_more() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return failure_ || mapped_ > given_ || given_ == mappings_.size(); });
+    if (failure_) std::rethrow_exception(failure_);
+    const std::size_t first = std::exchange(given_, mapped_);
+    return mappings_.subspan(first, given_ - first);
+  }
+
+  void keep() noexcept { kept_ = true; }
+
+ private:
+  void run() noexcept {
     exempt_this_thread();
-    seconds_failure = failure_of(second);
-  });
-  const std::exception_ptr failure = failure_of(first);
-  helper.join();
-  if (failure || seconds_failure) std::rethrow_exception(failure ? failure : seconds_failure);
-}
+    for (const Mapping& mapping : mappings_) {
+      auto failure = failure_of([&] { mapping.reinstate(); });
+      const std::scoped_lock lock(mutex_);
+      failure_ = std::move(failure);
+      if (!failure_) ++mapped_;
+      changed_.notify_one();
+      if (failure_ || ending_) return;
+    }
+  }
+
+  Device& gpu_;
+  std::span<const Mapping> mappings_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::size_t mapped_ = 0;
+  std::size_t given_ = 0;
+  std::exception_ptr failure_;
+  std::atomic<bool> ending_{false};
+  bool kept_ = false;
+  std::thread thread_;
+};
 
 }  // namespace
 
@@ -77,37 +111,19 @@ void Image::evacuate() noexcept {
 }
 
 std::uint64_t Image::wake() {
-  std::size_t mapped = 0;
-  std::uint64_t copied = 0;
-  try {
-    if (!mappings_.empty()) put_back(mapped, copied);
-  } catch (...) {
-    gpu_.backend().drain();
-    for (const Mapping& mapping : std::span(mappings_).first(mapped)) mapping.evacuate();
-    throw;
-  }
-  return copied;
-}
-
-// While one batch is filled, the next and larger one is mapped.
-void Image::put_back(std::size_t& mapped, std::uint64_t& copied) {
+  Remapping remapping(gpu_, mappings_);
   Pipeline pipeline(gpu_, PipelineOptions::for_this_process());
   const auto stream = gpu_.backend().create_stream();
-  for (std::size_t filled = 0, batch_bytes = kFirstBatchBytes; filled < mappings_.size();
-       batch_bytes = std::min(2 * batch_bytes, 64 * kGiB)) {
-    const auto ready = std::span(mappings_).subspan(filled, mapped - filled);
-    const std::size_t end = end_of_batch(mappings_, mapped, batch_bytes);
-    side_by_side([&] { copied += refill(ready, pipeline, *stream); },
-                 [&] {
-                   for (; mapped < end; ++mapped) mappings_[mapped].reinstate();
-                 });
-    filled += ready.size();
-  }
+  std::uint64_t copied = 0;
+  for (auto batch = remapping.await_more(); !batch.empty(); batch = remapping.await_more())
+    copied += refill(batch, pipeline, *stream);
   stream->synchronize();
   for (const Mapping& mapping : mappings_) {
     if (!mapping.shared && mapping.access == Access::read)
       gpu_.backend().set_access(mapping.addresses, Access::read);
   }
+  remapping.keep();
+  return copied;
 }
 
 std::uint64_t Image::refill(std::span<const Mapping> batch, Pipeline& pipeline,

@@ -36,7 +36,6 @@ class Image {
   }
 
  private:
-  void put_back(std::size_t& mapped, std::uint64_t& copied);
   std::uint64_t refill(std::span<const Mapping> batch, Pipeline& pipeline, BackendStream& stream);
 
   Device& gpu_;

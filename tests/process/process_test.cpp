@@ -24,6 +24,8 @@ TEST(ProcessStates, KeepTheDriversNumbersAndUnknownOnes) {
   EXPECT_EQ(distinct.size(), 5U);
   EXPECT_EQ(checked_process_state(3), ProcessState::failed);
   message_of(Errc::invalid_argument, [] { checked_process_state(4); });
+  message_of(Errc::invalid_argument, [] { checked_process_state(VRAMP_PROCESS_PARKED); });
+  EXPECT_EQ(to_string(static_cast<ProcessState>(VRAMP_PROCESS_PARKED)), "parked");
 
   std::array<char, 32> name{};
   EXPECT_EQ(vramp_process_state_name(7, name.data(), name.size()), VRAMP_OK);
@@ -70,6 +72,9 @@ TEST(Footprints, AskForAMarginThatTheGpuCanGive) {
   EXPECT_THAT(needs({roomy}), ElementsAre(Pair("a", kGiB + (256 * kMiB))));
   EXPECT_THAT(needs({roomy, tight}),
               ElementsAre(Pair("a", (3 * kGiB) + kMiB), Pair("b", kGiB + (256 * kMiB))));
+
+  EXPECT_THAT(room_needed(std::array{roomy}, {{"a", 5 * kGiB}, {"b", kGiB}}, gpus),
+              ElementsAre(Pair("a", (6 * kGiB) + (256 * kMiB)), Pair("b", kGiB)));
 
   const Checkpointed without_a_context{{{}, 5 * kGiB}, (5 * kGiB) + kMiB};
   const Checkpointed unlisted{{{}, 5 * kGiB}, 25 * kGiB};
