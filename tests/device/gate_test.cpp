@@ -1,6 +1,6 @@
 #include "device/gate.hpp"
 
-#include <future>
+#include <thread>
 
 #include "support/support.hpp"
 
