@@ -224,10 +224,10 @@ vramp_status vramp_set_current_resource(vramp_device* device, vramp_resource* re
 /* CUprocessState. Other values can occur. */
 typedef uint32_t vramp_process_state;
 enum {
-  VRAMP_PROCESS_RUNNING,
-  VRAMP_PROCESS_LOCKED,
-  VRAMP_PROCESS_CHECKPOINTED,
-  VRAMP_PROCESS_FAILED,
+  VRAMP_PROCESS_RUNNING = 0,
+  VRAMP_PROCESS_LOCKED = 1,
+  VRAMP_PROCESS_CHECKPOINTED = 2,
+  VRAMP_PROCESS_FAILED = 3,
   VRAMP_PROCESS_PARKED = 1 << 16 /* vramp's own, which the check below rejects. */
 };
 

@@ -17,7 +17,7 @@ struct MappingRegistry {
 
 void Mapping::evacuate() const noexcept {
   device->backend().unmap(addresses);
-  if (const auto backing = hold.lock()) backing->reset();
+  if (const auto backing = hold.lock()) *backing = nullptr;
   if (foreign) foreign->release(*device);
 }
 

@@ -69,6 +69,17 @@ namespace {
 
 using Dlsym = void* (*)(void*, const char*);
 
+/// Either an answer, or the function that is to give it.
+struct Lookup {
+  void* answer;
+  Dlsym ask;
+};
+
+struct Link {
+  std::atomic<void*> target;
+  const char* name;
+};
+
 constexpr const char* kDriverLibrary = "libcuda.so.1";
 constexpr int kSymbolNotFound = 302;  // CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND
 
@@ -132,12 +143,6 @@ bool is_driver_name(const char* name) {
 
 }  // namespace
 
-/// Either an answer, or the function that is to give it.
-struct Lookup {
-  void* answer;
-  Dlsym ask;
-};
-
 extern "C" [[gnu::used]] Lookup vramp_look_up(void* handle, const char* name) {
   const Dlsym real = real_dlsym();
   if (handle == RTLD_NEXT || !is_driver_name(name)) return {nullptr, real};
@@ -150,11 +155,6 @@ extern "C" [[gnu::used]] Lookup vramp_look_up(void* handle, const char* name) {
     return {real(RTLD_NEXT, name), nullptr};
   return {nullptr, real};
 }
-
-struct Link {
-  std::atomic<void*> target;
-  const char* name;
-};
 
 extern "C" [[gnu::used]] int vramp_first_call(Word first, Word second, Word third, Word fourth,
                                               Word fifth, Word sixth, double first_float,

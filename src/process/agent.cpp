@@ -119,7 +119,7 @@ void admit_command(const Descriptor& listener) {
 }  // namespace
 
 void start_agent(Gated gated) {
-  Agent& agent = process_local<Agent>();
+  auto& agent = process_local<Agent>();
   const std::scoped_lock lock(agent.start_mutex);
   if (gated == Gated::all) agent.gates_all = true;
   if (agent.marker) return;

@@ -18,10 +18,10 @@ namespace {
 constexpr const char* kSpecialToLoader = " :$";  // LD_PRELOAD has no way to escape them.
 
 std::string preloadable_path() {
-  const std::string library = preload_library();
+  std::string library = preload_library();
   if (library.find_first_of(kSpecialToLoader) == std::string::npos) return library;
-  const std::string link = KeeperDirectory::create(keeper_directory_setting()).path() /
-                           text("preload-{:016x}.so", XXH3_64bits(library.data(), library.size()));
+  std::string link = KeeperDirectory::create(keeper_directory_setting()).path() /
+                     text("preload-{:016x}.so", XXH3_64bits(library.data(), library.size()));
   if (link.find_first_of(kSpecialToLoader) != std::string::npos) {
     throw Error(Errc::invalid_argument, library,
                 text("{} cannot be preloaded, since its path has a space, a colon or a dollar sign",

@@ -114,7 +114,8 @@ SuspensionReport Transaction::suspend(const SuspendOptions& options) {
 }
 
 void Transaction::hold(const SuspendOptions& options) {
-  const AgentRequest save{Step::save, 0, folder_for_agent(options.folder), options.keep_copy};
+  const AgentRequest save{Step::save, 0, folder_for_agent(options.folder),
+                          static_cast<std::uint8_t>(options.keep_copy)};
   for (const Member& member : family_) {
     if (member.stage() == Stage::checkpointed) continue;
     if (!save.folder.empty() || options.keep_context || options.keep_copy) require_agent(member);

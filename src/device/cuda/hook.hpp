@@ -22,7 +22,7 @@ struct DriverCall {
   /// One of the first six; a structure that is passed by value does not count.
   template <class T = Word>
   [[nodiscard]] T argument(std::size_t position) const noexcept {
-    T value{};
+    T value;
     // NOLINTNEXTLINE(bugprone-sizeof-expression): T may be a pointer.
     std::memcpy(static_cast<void*>(&value), &registers[position], sizeof(T));
     return value;

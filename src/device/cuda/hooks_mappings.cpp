@@ -49,7 +49,7 @@ struct VirtualMemory {
   std::map<Word, ProgramsMapping> by_address;
   Handle last_made_up = Handle{0x7A} << 56U;
 
-  std::shared_ptr<Allocation> find(Handle name) const {
+  [[nodiscard]] std::shared_ptr<Allocation> find(Handle name) const {
     const auto found = by_name.find(name);
     return found != by_name.end() ? found->second : nullptr;
   }

@@ -330,7 +330,7 @@ class Program {
       {"exit",
        [&](Words&) {
          std::ignore = std::atexit([] { cuCtxSynchronize(); });
-         std::cout << "ok" << std::endl;
+         std::cout << "ok" << '\n';
          std::cin.get();
          std::exit(7);
        }},
@@ -356,11 +356,11 @@ class Program {
 }  // namespace
 
 int main() {
+  std::cout << std::unitbuf;
   try {
     static auto* const program = new Program;  // Its threads may outlast main().
-    std::cout << getpid() << std::endl;
-    for (std::string line; std::getline(std::cin, line);)
-      std::cout << program->obey(line) << std::endl;
+    std::cout << getpid() << '\n';
+    for (std::string line; std::getline(std::cin, line);) std::cout << program->obey(line) << '\n';
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
