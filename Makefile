@@ -23,10 +23,12 @@ configure: $(VENV)/build.installed
 demo: build
 	@$(WITH_PACKAGE) $(VENV)/bin/python examples/demo.py $${MODEL:+"$$MODEL"}
 
-test: $(VENV)/test.installed configure
-	cmake --build build/release
+# The tests' packages take minutes of one core, so they are installed during the build.
+test: configure
+	$(MAKE) $(VENV)/test.installed & installing=$$!; \
+	  cmake --build build/release; built=$$?; wait $$installing && exit $$built
 	$(CTEST) build/release -j $(JOBS)
-	$(WITH_PACKAGE) $(VENV)/bin/pytest
+	$(WITH_PACKAGE) $(VENV)/bin/pytest -n $(JOBS)
 
 # One test at a time, since some of them watch the GPU's free memory.
 test-gpu: build

@@ -14,7 +14,7 @@ export CUDA_VISIBLE_DEVICES=  # NVIDIA's driver does not run under sanitizers; t
 
 status=0
 ctest --output-on-failure --no-tests=error --test-dir "$1" -j "$2" || status=1
-VRAMP_BUILD=$1 build/venv/bin/pytest --quiet tests/cli -k 'not bench' || status=1
+VRAMP_BUILD=$1 build/venv/bin/pytest --quiet -n "$2" tests/cli -k 'not bench' || status=1
 for report in "$reports"/*; do
   [ -e "$report" ] || break
   cat "$report"

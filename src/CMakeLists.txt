@@ -27,9 +27,10 @@ target_compile_features(vramp PUBLIC cxx_std_20)
 target_include_directories(vramp PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(vramp PRIVATE "${VRAMP_URING_LIBRARY}" rt Threads::Threads ${CMAKE_DL_LIBS})
-# Its threads run until the process ends, so it must never be unloaded.
+# Its threads run until the process ends, so it must never be unloaded. Its agent must never need the
+# loader's lock, so nothing is bound late.
 target_link_options(vramp PRIVATE
-  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete,-z,now")
 set_target_properties(vramp PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${package}/lib" LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 

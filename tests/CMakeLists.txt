@@ -35,6 +35,11 @@ target_link_libraries(vramp-test-program PRIVATE vramp fake_cuda vramp_testing T
 set_target_properties(vramp-test-program PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/vramp/lib")
 
+add_library(vramp-late-library MODULE process/program/late_library.cpp)
+target_link_libraries(vramp-late-library PRIVATE fake_cuda vramp_testing)
+set_target_properties(vramp-late-library PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" SKIP_BUILD_RPATH ON)
+
 add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)

@@ -9,7 +9,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-from harness import BUILD, COMMAND, GIB, MIB, report, run
+from harness import BUILD, COMMAND, GIB, MIB, eventually, report, run
 
 TEST_PROGRAM = BUILD / "vramp-test-program"
 
@@ -73,6 +73,15 @@ class Program:
     def state(self):
         return report("state", self.pid)["state"]
 
+    def waits_at_the_gate(self):
+        """Asks until no answer comes. One that is "CUDA error 1" is then due."""
+
+        def is_silent():
+            self.tell("reserve 0")
+            return not self.has_answered(0.3) or not self.answer()
+
+        return eventually(is_silent)
+
     def is_well(self):
         return self.state() == "running" and self.ask("check") == "ok"
 
@@ -94,9 +103,8 @@ class Program:
         return int(words[words.index(f"{name}:") + 1])
 
     def end(self):
-        with self.process:
-            if self.process.poll() is None:
-                os.killpg(self.process.pid, signal.SIGKILL)
+        with self.process, contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
 
 STEPS = ["status", "claim", "hold", "save", "evacuate", "checkpoint", "restore", "wake", "release"]
@@ -110,6 +118,7 @@ class Agent:
         self.address = ("\0" + marker.split()[0].removeprefix("/memfd:")).ljust(108, "\0")
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.socket.connect(self.address)
+        self.socket.settimeout(30)
 
     def send(self, step, version=1):
         no_error = bytes(28)

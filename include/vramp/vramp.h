@@ -240,6 +240,11 @@ typedef struct vramp_suspend_options {
   const char* folder;
   int keep_context;
   int keep_copy;
+
+  /* Called, before a success is returned, with each remark for the user on what was slow or unsafe.
+   */
+  void (*on_note)(const char* note, void* user_data);
+  void* user_data;
 } vramp_suspend_options;
 
 /* The process that `vramp run --name` started. */

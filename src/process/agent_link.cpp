@@ -37,6 +37,20 @@ std::optional<AgentLink> AgentLink::open(const ProcessHandle& process) {
               "Run the command in the same network namespace, or container.");
 }
 
+void AgentLink::greet(const Deadline& deadline) {
+  const auto limit = Deadline::Clock::now() + std::chrono::seconds(10);
+  const auto is_late = [limit] { return Deadline::Clock::now() > limit; };
+  try {
+    ask({Step::status}, deadline.or_when(is_late));
+  } catch (const Error&) {
+    if (!is_late()) throw;
+    throw Error(Errc::timed_out, std::to_string(pid_),
+                text("the agent in process {} does not answer", pid_),
+                "The process may be frozen, or out of threads or file descriptors; `prlimit` "
+                "raises its limits.");
+  }
+}
+
 void AgentLink::ask(const AgentRequest& request, const Deadline& deadline,
                     std::span<const Descriptor> lent) {
   const std::string pid = std::to_string(pid_);

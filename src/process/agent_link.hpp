@@ -14,6 +14,9 @@ class AgentLink {
   /// Nothing if the process has no agent. Throws Error (refused) if it cannot be reached.
   static std::optional<AgentLink> open(const ProcessHandle& process);
 
+  /// Asks for the status. Throws Error (timed_out) if the agent is silent for seconds.
+  void greet(const Deadline& deadline);
+
   /// Throws what the step did, and Error (not_found) if the process ends. If `deadline` comes
   /// first, the connection ends, once the agent has undone a hold or a save.
   void ask(const AgentRequest& request, const Deadline& deadline = {},

@@ -69,10 +69,11 @@ struct AgentStatus {
   std::uint64_t stored_bytes = 0;
   std::string folder;  ///< Where those are; empty for host memory.
   std::vector<std::string> unmanaged;
+  std::string obstacle;  ///< Empty if there is none.
 
   static auto fields(auto& self) {
     return std::tie(self.stage, self.gated, self.regions, self.copied_bytes, self.stored_bytes,
-                    self.folder, self.unmanaged);
+                    self.folder, self.unmanaged, self.obstacle);
   }
 };
 

@@ -70,6 +70,15 @@ std::vector<ListedProcess> list_processes() {
     }
     all.push_back(std::move(listed));
   }
+  std::set<pid_t> descendants;
+  for (const ListedProcess& listed : all) {
+    for (const pid_t member : listed.cuda_pids) {
+      if (member != listed.pid) descendants.insert(member);
+    }
+  }
+  std::erase_if(all, [&](const ListedProcess& listed) {
+    return listed.name.empty() && descendants.contains(listed.pid);
+  });
   return all;
 }
 

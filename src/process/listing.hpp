@@ -24,6 +24,7 @@ struct ListedProcess {
   std::string folder{};
 };
 
+/// One that is another's descendant is left out, unless it has a name.
 std::vector<ListedProcess> list_processes();
 
 }  // namespace vramp::detail

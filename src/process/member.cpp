@@ -31,19 +31,23 @@ std::optional<Member> Member::of(const Process& process, Purpose purpose,
                                  const Deadline& deadline) {
   auto agent = reach(process.handle(), [&](pid_t /*pid*/) {
     auto link = AgentLink::open(process.handle());
-    if (link) link->ask({purpose == Purpose::change ? Step::claim : Step::status}, deadline);
+    if (link) link->greet(deadline);
+    if (link && purpose == Purpose::change) link->ask({Step::claim}, deadline);
     return link;
   });
   const auto value = reach(process.handle(), driver_process_state);
   if (!value) return std::nullopt;
   const auto state = static_cast<ProcessState>(*value);
+  std::string obstacle = agent ? agent->status().obstacle : "";
   if (agent && agent->status().stage == Stage::running) {
     // Without the gate only the program knows a safe point. And what another tool has begun, the
     // driver has to finish.
     const bool can_hold = agent->status().gated != 0 || process.pid() == getpid();
     if (state != ProcessState::running || !can_hold) agent.reset();
   }
-  return Member(process, state, std::move(agent));
+  Member member(process, state, std::move(agent));
+  member.obstacle_ = std::move(obstacle);
+  return member;
 }
 
 Member::Member(Process process, ProcessState state, std::optional<AgentLink> agent)

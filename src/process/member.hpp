@@ -29,6 +29,9 @@ class Member {
     return agent_ ? &agent_->status() : nullptr;
   }
 
+  /// What its agent knows would not survive, even if the driver takes the steps; or empty.
+  [[nodiscard]] const std::string& obstacle() const noexcept { return obstacle_; }
+
   /// `deadline` ends a hold or a save, and it then runs again. `lent` stays open through the step,
   /// even if the caller is killed.
   void take(const AgentRequest& request, const Deadline& deadline, const Descriptor& lent);
@@ -40,6 +43,7 @@ class Member {
   Process process_;
   ProcessState state_;
   std::optional<AgentLink> agent_;
+  std::string obstacle_;
   Stage stage_ = Stage::running;
 };
 

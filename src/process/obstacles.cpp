@@ -13,7 +13,7 @@ namespace {
 /// As /proc/PID/fd names them. Each of NCCL's communicators listens on one.
 std::set<std::string> nccl_sockets(pid_t pid) {
   std::set<std::string> found;
-  std::ifstream table(text("/proc/{}/net/unix", pid));
+  std::ifstream table(live_entry(pid, "net/unix"));
   for (std::string line; std::getline(table, line);) {
     if (line.find("tmp/nccl-socket-") == std::string::npos) continue;
     std::istringstream fields(line);
@@ -29,7 +29,7 @@ std::set<std::string> nccl_sockets(pid_t pid) {
 Error obstructed(pid_t pid, std::string_view obstacle) {
   return {Errc::refused, std::to_string(pid),
           text("process {} uses {}, which would not survive", pid, obstacle),
-          "It is still running."};
+          "Nothing has changed."};
 }
 
 void refuse_ties_to_peers(const ProcessHandle& process) {

@@ -42,6 +42,17 @@ std::optional<KernelStatus> kernel_status(pid_t pid) {
   return std::nullopt;
 }
 
+/// Once the first thread has exited, the process's own entries are empty.
+pid_t live_thread_of(pid_t pid) {
+  if (kernel_status(pid).value_or(KernelStatus{}).state != 'Z') return pid;
+  std::error_code gone;
+  for (fs::directory_iterator task(proc_entry(pid, "task"), gone);
+       !gone && task != fs::directory_iterator(); task.increment(gone)) {
+    if (const pid_t thread = std::stoi(task->path().filename()); thread != pid) return thread;
+  }
+  return pid;
+}
+
 Error no_such_process(pid_t pid) {
   return {Errc::not_found, std::to_string(pid),
           text("there is no process {}; it may have exited", pid)};
@@ -49,8 +60,10 @@ Error no_such_process(pid_t pid) {
 
 }  // namespace
 
+fs::path live_entry(pid_t pid, const char* name) { return proc_entry(live_thread_of(pid), name); }
+
 bool has_loaded_the_driver(pid_t pid) {
-  std::ifstream maps(proc_entry(pid, "maps"));
+  std::ifstream maps(live_entry(pid, "maps"));
   for (std::string line; std::getline(maps, line);) {
     if (line.find("/libcuda.so") != std::string::npos) return true;
   }
@@ -59,7 +72,7 @@ bool has_loaded_the_driver(pid_t pid) {
 
 std::string command_line_of(pid_t pid) {
   std::string line;
-  std::ifstream arguments(proc_entry(pid, "cmdline"));
+  std::ifstream arguments(live_entry(pid, "cmdline"));
   for (std::string word; std::getline(arguments, word, '\0');)
     line += (line.empty() ? "" : " ") + word;
   return line;
@@ -96,7 +109,7 @@ bool ProcessHandle::alive() const {
 }
 
 bool ProcessHandle::stopped() const {
-  const char state = kernel_status(pid_).value_or(KernelStatus{}).state;
+  const char state = kernel_status(live_thread_of(pid_)).value_or(KernelStatus{}).state;
   return state == 'T' || state == 't';
 }
 
@@ -107,14 +120,14 @@ void ProcessHandle::require_alive() const {
 std::uint64_t ProcessHandle::private_bytes() const {
   std::uint64_t kibibytes = 0;
   for (const char* counter : {"RssAnon:", "RssShmem:", "VmSwap:"})
-    kibibytes += read_counter(proc_entry(pid_, "status"), counter);
+    kibibytes += read_counter(live_entry(pid_, "status"), counter);
   return kibibytes * kKiB;
 }
 
 std::vector<std::string> ProcessHandle::open_files() const {
   std::vector<std::string> files;
   std::error_code failure;
-  for (fs::directory_iterator entry(proc_entry(pid_, "fd"), failure);
+  for (fs::directory_iterator entry(live_entry(pid_, "fd"), failure);
        !failure && entry != fs::directory_iterator(); entry.increment(failure)) {
     std::error_code closed;
     files.push_back(fs::read_symlink(*entry, closed));

@@ -44,6 +44,9 @@ class ProcessHandle {
   std::uint64_t start_time_ = 0;
 };
 
+/// /proc/PID/`name`, or that of another of its threads if the first has exited.
+std::filesystem::path live_entry(pid_t pid, const char* name);
+
 /// False also where that cannot be seen.
 bool has_loaded_the_driver(pid_t pid);
 

@@ -1,9 +1,10 @@
 #include "process/suspender.hpp"
 
+#include <cxxabi.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
@@ -60,12 +61,23 @@ void refuse_obstacles() {
   if (const auto obstacle = obstacle_to_suspension()) throw obstructed(getpid(), *obstacle);
 }
 
-std::uint64_t private_bytes_on(const Device* gpu, std::span<const Mapping> mappings) {
-  std::uint64_t bytes = 0;
-  for (const Mapping& mapping : mappings) {
-    if (mapping.device == gpu && !mapping.shared) bytes += mapping.addresses.size();
+/// The driver opens its devices anew, and a restore that fails is final.
+void require_spare_descriptors() {
+  constexpr std::size_t kEnough = 64;
+  for (std::vector<Descriptor> spare; spare.size() < kEnough;) {
+    if (spare.emplace_back(open("/", O_PATH | O_CLOEXEC))) continue;
+    throw Error(std::make_error_code(std::errc::too_many_files_open), std::to_string(getpid()),
+                text("process {} has too few file descriptors left", getpid()),
+                text("It is still suspended. Raise its limit with `prlimit --pid {} --nofile=N`.",
+                     getpid()));
   }
-  return bytes;
+}
+
+std::map<Device*, std::uint64_t> private_bytes_by_gpu() {
+  std::map<Device*, std::uint64_t> sums;
+  for (const Mapping& mapping : usable_mappings())
+    sums[mapping.device] += mapping.shared ? 0 : mapping.addresses.size();
+  return sums;
 }
 
 }  // namespace
@@ -73,7 +85,16 @@ std::uint64_t private_bytes_on(const Device* gpu, std::span<const Mapping> mappi
 Suspender& Suspender::of_this_process() { return process_local<Suspender>(); }
 
 void Suspender::prepare_for_exit() {
-  if (std::atexit([] { of_this_process().meet_exit(); }) == 0) return;
+  // Finalizing calls the earlier handler, and is the only way to take it off the list.
+  static thread_local bool replacing = false;
+  static char handler_group = 0;
+  replacing = true;
+  abi::__cxa_finalize(&handler_group);
+  replacing = false;
+  const auto handler = [](void* /*unused*/) {
+    if (!replacing) of_this_process().meet_exit();
+  };
+  if (abi::__cxa_atexit(handler, nullptr, &handler_group) == 0) return;
   throw Error(Errc::not_found, std::to_string(getpid()), text("process {} is exiting", getpid()));
 }
 
@@ -100,12 +121,10 @@ AgentStatus Suspender::status() {
   std::unique_lock lock(status_mutex_);
   AgentStatus status = status_;
   lock.unlock();
-  const std::vector<Mapping> mappings = usable_mappings();
-  std::map<std::string, std::uint64_t> by_uuid;
-  for (const Mapping& mapping : mappings)
-    by_uuid[mapping.device->uuid()] += mapping.shared ? 0 : mapping.addresses.size();
-  for (const auto& [uuid, bytes] : by_uuid) status.regions.push_back({uuid, bytes});
+  for (const auto& [gpu, bytes] : private_bytes_by_gpu())
+    status.regions.push_back({gpu->uuid(), bytes});
   status.unmanaged = unmanaged_kinds_of_memory();
+  status.obstacle = obstacle_to_suspension().value_or("");
   return status;
 }
 
@@ -130,6 +149,7 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
       checkpoint_this_process(request.timeout_ms);
       break;
     case Step::restore:
+      require_spare_descriptors();
       driver_restore(getpid(), {});
       unlock_this_process();
       break;
@@ -184,11 +204,11 @@ void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
 
 void Suspender::wake() {
   unlock_this_process();
-  const std::vector<Mapping> mappings = usable_mappings();
+  auto private_bytes = private_bytes_by_gpu();
   std::uint64_t copied = 0;
   for (auto next = images_.begin(); next != images_.end(); ++next) {
     Device& gpu = *next->first;
-    const std::uint64_t needed = private_bytes_on(&gpu, mappings);
+    const std::uint64_t needed = private_bytes[&gpu];
     const auto undo = [&] {
       std::for_each(images_.begin(), next, [](auto& woken) { woken.second.evacuate(); });
     };

@@ -14,7 +14,7 @@ class Suspender {
   static Suspender& of_this_process();
 
   /// Lets the process exit, from any stage, without the GPU. Exit handlers that are registered
-  /// after this call come first.
+  /// after the latest call come first.
   static void prepare_for_exit();
 
   /// On a thread that is exempt from the gate. A step that does not start from the present stage is

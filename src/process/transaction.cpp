@@ -11,6 +11,7 @@
 #include "base/settings.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "process/notes.hpp"
 #include "process/obstacles.hpp"
 #include "process/roster.hpp"
 #include "process/usage_elsewhere.hpp"
@@ -37,28 +38,11 @@ std::string folder_for_agent(const std::filesystem::path& folder) {
 
 void require_agent(const Member& member) {
   if (member.agent() != nullptr) return;
-  throw Error(
-      Errc::refused, std::to_string(member.pid()),
-      text("process {} is not under `vramp run`, and the driver alone can neither park in a "
-           "folder nor keep a context or a copy",
-           member.pid()),
-      "Leave those options out, or start it with `vramp run`.");
-}
-
-std::optional<std::string> note_about(const Member& member) {
-  if (member.agent() == nullptr) {
-    return text(
-        "process {} is not under `vramp run`, so it took the driver's own path. That is slow, and "
-        "cannot see memory imported from another process, with which it could never resume",
-        member.pid());
-  }
-  std::string kinds;
-  for (const std::string& kind : member.agent()->unmanaged)
-    kinds += (kinds.empty() ? "" : "; ") + kind;
-  if (member.agent()->gated == 0) kinds = "all that it did not get from vramp";
-  if (kinds.empty()) return std::nullopt;
-  return text("process {} has memory that only the driver's slow path moves: {}", member.pid(),
-              kinds);
+  throw Error(Errc::refused, std::to_string(member.pid()),
+              text("process {} is not under `vramp run`, or another tool has locked it, and the "
+                   "driver alone can neither park in a folder nor keep a context or a copy",
+                   member.pid()),
+              "Leave those options out, or start it with `vramp run`.");
 }
 
 void require_host_room(pid_t pid, std::uint64_t bytes) {
@@ -117,7 +101,11 @@ void Transaction::hold(const SuspendOptions& options) {
   const AgentRequest save{Step::save, 0, folder_for_agent(options.folder),
                           static_cast<std::uint8_t>(options.keep_copy)};
   for (const Member& member : family_) {
+    std::ranges::copy(notes_about(member, save.folder, options.keep_context),
+                      std::back_inserter(report_.notes));
     if (member.stage() == Stage::checkpointed) continue;
+    if (member.process().handle().alive()) refuse_ties_to_peers(member.process().handle());
+    if (!member.obstacle().empty()) throw obstructed(member.pid(), member.obstacle());
     if (!save.folder.empty() || options.keep_context || options.keep_copy) require_agent(member);
   }
   const auto start = Clock::now();
@@ -132,11 +120,16 @@ void Transaction::hold(const SuspendOptions& options) {
     refuse_ties_to_peers(member.process().handle());
     if (member.agent() == nullptr) refuse_shared_regions(member.process().handle());
   }
-  advance(Stage::held, save, turns_, [&](const Member& member) { count_regions(member); });
+  Turns host(directory_);  // Or two suspensions could each count on the same room.
+  if (save.folder.empty()) host.take_host(deadline_);
+  advance(Stage::held, save, host, [&](const Member& member) { count_regions(member); });
 }
 
 void Transaction::leave_gpus(const SuspendOptions& options, Turns& gpus) {
+  // Each, so that it is not lost from sight if its parent ends.
   enroll_while_suspended(directory_, root_.handle());
+  for (const Member& member : family_)
+    enroll_while_suspended(directory_, member.process().handle());
   // The GPUs' turns keep the room for a roll-back.
   BytesByUuid used = regions_from(Stage::saved);
   for (const GpuUsage& gpu : options.keep_context ? std::vector<GpuUsage>() : gpu_usage()) {
@@ -149,10 +142,7 @@ void Transaction::leave_gpus(const SuspendOptions& options, Turns& gpus) {
   if (options.keep_context) return;
 
   record_footprints(used);
-  advance(Stage::parked, {Step::checkpoint, options.timeout.count()}, gpus,
-          [&](const Member& member) {
-            if (auto note = note_about(member)) report_.notes.push_back(std::move(*note));
-          });
+  advance(Stage::parked, {Step::checkpoint, options.timeout.count()}, gpus);
 }
 
 void Transaction::record_footprints(const BytesByUuid& parked) {
@@ -193,7 +183,7 @@ bool Transaction::roll_back(std::span<const Stage> before, const Turns& gpus) no
   }
   if (whole &&
       std::all_of(before.begin(), before.end(), [](Stage one) { return one == Stage::running; }))
-    failure_of([&] { unenroll_if_only_suspended(directory_, root_.handle()); });
+    failure_of([&] { unenroll(); });
   return whole;
 }
 
@@ -212,8 +202,14 @@ SuspensionReport Transaction::resume(std::chrono::milliseconds wait) {
   advance(Stage::saved, {Step::release}, turns_,
           [&](const Member& member) { count_regions(member); });
   advance(Stage::held, {Step::release}, turns_);
-  unenroll_if_only_suspended(directory_, root_.handle());
+  unenroll();
   return report_;
+}
+
+void Transaction::unenroll() const {
+  unenroll_if_only_suspended(directory_, root_.handle());
+  for (const Member& member : family_)
+    unenroll_if_only_suspended(directory_, member.process().handle());
 }
 
 void Transaction::return_to_gpus(Turns& gpus) {

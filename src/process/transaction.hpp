@@ -24,6 +24,7 @@ class Transaction {
   void record_footprints(const BytesByUuid& parked);
   bool roll_back(std::span<const Stage> before, const Turns& gpus) noexcept;
   void return_to_gpus(Turns& gpus);
+  void unenroll() const;
 
   /// Has each member that is at `from` take the step, then calls `after` with it.
   void advance(Stage from, const AgentRequest& request, const Turns& lent,

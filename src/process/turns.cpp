@@ -22,6 +22,10 @@ void Turns::take_gpu(const std::string& uuid, const Deadline& deadline) {
        text("another command on {}", uuid), deadline);
 }
 
+void Turns::take_host(const Deadline& deadline) {
+  take(std::uint64_t{1} << 60U, "another command that is filling host memory", deadline);
+}
+
 void Turns::take_names() {
   take(0, "another command that names a process", Deadline::after(std::chrono::seconds(30)));
 }

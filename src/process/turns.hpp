@@ -8,14 +8,15 @@
 
 namespace vramp::detail {
 
-/// Locks that all of the user's processes share, held until destruction or death. Take processes
-/// before GPUs, and each kind in ascending order.
+/// Locks that all of the user's processes share, held until destruction or death. Take processes,
+/// then the host, then GPUs, and each kind in ascending order.
 class Turns {
  public:
   explicit Turns(const KeeperDirectory& directory);
 
   void take_process(pid_t pid, const Deadline& deadline);
   void take_gpu(const std::string& uuid, const Deadline& deadline);
+  void take_host(const Deadline& deadline);
   void take_names();
 
   /// The locks also last while a copy of this is open.

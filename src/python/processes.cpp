@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "python/gil.hpp"
 #include "vramp/native.hpp"
@@ -20,6 +21,13 @@ using std::chrono::milliseconds;
 nb::tuple to_tuple(const SuspensionReport& report) {
   return nb::make_tuple(report.pids, static_cast<std::uint32_t>(report.state), report.changed,
                         report.bytes, report.copied_bytes, report.driver_bytes, report.notes);
+}
+
+/// A thread of this process may hold the GIL at the gate, so there nothing asks Python for signals.
+template <class Step>
+auto on_process(pid_t pid, Step step) {
+  return without_gil(
+      [&](const Deadline& deadline) { return step(pid == getpid() ? Deadline() : deadline); });
 }
 
 void restore_process(const Process& process,
@@ -55,18 +63,19 @@ void bind_processes(nb::module_& module) {
   module.def("find_process", find_process, released);
   module.def("process_state", [](pid_t pid) {
     return static_cast<std::uint32_t>(
-        without_gil([&](const Deadline& deadline) { return process_state(pid, deadline); }));
+        on_process(pid, [&](const Deadline& deadline) { return process_state(pid, deadline); }));
   });
   module.def("suspend", [](pid_t pid, std::int64_t timeout, const nb::bytes& encoded_folder,
                            bool keep_context, bool keep_copy) {
     const std::string folder(encoded_folder.c_str(), encoded_folder.size());
-    return to_tuple(without_gil([&](const Deadline& deadline) {
+    return to_tuple(on_process(pid, [&](const Deadline& deadline) {
       return suspend(pid, {milliseconds(timeout), folder, keep_context, keep_copy, deadline});
     }));
   });
   module.def("resume", [](pid_t pid, std::int64_t wait) {
-    return to_tuple(without_gil(
-        [&](const Deadline& deadline) { return resume(pid, {milliseconds(wait), deadline}); }));
+    return to_tuple(on_process(pid, [&](const Deadline& deadline) {
+      return resume(pid, {milliseconds(wait), deadline});
+    }));
   });
 }
 

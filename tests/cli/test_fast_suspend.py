@@ -2,10 +2,12 @@
 
 import signal
 import stat
+import subprocess
+import sys
 
 import pytest
 
-from harness import MIB, eventually, failure, needs_package, python, report, run, write_model
+from harness import MIB, eventually, failure, needs_package, python, report, run, start, write_model
 from suspension_harness import TEST_PROGRAM
 
 HOLDS = (f"allocate {7 * MIB}", "allocate 1000")
@@ -56,7 +58,7 @@ def test_keeping_the_context_and_then_giving_it_up(fake, program):
     running = program(*HOLDS)
     assert report("suspend", running.pid, "--keep-context")["state"] == running.state() == "parked"
     assert fake.steps() == []
-    run("suspend", running.pid)
+    assert b"its bytes stay where they are" in run("suspend", running.pid, "--to", "/").stderr
     assert report("suspend", running.pid, "--keep-context")["state"] == "checkpointed"
     run("resume", running.pid)
     assert fake.steps() == ["lock", "checkpoint", "restore", "unlock"]
@@ -130,8 +132,13 @@ def test_a_process_on_two_gpus(fake, program):
 def test_a_capture_is_let_finish(driver, program):
     running = program(*HOLDS, "capture")
     assert "a graph capture to end" in failure("suspend", running.pid, "--timeout", "50ms")
-    assert running.ask("end-capture") == "ok"
-    running.cycle()
+    command = start("suspend", running.pid)
+    with pytest.raises(subprocess.TimeoutExpired):
+        command.wait(0.3)
+    running.tell("end-capture")
+    assert command.communicate()[1] == b""
+    run("resume", running.pid)
+    assert running.answer() == "ok"
     running.ask("replay")
     assert running.is_well()
 
@@ -162,6 +169,31 @@ def test_a_program_suspends_itself_without_the_preload_library(driver, program):
     assert running.is_well()
     assert running.cycle()["copied_bytes"] == 0  # From outside there is no safe point.
     assert running.is_well()
+
+
+def test_the_c_interface_passes_notes_on(fake, program):
+    running = program(*HOLDS, preloaded=False)
+    assert "stays on the GPU with its context" in running.ask("c-notes")
+    assert running.ask("state") == "parked"
+
+
+@needs_package
+def test_python_suspends_itself_while_a_thread_has_the_gil_at_the_gate(fake, program):
+    script = """
+import ctypes, os, threading, vramp
+buffer, driver = vramp.Buffer(8, "cuda"), ctypes.PyDLL("libcuda.so.1")
+def ask():
+    while True:
+        driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+threading.Thread(target=ask, daemon=True).start()
+print(os.getpid(), flush=True)
+print(vramp.suspend(os.getpid()).state, flush=True)
+input()
+"""
+    running = program(command=[sys.executable, "-c", script])
+    eventually(lambda: running.state() == "checkpointed")
+    run("resume", running.pid)
+    assert running.answer() == "checkpointed"
 
 
 @pytest.mark.parametrize("handler", [False, True])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import GIB, MIB, eventually, failure, report, run, start, write_model
+from harness import BUILD, GIB, MIB, eventually, failure, report, run, start, write_model
 from suspension_harness import STEPS, TEST_PROGRAM, Agent
 
 HOLDS = (f"allocate {7 * MIB}", "allocate 1000")
@@ -29,6 +29,8 @@ def test_a_full_gpu(driver, program, options):
     assert running.state() == state
 
     waiting = start("resume", running.pid, "--wait", "1m")
+    with pytest.raises(subprocess.TimeoutExpired):
+        waiting.wait(0.3)
     rival.ask("free")
     waiting.communicate()
     assert waiting.returncode == 0
@@ -74,6 +76,60 @@ def test_what_would_not_survive_is_refused(driver, program, tmp_path, lines, obs
     assert running.is_well()
 
 
+def test_what_another_tool_has_locked_is_refused_too(fake, program):
+    running = program(f"map {2 * MIB}", "export")
+    fake.add(running.pid, state=1)
+    assert "memory that it exported" in failure("suspend", running.pid)
+    run("resume", running.pid)
+    assert running.is_well()
+
+
+def test_a_thread_that_waits_with_the_loaders_lock(driver, program):
+    running = program(*HOLDS)
+    agent = Agent(running)
+    with agent.socket:
+        agent.take("claim", "hold")
+        running.tell(f"open {BUILD}/libvramp-late-library.so")
+        assert not running.has_answered(0.3)
+        agent.take("save", "evacuate")
+    run("suspend", running.pid, timeout=30)
+    run("resume", running.pid, timeout=30)
+    assert running.answer() == "ok"
+    assert running.is_well()
+
+
+def test_a_process_that_is_out_of_descriptors(driver, program):
+    running = program(*HOLDS)
+    run("suspend", running.pid)
+    limits = resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE)
+    resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE, (256, limits[1]))
+    running.ask("use-up-descriptors")
+    assert "too few file descriptors left" in failure("resume", running.pid)
+    resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE, (256 + 70, limits[1]))
+    run("resume", running.pid)
+    assert running.is_well()
+
+
+def test_a_process_whose_first_thread_has_exited(fake, program):
+    running = program(*HOLDS)
+    run("suspend", running.pid)
+    running.ask("leave-main")
+    eventually(lambda: "zombie" in Path(f"/proc/{running.pid}/status").read_text())
+    assert report("resume", running.pid)["copied_bytes"] == 10 * MIB
+    assert running.is_well()
+
+
+def test_a_suspended_child_stays_in_sight_when_its_parent_ends(fake, program):
+    running = program(*HOLDS, command=["sh", "-c", '"$0"; true', TEST_PROGRAM])
+    run("suspend", str(running.process.pid))
+    assert [entry["pid"] for entry in report("ls")] == [running.process.pid]
+    running.process.kill()
+    running.process.wait()
+    assert [entry["name"] for entry in report("ls")] == [running.pid]
+    run("resume", running.pid)
+    assert running.is_well()
+
+
 def test_a_checkpoint_that_the_driver_refuses_is_rolled_back(fake, program):
     script = '(echo allocate 1; exec sleep 1000) | "$0" >&2 & "$0"; true'
     running = program(*HOLDS, command=["sh", "-c", script, TEST_PROGRAM])
@@ -98,9 +154,7 @@ def test_a_kernel_that_outlasts_the_timeout(driver, program):
 def test_ctrl_c_leaves_it_running(fake, program):
     running = program(*HOLDS, "spin 600000")
     command = start("suspend", running.pid)
-    eventually(
-        lambda: running.tell("zeros 0") or not running.has_answered(0.2) or not running.answer()
-    )
+    running.waits_at_the_gate()
     command.send_signal(signal.SIGINT)
     assert b"interrupted" in command.communicate()[1]
     assert running.answer() == "CUDA error 1"

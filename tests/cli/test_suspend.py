@@ -94,6 +94,8 @@ def test_a_full_gpu_never_gets_a_restore(fake, launch):
     assert "still suspended, and nothing is lost. Free 300.0 MiB" in message
 
     waiting = start("resume", pid, "--wait", "1m")
+    with pytest.raises(subprocess.TimeoutExpired):
+        waiting.wait(0.3)
     assert report("state", pid)["state"] == "checkpointed"
     fake.set_free(GIB)
     waiting.communicate()

@@ -152,7 +152,7 @@ answer = lambda: (group.all_reduce(ones), ones.sum().item())[1]
 """
     running = program(command=in_python(script + SERVE))
     assert running.ask("") == "8.0"
-    assert "cannot suspend" in failure("suspend", running.pid)
+    assert "uses NCCL" in failure("suspend", running.pid)
     assert running.ask("") == "8.0"
 
 

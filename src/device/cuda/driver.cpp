@@ -3,6 +3,9 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "vramp/error.hpp"
@@ -16,6 +19,26 @@ void* driver_library() {
   static std::atomic<void*> library{nullptr};
   if (library == nullptr) library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   return library;
+}
+
+/// What an agent needs beyond Driver. It cannot look them up when the time comes, since a thread
+/// that waits at the gate in a library's constructor holds the loader's lock.
+constexpr std::array kKeptSymbols{"cuCheckpointProcessGetState",
+                                  "cuCheckpointProcessLock",
+                                  "cuCheckpointProcessCheckpoint",
+                                  "cuCheckpointProcessRestore",
+                                  "cuCheckpointProcessUnlock",
+                                  "cuCtxRecordEvent",
+                                  "cuDriverGetVersion",
+                                  "cuGetErrorName",
+                                  "cuGetErrorString"};
+std::array<std::atomic<void*>, kKeptSymbols.size()> kept_functions;
+std::atomic<bool> functions_are_kept{false};
+
+void keep_functions() {
+  for (std::size_t i = 0; i < kKeptSymbols.size(); ++i)
+    kept_functions[i] = own_lookup(kKeptSymbols[i]);
+  functions_are_kept = true;
 }
 
 template <class Function>
@@ -76,12 +99,17 @@ std::variant<Driver, NoGpu> Driver::start() {
                  "needs no driver.",
                  is_fault(result)};
   }
+  keep_functions();
   started_in = fork_generation();
   started = true;
   return driver;
 }
 
 void* own_lookup(const char* symbol) {
+  const auto* const kept =
+      std::find(kKeptSymbols.begin(), kKeptSymbols.end(), std::string_view(symbol));
+  if (functions_are_kept && kept != kKeptSymbols.end())
+    return kept_functions[static_cast<std::size_t>(kept - kKeptSymbols.begin())];
   void* library = driver_library();
   looking_up = true;
   void* found = library != nullptr ? dlsym(library, symbol) : nullptr;

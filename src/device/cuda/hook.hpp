@@ -51,6 +51,7 @@ struct Hook {
 };
 
 // Each file of hooks has a table.
+std::span<const Hook> capture_hooks();
 std::span<const Hook> context_hooks();
 std::span<const Hook> memory_hooks();
 std::span<const Hook> mapping_hooks();

@@ -1,16 +1,12 @@
-// The program's contexts and graph captures, and waiting for its work.
+// The program's contexts, and waiting for the work in them.
 
-#include <map>
 #include <set>
-#include <shared_mutex>
-#include <thread>
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/hook.hpp"
 #include "device/discovery.hpp"
-#include "device/gate.hpp"
 #include "device/waiting.hpp"
 #include "vramp/error.hpp"
 
@@ -22,47 +18,6 @@ struct OwnContexts {
   std::mutex mutex;
   std::set<CUcontext> all;
 };
-
-struct Captures {
-  /// A thread's default stream has the same handle in every thread.
-  using Key = std::pair<CUstream, std::thread::id>;
-
-  std::shared_mutex beginning;
-  std::mutex mutex;
-  std::set<Key> open;
-
-  void set(CUstream stream, bool capturing) {
-    const bool of_thread = stream == nullptr || stream == CU_STREAM_PER_THREAD;
-    const Key key = of_thread ? Key{nullptr, std::this_thread::get_id()} : Key{stream, {}};
-    const std::scoped_lock lock(mutex);
-    if (capturing ? open.insert(key).second : open.erase(key) > 0) set_open_captures(open.size());
-  }
-};
-
-CUresult hook_begin_capture(const DriverCall& call) {
-  auto& captures = process_local<Captures>();
-  const std::scoped_lock lock(captures.beginning);
-  const CUresult result = call.proceed();
-  if (result == CUDA_SUCCESS) captures.set(call.argument<CUstream>(0), true);
-  return result;
-}
-
-CUresult hook_end_capture(const DriverCall& call) {
-  const CUresult result = call.proceed();
-  auto* const stream = call.argument<CUstream>(0);
-  // Most failures end the capture too.
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_INITIALIZED)
-    started_driver().cuStreamIsCapturing(stream != nullptr ? stream : CU_STREAM_PER_THREAD,
-                                         &status);
-  if (status == CU_STREAM_CAPTURE_STATUS_NONE) process_local<Captures>().set(stream, false);
-  return result;
-}
-
-CUresult hook_destroy_stream(const DriverCall& call) {
-  process_local<Captures>().set(call.argument<CUstream>(0), false);
-  return call.proceed();
-}
 
 CUresult hook_create_context(const DriverCall& call) {
   const CUresult result = call.proceed();
@@ -102,10 +57,6 @@ CUresult hook_enable_peer(const DriverCall& call) {
 }
 
 constexpr std::array kContextHooks{
-    Hook{"cuStreamBeginCapture", hook_begin_capture},
-    Hook{"cuStreamBeginCaptureToGraph", hook_begin_capture},
-    Hook{"cuStreamEndCapture", hook_end_capture},
-    Hook{"cuStreamDestroy", hook_destroy_stream},
     Hook{"cuCtxCreate", hook_create_context},
     Hook{"cuCtxDestroy", hook_destroy_context},
     Hook{"cuDevicePrimaryCtxReset", hook_reset_context},
@@ -151,14 +102,6 @@ Device* gpu_of_current_primary_context() {
   const std::scoped_lock lock(contexts.mutex);
   return contexts.all.contains(current) ? nullptr
                                         : survey_gpus().gpus.at(static_cast<std::size_t>(device));
-}
-
-bool outside_captures(const std::function<void()>& step) {
-  auto& captures = process_local<Captures>();
-  const std::shared_lock none_begins(captures.beginning);
-  if (const std::scoped_lock lock(captures.mutex); !captures.open.empty()) return false;
-  step();
-  return true;
 }
 
 void await_all_gpu_work(const Deadline& deadline) {

@@ -109,6 +109,11 @@ CUresult hook_allocate_async(const DriverCall& call) {
   return call.proceed();
 }
 
+CUresult hook_create_array(const DriverCall& call) {
+  note_unmanaged_memory("CUDA arrays");
+  return call.proceed();
+}
+
 /// Also for cuMemFreeAsync, which takes such memory too.
 CUresult hook_free(const DriverCall& call) {
   const auto block = program_block_around(call.argument(0));
@@ -178,6 +183,10 @@ constexpr std::array kMemoryHooks{
     Hook{"cuMemAllocPitch", hook_allocate_rows, true},
     Hook{"cuMemAllocAsync", hook_allocate_async},
     Hook{"cuMemAllocFromPoolAsync", hook_allocate_async},
+    Hook{"cuGraphAddMemAllocNode", hook_allocate_async},
+    Hook{"cuArrayCreate", hook_create_array},
+    Hook{"cuArray3DCreate", hook_create_array},
+    Hook{"cuMipmappedArrayCreate", hook_create_array},
     Hook{"cuMemFree", hook_free, true},
     Hook{"cuMemFreeAsync", hook_free},
     Hook{"cuMemGetAddressRange", hook_address_range, true},

@@ -115,8 +115,8 @@ CUresult hook_lookup(const DriverCall& call) {
 constexpr std::array kOwnHooks{Hook{"cuInit", hook_start}, Hook{"cuGetProcAddress", hook_lookup}};
 
 const Hook* find_hook(std::string_view name, bool wide) {
-  for (const auto table : {std::span<const Hook>(kOwnHooks), context_hooks(), memory_hooks(),
-                           mapping_hooks(), sharing_hooks()}) {
+  for (const auto table : {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(),
+                           memory_hooks(), mapping_hooks(), sharing_hooks()}) {
     for (const Hook& hook : table) {
       if (hook.name == name) return wide || !hook.wide_only ? &hook : nullptr;
     }

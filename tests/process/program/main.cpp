@@ -2,6 +2,8 @@
 // stdin with one line; see `commands`. Only its last few commands use vramp.
 
 #include <cuda.h>
+#include <dlfcn.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -15,9 +17,11 @@
 #include <sstream>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "process/program/kernels.hpp"
+#include "vramp/vramp.h"
 #include "vramp/vramp.hpp"
 
 namespace {
@@ -26,6 +30,8 @@ using Words = std::istringstream;
 
 constexpr std::size_t kChunk = 2U << 20U;
 constexpr unsigned kChurnedWords = 64;
+
+bool leaves_main = false;
 
 void must(CUresult result) {
   if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA error " + std::to_string(result));
@@ -334,6 +340,24 @@ class Program {
          std::cin.get();
          std::exit(7);
        }},
+      {"open",
+       [&](Words& words) {
+         answer_ = dlopen(next<std::string>(words).c_str(), RTLD_NOW) != nullptr ? "ok" : dlerror();
+       }},
+      {"use-up-descriptors",
+       [&](Words&) {
+         while (dup(STDIN_FILENO) >= 0) {
+         }
+       }},
+      {"leave-main", [&](Words&) { leaves_main = true; }},
+      {"c-notes",
+       [&](Words&) {
+         const vramp_suspend_options options{
+             nullptr, 1, 0,
+             [](const char* note, void* answer) { *static_cast<std::string*>(answer) = note; },
+             &answer_};
+         if (vramp_suspend(getpid(), -1, &options) != VRAMP_OK) answer_ = vramp_last_error();
+       }},
       {"attach",
        [&](Words&) {
          const vramp::Tensor& tensor = attached_.emplace_back(vramp::attach("w").at("w"));
@@ -353,6 +377,15 @@ class Program {
   };
 };
 
+void serve(Program* program) {
+  for (std::string line; std::getline(std::cin, line);) {
+    std::cout << program->obey(line) << '\n';
+    if (!std::exchange(leaves_main, false)) continue;
+    std::thread(serve, program).detach();
+    syscall(SYS_exit, 0);  // This thread alone.
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -360,7 +393,7 @@ int main() {
   try {
     static auto* const program = new Program;  // Its threads may outlast main().
     std::cout << getpid() << '\n';
-    for (std::string line; std::getline(std::cin, line);) std::cout << program->obey(line) << '\n';
+    serve(program);
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
