@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("VRAMP_BUILD", ROOT / "build/release")).resolve()
 COMMAND = BUILD / "vramp/bin/vramp"
+SANITIZED = BUILD.name in ("asan", "tsan")
 MIB = 2**20
 GIB = 2**30
 

@@ -1,6 +1,5 @@
 #include "process/agent.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -100,27 +99,19 @@ void converse(Descriptor socket) noexcept {
   }
 }
 
-/// `spare` makes room in a program that has used up its descriptors, as a stalled server will.
-void admit_command(const Descriptor& listener, Descriptor& spare) {
-  if (!spare) spare = Descriptor(open("/", O_PATH | O_CLOEXEC));
+void admit_command(const Descriptor& listener) {
   wait_for(listener.get(), POLLIN, {}, "a command");
-  const auto accepted = [&] {
-    return Descriptor(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  };
-  const auto socket = std::make_shared<Descriptor>(accepted());
-  if (!*socket && errno == EMFILE) {
-    spare = {};
-    *socket = accepted();
-  }
+  const auto socket = std::make_shared<Descriptor>(
+      accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!*socket) throw system_error(errno, "accept", "a command");
   if (const uid_t user = peer_of(*socket).uid; user != geteuid() && user != 0) return;
   start_thread("vramp-agent", [socket] { converse(std::move(*socket)); }).detach();
 }
 
 [[noreturn]] void listen_for_commands(const Descriptor& listener) noexcept {
-  for (Descriptor spare;;) {
+  for (;;) {
     // Out of descriptors or threads, which may pass.
-    if (failure_of([&] { admit_command(listener, spare); }))
+    if (failure_of([&] { admit_command(listener); }))
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
 }

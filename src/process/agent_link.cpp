@@ -46,8 +46,7 @@ void AgentLink::greet(const Deadline& deadline) {
     if (!is_late()) throw;
     throw Error(Errc::timed_out, std::to_string(pid_),
                 text("the agent in process {} does not answer", pid_),
-                "The process may be frozen, or out of threads or file descriptors; `prlimit` "
-                "raises its limits.");
+                "The process may be frozen, or unable to start a thread.");
   }
 }
 

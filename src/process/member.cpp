@@ -64,6 +64,8 @@ Member::Member(Process process, ProcessState state, std::optional<AgentLink> age
 }
 
 void Member::take(const AgentRequest& request, const Deadline& deadline, const Descriptor& lent) {
+  // The driver opens its devices anew, and a restore that fails is final.
+  if (request.step == Step::restore) process_.handle().require_spare_descriptors(64);
   if (!agent_) {
     take_by_driver(request);
   } else {

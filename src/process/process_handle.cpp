@@ -1,6 +1,7 @@
 #include "process/process_handle.hpp"
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -115,6 +116,17 @@ bool ProcessHandle::stopped() const {
 
 void ProcessHandle::require_alive() const {
   if (!alive()) throw no_such_process(pid_);
+}
+
+void ProcessHandle::require_spare_descriptors(std::size_t count) const {
+  rlimit limit{};
+  if (prlimit(pid_, RLIMIT_NOFILE, nullptr, &limit) != 0) return;
+  const std::size_t needed = open_files().size() + count;
+  if (needed <= limit.rlim_cur) return;
+  throw Error(std::make_error_code(std::errc::too_many_files_open), std::to_string(pid_),
+              text("process {} has too few file descriptors left for the driver", pid_),
+              text("Nothing is lost. Raise its limit: `prlimit --pid {} --nofile={}:`.", pid_,
+                   needed + 1024));
 }
 
 std::uint64_t ProcessHandle::private_bytes() const {

@@ -29,6 +29,9 @@ class ProcessHandle {
   /// Throws Error (not_found).
   void require_alive() const;
 
+  /// Throws Error (EMFILE) unless it could open that many more files.
+  void require_spare_descriptors(std::size_t count) const;
+
   /// Resident or swapped, and not a file's.
   [[nodiscard]] std::uint64_t private_bytes() const;
 

@@ -16,6 +16,7 @@ auto reach(const ProcessHandle& process, Step step) {
                 text("process {} is stopped, so the driver cannot reach it", process.pid()),
                 text("Let it continue: `kill -CONT {}`.", process.pid()));
   }
+  process.require_spare_descriptors(4);
   try {
     return step(process.pid());
   } catch (const Error&) {

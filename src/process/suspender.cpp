@@ -1,7 +1,6 @@
 #include "process/suspender.hpp"
 
 #include <cxxabi.h>
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -59,18 +58,6 @@ void checkpoint_this_process(std::int64_t timeout_ms) {
 
 void refuse_obstacles() {
   if (const auto obstacle = obstacle_to_suspension()) throw obstructed(getpid(), *obstacle);
-}
-
-/// The driver opens its devices anew, and a restore that fails is final.
-void require_spare_descriptors() {
-  constexpr std::size_t kEnough = 64;
-  for (std::vector<Descriptor> spare; spare.size() < kEnough;) {
-    if (spare.emplace_back(open("/", O_PATH | O_CLOEXEC))) continue;
-    throw Error(std::make_error_code(std::errc::too_many_files_open), std::to_string(getpid()),
-                text("process {} has too few file descriptors left", getpid()),
-                text("It is still suspended. Raise its limit with `prlimit --pid {} --nofile=N`.",
-                     getpid()));
-  }
 }
 
 std::map<Device*, std::uint64_t> private_bytes_by_gpu() {
@@ -149,7 +136,6 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
       checkpoint_this_process(request.timeout_ms);
       break;
     case Step::restore:
-      require_spare_descriptors();
       driver_restore(getpid(), {});
       unlock_this_process();
       break;

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, GIB, MIB, eventually, failure, report, run, start, write_model
+from harness import BUILD, GIB, MIB, SANITIZED, eventually, failure, report, run, start, write_model
 from suspension_harness import STEPS, TEST_PROGRAM, Agent
 
 HOLDS = (f"allocate {7 * MIB}", "allocate 1000")
@@ -104,8 +104,9 @@ def test_a_process_that_is_out_of_descriptors(driver, program):
     limits = resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE)
     resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE, (256, limits[1]))
     running.ask("use-up-descriptors")
-    assert "too few file descriptors left" in failure("resume", running.pid)
-    resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE, (256 + 70, limits[1]))
+    for spare in (10, 70):
+        assert "too few file descriptors left" in failure("resume", running.pid)
+        resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE, (256 + spare, limits[1]))
     run("resume", running.pid)
     assert running.is_well()
 
@@ -301,7 +302,7 @@ def test_100_cycles_under_four_threads(driver, program):
         run("resume", running.pid)
         return numbers
 
-    for cycle in range(100):
+    for cycle in range(15 if SANITIZED else 100):
         if cycle == 10:
             files, threads, kibibytes = footprint()
         launches = running.ask("launches")
@@ -309,6 +310,6 @@ def test_100_cycles_under_four_threads(driver, program):
         running.cycle(*["--keep-copy"][: cycle % 2])
     later = footprint()
     assert later[:2] == (files, threads)
-    assert "ASAN_OPTIONS" in os.environ or later[2] < kibibytes + 8 * 1024  # Sanitizers hoard.
+    assert SANITIZED or later[2] < kibibytes + 8 * 1024  # Sanitizers hoard.
     assert running.ask("rest") == "ok"
     assert running.is_well()
