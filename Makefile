@@ -68,6 +68,8 @@ bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	$(WITH_PACKAGE) $(VENV)/bin/python bench/peers.py $(BENCH_MODEL)
 	sh bench/build_rmm_peers.sh $(VENV)/lib/python3*/site-packages build/rmm_peers.so
 	build/release/vramp/bin/vramp bench alloc --device cuda --peers build/rmm_peers.so
+	build/release/vramp/bin/vramp bench io --device cuda
+	$(WITH_PACKAGE) $(VENV)/bin/python bench/io_peers.py
 	build/release/vramp/bin/vramp bench suspend --device cuda --python $(VENV)/bin/python
 
 clean:

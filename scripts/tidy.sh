@@ -6,8 +6,8 @@ tidy="$1 --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-deprec
 
 # clang-tidy looks for its settings above the file that it is given, so they go where those are.
 cp tests/.clang-tidy build/release/tests/
-find build/release/tests build/release/src src/device/cuda/fingerprint.cpp \
-  \( -name 'unity_*.cxx' -o -name fingerprint.cpp \) -not -path '*nanobind*' -print0 |
+find build/release/tests build/release/src src/device/cuda/kernel_module.cpp \
+  \( -name 'unity_*.cxx' -o -name kernel_module.cpp \) -not -path '*nanobind*' -print0 |
   xargs -0 -n 1 -P "$2" $tidy -p build/release
 
 # These are in no unity file of that build.

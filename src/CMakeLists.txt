@@ -9,7 +9,7 @@ endfunction()
 
 add_library(vramp SHARED)
 add_library(vramp::vramp ALIAS vramp)
-foreach(layer base device transfer memory format share model process c)
+foreach(layer base device transfer memory io format share model process c)
   vramp_folder(${layer})
   target_sources(vramp PRIVATE $<TARGET_OBJECTS:vramp_${layer}>)
 endforeach()
@@ -17,10 +17,11 @@ target_compile_definitions(vramp_base PRIVATE VRAMP_VERSION="${PROJECT_VERSION}"
 target_include_directories(vramp_device SYSTEM PRIVATE "${VRAMP_CUDA_INCLUDE_DIR}" "${VRAMP_NVTX_INCLUDE_DIR}")
 
 include(../cmake/Kernels.cmake)
-set(kernel "${CMAKE_CURRENT_BINARY_DIR}/fingerprint_kernel")
-vramp_compile_kernels("${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/fingerprint_kernel.cu" "${kernel}")
+set(kernel "${CMAKE_CURRENT_BINARY_DIR}/kernels")
+vramp_compile_kernels("${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/kernels.cu" "${kernel}"
+  "${CMAKE_CURRENT_SOURCE_DIR}/device/cuda/halt_mailbox.hpp")
 target_compile_definitions(vramp_device PRIVATE VRAMP_KERNEL_FILES="${kernel}")
-set_source_files_properties(device/cuda/fingerprint.cpp PROPERTIES
+set_source_files_properties(device/cuda/kernel_module.cpp PROPERTIES
   OBJECT_DEPENDS "${kernel}.fatbin;${kernel}.ptx" SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_compile_features(vramp PUBLIC cxx_std_20)
@@ -61,6 +62,7 @@ file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FU
 set_target_properties(vramp-command PROPERTIES
   OUTPUT_NAME vramp RUNTIME_OUTPUT_DIRECTORY "${package}/bin" INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 
+include(../cmake/Cufile.cmake)
 include(../cmake/Preload.cmake)
 
 if(VRAMP_PYTHON)

@@ -25,6 +25,11 @@ set_target_properties(fake_cuda PROPERTIES
 file(MAKE_DIRECTORY "${fake_folder}")
 file(CREATE_LINK libcuda.so.1 "${fake_folder}/libnvidia-ml.so.1" SYMBOLIC)
 
+add_library(fake_cufile MODULE doubles/cufile/fake_cufile.cpp)
+target_link_libraries(fake_cufile PRIVATE fake_cuda vramp_testing)
+target_include_directories(fake_cufile SYSTEM PRIVATE "${VRAMP_CUFILE_INCLUDE_DIR}")
+set_target_properties(fake_cufile PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
+
 add_library(fake_profiler MODULE doubles/profiler/fake_profiler.cpp)
 target_include_directories(fake_profiler SYSTEM PRIVATE "${VRAMP_NVTX_INCLUDE_DIR}")
 set_target_properties(fake_profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
@@ -44,7 +49,7 @@ add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)
 # Two groups, one for each of two cores: GoogleTest's headers cost more than the tests.
-foreach(group "support;base;device;transfer;memory" "format;share;keeper;model;process;c")
+foreach(group "support;base;device;transfer;memory" "format;io;share;keeper;model;process;c")
   list(GET group 0 group_name)
   list(TRANSFORM group APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${group})
@@ -53,7 +58,7 @@ foreach(group "support;base;device;transfer;memory" "format;share;keeper;model;p
 endforeach()
 target_link_libraries(vramp-tests PRIVATE vramp vramp_testing "${VRAMP_GMOCK_LIBRARY}"
   "${VRAMP_GTEST_MAIN_LIBRARY}" "${VRAMP_GTEST_LIBRARY}" "${VRAMP_RAPIDCHECK_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
-add_dependencies(vramp-tests vramp-keeper fake_cuda fake_profiler)
+add_dependencies(vramp-tests vramp-keeper fake_cuda fake_cufile fake_profiler)
 
 # The same binary runs three ways: as the machine is, and its cuda tests and its fault injection
 # against the fake driver.
@@ -62,9 +67,9 @@ set(VRAMP_PROPERTY_CASES 300 CACHE STRING "How many cases each property test tri
 set(seeded "RC_PARAMS=seed=20260101 max_success=${VRAMP_PROPERTY_CASES}")
 gtest_discover_tests(vramp-tests TEST_FILTER "-*Faults.*" NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 120 ENVIRONMENT "${seeded}")
-add_test(NAME FakeDriver.Conformance COMMAND vramp-tests --gtest_filter=*/cuda)
+add_test(NAME FakeDriver.Conformance COMMAND vramp-tests --gtest_filter=*/cuda:*/gds)
 add_test(NAME FakeDriver.Faults COMMAND vramp-tests --gtest_filter=*Faults.*)
-set(on_fake "LD_LIBRARY_PATH=${fake_folder};CUDA_VISIBLE_DEVICES=0,1;VRAMP_REQUIRE_GPU=1")
+set(on_fake "LD_LIBRARY_PATH=${fake_folder};VRAMP_GDS_LIBRARY=libfake_cufile.so;CUDA_VISIBLE_DEVICES=0,1;VRAMP_REQUIRE_GPU=1")
 # The two longest start first.
 set_tests_properties(FakeDriver.Conformance FakeDriver.Faults PROPERTIES COST 1000)
 set_tests_properties(FakeDriver.Conformance PROPERTIES TIMEOUT 400 ENVIRONMENT "${on_fake}")

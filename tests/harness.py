@@ -13,6 +13,11 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("VRAMP_BUILD", ROOT / "build/release")).resolve()
 COMMAND = BUILD / "vramp/bin/vramp"
+NVIDIAS_WHEELS = next(
+    (path for folder in sys.path if (path := Path(folder, "nvidia/cu13")).is_dir()),
+    Path("/usr/local/cuda"),
+)
+CUFILE_HEADER = NVIDIAS_WHEELS / "include/cufile.h"
 SANITIZED = BUILD.name in ("asan", "tsan")
 MIB = 2**20
 GIB = 2**30

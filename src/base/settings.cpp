@@ -52,6 +52,17 @@ ReadPolicy read_policy_setting() {
   throw wrong_setting("VRAMP_READ", value, "auto, buffered or direct");
 }
 
+bool gds_setting() {
+  const auto value = environment("VRAMP_ENGINE").value_or("vramp");
+  if (value != "vramp" && value != "gds")
+    throw wrong_setting("VRAMP_ENGINE", value, "vramp or gds");
+  return value == "gds";
+}
+
+std::string gds_library_setting() {
+  return environment("VRAMP_GDS_LIBRARY").value_or("libcufile.so.0");
+}
+
 bool legacy_ipc_setting() { return environment("VRAMP_LEGACY_IPC").value_or("0") != "0"; }
 
 bool debug_setting() { return environment("VRAMP_DEBUG").value_or("0") != "0"; }

@@ -27,6 +27,12 @@ std::optional<std::size_t> thread_count_setting();
 /// VRAMP_READ.
 ReadPolicy read_policy_setting();
 
+/// Whether VRAMP_ENGINE is gds.
+bool gds_setting();
+
+/// VRAMP_GDS_LIBRARY.
+std::string gds_library_setting();
+
 /// VRAMP_LEGACY_IPC.
 bool legacy_ipc_setting();
 

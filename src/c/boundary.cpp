@@ -34,7 +34,7 @@ vramp_status report_current_exception() noexcept {
     keep(error.what());
     if (error.code().category() == error_category())
       return static_cast<vramp_status>(error.code().value());
-    errno = error.code().value();
+    errno = error.code().category() == std::generic_category() ? error.code().value() : EIO;
   } catch (const std::bad_alloc&) {
     keep("out of host memory.");
     errno = ENOMEM;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "bench/alloc_bench.hpp"
+#include "bench/io_bench.hpp"
 #include "bench/load_bench.hpp"
 #include "bench/suspend_bench.hpp"
 
@@ -45,6 +46,7 @@ void state(const ProcessArguments& arguments, Format format);
 void bench_suspend(const std::string& device_name, detail::SuspendBenchOptions options,
                    Format format);
 void bench_alloc(const std::string& device_name, detail::AllocBenchOptions options, Format format);
+void bench_io(const std::string& device_name, detail::IoBenchOptions options, Format format);
 void bench_load(const std::string& device_name, detail::LoadBenchOptions options, Format format);
 
 }  // namespace vramp::cli

@@ -136,6 +136,7 @@ class CommandLine {
         ->check([](const std::string& name) { return detail::fault_in_process_name(name); });
     command->add_flag("--legacy-ipc", launch_.legacy_ipc,
                       "Leave its allocations to the driver, as legacy CUDA IPC needs");
+    command->add_flag("--cufile", launch_.cufile, "Give it vramp's libcufile in place of NVIDIA's");
     command->add_option("COMMAND", command_word_, "The program and its arguments")->required();
     command->callback([this] { detail::become_program(launch_); });
   }
@@ -188,7 +189,21 @@ class CommandLine {
     bench->require_subcommand(1);
     add_bench_load(*bench);
     add_bench_alloc(*bench);
+    add_bench_io(*bench);
     add_bench_suspend(*bench);
+  }
+
+  void add_bench_io(CLI::App& bench) {
+    CLI::App* command = add_reporting(bench, "io", "File I/O, against NVIDIA's libcufile");
+    add_device_option(*command);
+    command->add_option("--size", io_bench_.bytes, "Of the file; by default 4GiB, or what fits")
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->type_name("SIZE");
+    command->add_option("--dir", scratch_, "Where temporary files go; by default /var/tmp");
+    command->callback([this] {
+      io_bench_.scratch = scratch_;
+      bench_io(load_.device, io_bench_, format());
+    });
   }
 
   void add_bench_suspend(CLI::App& bench) {
@@ -262,6 +277,7 @@ class CommandLine {
   detail::LaunchOptions launch_;
   std::string command_word_;
   ProcessArguments process_;
+  detail::IoBenchOptions io_bench_;
   detail::SuspendBenchOptions suspend_bench_;
   std::string peers_;
   detail::AllocBenchOptions alloc_bench_;

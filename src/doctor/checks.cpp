@@ -1,5 +1,7 @@
 #include "doctor/checks.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
@@ -9,6 +11,7 @@
 #include "device/checkpoint_driver.hpp"
 #include "device/discovery.hpp"
 #include "device/fingerprint.hpp"
+#include "device/gds.hpp"
 #include "device/gpu_usage.hpp"
 #include "device/shared_region.hpp"
 #include "process/launch.hpp"
@@ -127,6 +130,23 @@ void check_workers(Finding& finding) {
       "It takes about 12 to fill a PCIe 5 link from the page cache. Give the process more CPUs.";
 }
 
+void check_engine(Finding& finding) {
+  if (gds_setting()) {
+    gds_library();
+    finding.detail = text("NVIDIA's GPUDirect Storage, by {}", gds_library_setting());
+    return;
+  }
+  finding.detail = "vramp's, through pinned host memory";
+  const bool has_module = std::filesystem::exists("/proc/driver/nvidia-fs");
+  std::error_code none;
+  const bool has_peer_memory = std::ranges::any_of(
+      std::filesystem::directory_iterator("/sys/bus/pci/drivers/nvidia", none),
+      [](const auto& gpu) { return access((gpu.path() / "p2pmem").c_str(), F_OK) == 0; });
+  if (!has_module && !has_peer_memory) return;
+  finding.detail += text(", though this machine has {}", has_module ? "nvidia-fs" : "P2P DMA");
+  finding.fix = "VRAMP_ENGINE=gds may be faster for files that are not in the page cache.";
+}
+
 void check_io_uring(Finding& finding) {
   const int refusal = io_uring_refusal();
   finding.detail = "available for reads from the disk";
@@ -169,6 +189,7 @@ std::vector<Finding> examine_machine() {
     findings.push_back(examine("kernel", check_kernel));
   }
   findings.push_back(examine("keeper", check_keeper));
+  findings.push_back(examine("file engine", check_engine));
   findings.push_back(examine("cpus", check_workers));
   findings.push_back(examine("io_uring", check_io_uring));
   findings.push_back(examine("huge pages", check_huge_pages));

@@ -1,9 +1,11 @@
 #include "model/loader.hpp"
 
 #include "base/log.hpp"
+#include "base/settings.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "device/trace_range.hpp"
+#include "io/gds_reads.hpp"
 #include "transfer/pipeline.hpp"
 
 namespace vramp::detail {
@@ -47,11 +49,16 @@ Manifest read_tensors(OpenCheckpoint checkpoint, Device& device, std::byte* base
     if (device.kind() == DeviceKind::host) require_room_for_the_rest(device, done, total);
     if (options.progress) options.progress(done, total);
   };
-  const ReadReport report = Pipeline::of(device).read(ranges, {options.deadline, watch});
+  if (device.kind() == DeviceKind::cuda && gds_setting()) {
+    read_by_gds(device, ranges, {options.deadline, watch});
+    log("read by libcufile");
+  } else {
+    const ReadReport report = Pipeline::of(device).read(ranges, {options.deadline, watch});
+    log(text("read {} through the page cache and {} by O_DIRECT",
+             human_bytes(report.bytes_buffered), human_bytes(report.bytes_direct)));
+  }
   for (const auto& file : checkpoint.files) file->require_unchanged();
   options.deadline.check("the load to finish");
-  log(text("read {} through the page cache and {} by O_DIRECT", human_bytes(report.bytes_buffered),
-           human_bytes(report.bytes_direct)));
   return manifest;
 }
 

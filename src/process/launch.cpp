@@ -17,8 +17,7 @@ namespace {
 
 constexpr const char* kSpecialToLoader = " :$";  // LD_PRELOAD has no way to escape them.
 
-std::string preloadable_path() {
-  std::string library = preload_library();
+std::string preloadable_path(std::string library) {
   if (library.find_first_of(kSpecialToLoader) == std::string::npos) return library;
   std::string link = KeeperDirectory::create(keeper_directory_setting()).path() /
                      text("preload-{:016x}.so", XXH3_64bits(library.data(), library.size()));
@@ -37,21 +36,38 @@ void set_variable(const char* name, const std::string& value) {
   if (setenv(name, value.c_str(), 1) != 0) throw system_error(errno, "set", name);
 }
 
-}  // namespace
-
-std::filesystem::path preload_library() {
-  auto library = keeper_program().parent_path() / "libvramp-preload.so";
-  if (access(library.c_str(), R_OK) == 0) return library;
-  throw Error(Errc::not_found, library, text("{} is missing", quote(library.native())),
-              "It is built only for x86-64. There, install vramp again.");
-}
-
-void become_program(const LaunchOptions& options) {
-  // Last, so that a library which has to be first, as a sanitizer's does, still is.
-  const std::string library = preloadable_path();
+/// Last, so that a library which has to be first, as a sanitizer's does, still is.
+void add_to_preloaded(const std::filesystem::path& path) {
+  const std::string library = preloadable_path(path);
   const auto others = environment("LD_PRELOAD");
   if (!others || others->find(library) == std::string::npos)
     set_variable("LD_PRELOAD", others ? *others + ':' + library : library);
+}
+
+std::filesystem::path installed(const char* name, std::string_view advice) {
+  auto library = keeper_program().parent_path() / name;
+  if (access(library.c_str(), R_OK) == 0) return library;
+  throw Error(Errc::not_found, library, text("{} is missing", quote(library.native())), advice);
+}
+
+}  // namespace
+
+std::filesystem::path preload_library() {
+  return installed("libvramp-preload.so",
+                   "It is built only for x86-64. There, install vramp again.");
+}
+
+std::filesystem::path cufile_drop_in() {
+  return installed("cufile/libcufile.so.0", "Install vramp again.");
+}
+
+void become_program(const LaunchOptions& options) {
+  add_to_preloaded(preload_library());
+  if (options.cufile) {
+    add_to_preloaded(cufile_drop_in());
+    // KvikIO would otherwise pass cuFile by wherever NVIDIA's could not work.
+    if (!environment("KVIKIO_COMPAT_MODE")) set_variable("KVIKIO_COMPAT_MODE", "OFF");
+  }
   if (options.legacy_ipc) set_variable("VRAMP_LEGACY_IPC", "1");
   if (environment("VRAMP_DIR")) set_variable("VRAMP_DIR", keeper_directory_setting());
   enroll_this_process(options.name);

@@ -37,6 +37,7 @@ void refuse_ties_to_peers(const ProcessHandle& process) {
   for (const std::string& file : process.open_files()) {
     if (nccl.contains(file)) throw obstructed(process.pid(), "NCCL");
     if (file.starts_with("/dev/infiniband/")) throw obstructed(process.pid(), "RDMA");
+    if (file.starts_with("/dev/nvidia-fs")) throw obstructed(process.pid(), "GPUDirect Storage");
     if (file == "/dev/gdrdrv") throw obstructed(process.pid(), "GDRCopy");
   }
 }

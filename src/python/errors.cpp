@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "vramp/error.hpp"
+#include "vramp/op_error.hpp"
 
 namespace nb = nanobind;
 
@@ -13,6 +14,8 @@ namespace {
 nb::object code_name(std::error_code code) {
   if (code.category() == error_category())
     return nb::cast(to_string(static_cast<Errc>(code.value())));
+  if (code.category() == op_error_category())
+    return nb::cast(to_string(static_cast<OpError>(code.value())));
   return nb::module_::import_("errno").attr("errorcode").attr("get")(code.value(), "unknown");
 }
 
@@ -30,6 +33,10 @@ nb::object to_python(const Error& error) {
 void raise_in_python(const Error& error) {
   const nb::object raised = to_python(error);
   raised.attr("code") = code_name(error.code());
+  if (error.code().category() == op_error_category() &&
+      to_string(static_cast<OpError>(error.code().value())) != "unknown")
+    raised.attr("op_error") =
+        nb::module_::import_("vramp._op_error").attr("OpError")(error.code().value());
   raised.attr("subject") = nb::module_::import_("os").attr("fsdecode")(
       nb::bytes(error.subject().data(), error.subject().size()));
   PyErr_SetObject(raised.type().ptr(), raised.ptr());

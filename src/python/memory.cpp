@@ -25,13 +25,6 @@ struct PyResource {
   std::shared_ptr<Resource> shared;
 };
 
-/// `stream` is None, a Stream, or a native handle.
-StreamView view_of(nb::handle stream) {
-  if (stream.is_none()) return {};
-  if (nb::isinstance<PyStream>(stream)) return nb::cast<PyStream&>(stream).stream;
-  return StreamView::native(reinterpret_cast<void*>(nb::cast<std::uintptr_t>(stream)));
-}
-
 std::uintptr_t as_number(void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
 Device& open_device(const std::string& name) {
@@ -187,6 +180,12 @@ nb::object view_bytes(const std::string& device_name, std::uintptr_t address, st
 }
 
 }  // namespace
+
+StreamView view_of(nb::handle stream) {
+  if (stream.is_none()) return {};
+  if (nb::isinstance<PyStream>(stream)) return nb::cast<PyStream&>(stream).stream;
+  return StreamView::native(reinterpret_cast<void*>(nb::cast<std::uintptr_t>(stream)));
+}
 
 void bind_memory(nb::module_& module) {
   bind_stream(module);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "python/errors.hpp"
+#include "python/files.hpp"
 #include "python/gil.hpp"
 #include "python/memory.hpp"
 #include "python/processes.hpp"
@@ -36,6 +37,7 @@ NB_MODULE(_core, module) {
   register_errors();
   bind_tensor(module);
   bind_memory(module);
+  bind_files(module);
   bind_processes(module);
   bind_installation(module);
   bind_torch_allocator(module);

@@ -16,13 +16,15 @@ namespace vramp::detail {
 /// The tally of one transfer. Thread-safe.
 class Job {
  public:
-  /// It keeps `ticket` until all its tasks have settled.
-  explicit Job(std::size_t tasks, std::shared_ptr<void> ticket = {})
-      : unsettled_(tasks), ticket_(std::move(ticket)) {}
+  /// It keeps `ticket` until all its tasks have settled. `stop` counts as a failure with nothing to
+  /// throw.
+  explicit Job(std::size_t tasks, std::shared_ptr<void> ticket = {},
+               const std::atomic<bool>* stop = nullptr)
+      : unsettled_(tasks), ticket_(std::move(ticket)), stop_(stop) {}
 
   /// Keeps the first failure. Tasks that have not started are skipped from then on.
   void fail(std::exception_ptr failure) noexcept;
-  [[nodiscard]] bool failed() const noexcept { return failed_; }
+  [[nodiscard]] bool failed() const noexcept { return failed_ || (stop_ != nullptr && *stop_); }
 
   /// Every task settles exactly once, when it will touch the caller's memory no more.
   void settle(std::size_t tasks) noexcept;
@@ -41,6 +43,7 @@ class Job {
   std::condition_variable changed_;
   std::size_t unsettled_;
   std::shared_ptr<void> ticket_;
+  const std::atomic<bool>* stop_;
   std::exception_ptr failure_;
   std::atomic<bool> failed_{false};
 };

@@ -17,6 +17,12 @@ constexpr std::size_t kChunksPerSlot = 2;
 
 }  // namespace
 
+void TransferControl::check(std::string_view subject) const {
+  if (stop != nullptr && *stop)
+    throw Error(Errc::interrupted, std::string(subject), "it was canceled");
+  deadline.check(subject);
+}
+
 PipelineOptions PipelineOptions::for_this_process() {
   return {.workers = thread_count_setting().value_or(std::min(usable_cpus(), kMostWorkers)),
           .read_policy = read_policy_setting()};
@@ -62,9 +68,9 @@ template <class Chunk, class ToWork>
 ReadReport Pipeline::transfer(const std::vector<Chunk>& chunks, ToWork to_work,
                               const TransferControl& control) {
   // Before the ticket: the check may wait for a thread that is at the gate, as Python's does.
-  control.deadline.check(subject());
-  const auto job =
-      std::make_shared<Job>(chunks.size(), ring_ && !chunks.empty() ? take_gate_ticket() : nullptr);
+  control.check(subject());
+  const auto job = std::make_shared<Job>(
+      chunks.size(), ring_ && !chunks.empty() ? take_gate_ticket() : nullptr, control.stop);
   std::deque<Task> tasks;
   std::uint64_t bytes = 0;
   for (const Chunk& chunk : chunks) {
@@ -96,7 +102,7 @@ void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,
   auto failure = failure_of([&] {
     const Deadline::Clock::duration tick = std::chrono::milliseconds(50);
     while (!job.wait_for(control.deadline.next_check().value_or(tick))) {
-      control.deadline.check(subject());
+      control.check(subject());
       if (control.progress) control.progress(job.bytes_done, bytes);
     }
   });
@@ -107,6 +113,7 @@ void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,
     if (disk_) disk_->queue().purge();
   }
   job.finish();
+  if (job.bytes_done != bytes) control.check(subject());
   if (control.progress) control.progress(bytes, bytes);
 }
 

@@ -28,6 +28,12 @@ struct TransferControl {
 
   /// Called on the caller's thread, about every 50 ms and at the end. Throwing stops the transfer.
   std::function<void(std::uint64_t bytes_done, std::uint64_t bytes_total)> progress{};
+
+  /// Once set, it stays so. Unlike the deadline, it is seen before every chunk.
+  const std::atomic<bool>* stop = nullptr;
+
+  /// Throws Error (timed_out, interrupted) if it is time to give up.
+  void check(std::string_view subject) const;
 };
 
 struct ReadReport {

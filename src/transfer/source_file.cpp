@@ -70,6 +70,9 @@ void require_no_nul(const std::filesystem::path& path) {
 SourceFile::SourceFile(std::filesystem::path path)
     : path_(std::move(path)), file_(open_regular(path_)), stamp_(stamp_of(file_, path_)) {}
 
+SourceFile::SourceFile(std::filesystem::path path, Descriptor file)
+    : path_(std::move(path)), file_(std::move(file)), stamp_(stamp_of(file_, path_)) {}
+
 SourceFile::~SourceFile() {
   if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
 }

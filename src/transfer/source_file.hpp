@@ -34,6 +34,9 @@ class SourceFile {
  public:
   /// Throws Error for a missing file, a dangling link, or anything but a regular file.
   explicit SourceFile(std::filesystem::path path);
+
+  /// `file` is regular, and open without O_DIRECT. `path` only names it.
+  SourceFile(std::filesystem::path path, Descriptor file);
   SourceFile(const SourceFile&) = delete;
   SourceFile& operator=(const SourceFile&) = delete;
   ~SourceFile();
@@ -49,6 +52,8 @@ class SourceFile {
 
   /// One O_DIRECT read of whole blocks; returns how many bytes came, which is 0 if it was refused.
   std::size_t read_direct(std::span<std::byte> blocks, std::uint64_t offset) const;
+
+  [[nodiscard]] int descriptor() const noexcept { return file_.get(); }
 
   /// The same file opened with O_DIRECT; -1 once the file system has refused that.
   [[nodiscard]] int direct_descriptor() const;

@@ -1,6 +1,7 @@
 // Plain and managed allocations, legacy handles, and looking functions up by name.
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <string>
 
@@ -41,6 +42,28 @@ CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr add
     if (bytes != nullptr) *bytes = mapping.memory->bytes;
     return CUDA_SUCCESS;
   });
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
+                                CUdeviceptr address) {
+  if (state().started_by != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+  const std::scoped_lock lock(state().mutex);
+  const auto after = state().reservations.upper_bound(address);
+  if (after == state().reservations.begin()) return CUDA_SUCCESS;
+  const auto [start, bytes] = *std::prev(after);
+  if (address >= start + bytes) return CUDA_SUCCESS;
+  const int gpu = std::prev(state().mappings.upper_bound(address))->second.memory->gpu;
+  for (unsigned i = 0; i < count; ++i) {
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+      *static_cast<unsigned*>(values[i]) = CU_MEMORYTYPE_DEVICE;
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+      *static_cast<int*>(values[i]) = state().visible.at(0) == gpu ? 0 : 1;
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
+      *static_cast<CUdeviceptr*>(values[i]) = start;
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
+      *static_cast<std::size_t*>(values[i]) = bytes;
+  }
+  return CUDA_SUCCESS;
 }
 
 CUresult cuGetProcAddress(const char* name, void** function, int /*version*/, cuuint64_t /*flags*/,

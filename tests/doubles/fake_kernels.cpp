@@ -1,11 +1,14 @@
 // Modules and launches. The fake runs no code of a module's: it knows a few kernels by name.
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <string>
 #include <string_view>
+#include <thread>
 
+#include "device/cuda/halt_mailbox.hpp"
 #include "doubles/fake_state.hpp"
 
 struct CUfunc_st {
@@ -51,6 +54,32 @@ std::function<void()> churn(unsigned blocks, void** parameters) {
   };
 }
 
+/// It runs under the fake's lock, so any call that the host needed meanwhile would hang.
+std::function<void()> halt(unsigned /*blocks*/, void** parameters) {
+  return [&mailbox = *parameter<vramp::detail::HaltMailbox*>(parameters, 0)] {
+    std::atomic_ref(mailbox.arrived) = 1;
+    for (std::uint32_t copied = 0, posted = 0;
+         (posted = std::atomic_ref(mailbox.posted)) != vramp::detail::HaltMailbox::kLeave;) {
+      if (posted == copied) {
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+        continue;
+      }
+      require(mailbox.target % 16 == mailbox.source % 16, "a halt's copy is aligned alike");
+      const bool uploads =
+          mailbox.target > mailbox.source;  // The fake's addresses are the highest.
+      auto* const host = reinterpret_cast<char*>(uploads ? mailbox.source : mailbox.target);
+      visit_device_range(
+          uploads ? mailbox.target : mailbox.source, mailbox.bytes,
+          uploads ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ,
+          [&](char* view, std::size_t done, std::size_t count) {
+            std::memcpy(uploads ? view : host + done, uploads ? host + done : view, count);
+          });
+      std::atomic_ref(mailbox.copied) = copied = posted;
+    }
+    std::atomic_ref(mailbox.left) = 1;
+  };
+}
+
 std::function<void()> spin(unsigned /*blocks*/, void** parameters) {
   state().busy_until = std::chrono::steady_clock::now() +
                        std::chrono::nanoseconds(parameter<std::int64_t>(parameters, 0));
@@ -80,8 +109,11 @@ CUresult cuModuleUnload(CUmodule /*module*/) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
   return call(Needs::context, [&] {
-    static auto* const known = new std::map<std::string, CUfunc_st>{
-        {"vramp_fingerprint", {fingerprint}}, {"churn", {churn}}, {"spin", {spin}}};
+    static auto* const known =
+        new std::map<std::string, CUfunc_st>{{"vramp_fingerprint", {fingerprint}},
+                                             {"vramp_halt", {halt}},
+                                             {"churn", {churn}},
+                                             {"spin", {spin}}};
     *function = &known->at(name);
     return CUDA_SUCCESS;
   });

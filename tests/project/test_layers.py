@@ -9,11 +9,11 @@ LEVELS = [
     {"base"},
     {"device"},
     {"transfer"},
-    {"memory", "format"},
+    {"memory", "io", "format"},
     {"share"},
     {"model"},
     {"process"},
-    {"keeper", "c"},
+    {"keeper", "c", "compat"},
     {"bench", "doctor"},
     {"cli", "python", "preload"},
 ]
@@ -38,7 +38,7 @@ def violations(path, code):
     for bracket, header in re.findall(r'^\s*#\s*include\s*([<"])([^>"]+)', code, re.M):
         if bracket == "<" and not header.startswith("vramp/"):
             allowed = not re.match(r"cuda|cufile|nvml", header) or path.startswith(
-                ("device/cuda/", "vramp/cccl")
+                ("device/cuda/", "vramp/cccl", "compat/", "bench/cufile")
             )
         elif path.startswith("vramp/") and not header.startswith("vramp/"):
             allowed = False

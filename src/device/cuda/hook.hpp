@@ -57,6 +57,7 @@ std::span<const Hook> memory_hooks();
 std::span<const Hook> mapping_hooks();
 std::span<const Hook> sharing_hooks();
 
+bool is_intercepting() noexcept;
 const InterceptionClient& interception_client();
 
 /// For hooks, which run once the driver has started.

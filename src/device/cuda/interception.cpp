@@ -184,6 +184,7 @@ void* intercept(const char* name, void* function, std::ptrdiff_t spare_word,
   return stub;
 }
 
+bool is_intercepting() noexcept { return the_client != nullptr; }
 const InterceptionClient& interception_client() { return *the_client; }
 
 const Driver& started_driver() { return context_of(survey_gpus().gpus.at(0)->backend()).driver(); }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <future>
 
 #include "base/thread.hpp"
 #include "device/host/host_backend.hpp"
@@ -99,6 +100,26 @@ class HostEvent final : public BackendEvent {
   QueuePoint point_;
 };
 
+class HostHalt final : public Halt {
+ public:
+  explicit HostHalt(WorkQueue& queue) {
+    queue.push([arrived = arrived_, leave = leave_.get_future().share()] {
+      *arrived = true;
+      leave.wait();
+    });
+  }
+
+  bool reached() override { return *arrived_; }
+  void begin_copy(std::byte* target, const std::byte* source, std::size_t bytes) override {
+    std::memcpy(target, source, bytes);
+  }
+  void await_copy() override {}
+
+ private:
+  std::shared_ptr<std::atomic<bool>> arrived_ = std::make_shared<std::atomic<bool>>(false);
+  std::promise<void> leave_;  // Its destruction ends the wait.
+};
+
 class HostStream final : public BackendStream {
  public:
   explicit HostStream(std::shared_ptr<WorkQueue> queue) : queue_(std::move(queue)) {
@@ -130,6 +151,8 @@ class HostStream final : public BackendStream {
   void synchronize() override { end().wait(); }
   void* native_handle() noexcept override { return nullptr; }
 
+  [[nodiscard]] WorkQueue& queue() const noexcept { return *queue_; }
+
  private:
   [[nodiscard]] QueuePoint end() const { return {queue_, queue_->end()}; }
 
@@ -156,6 +179,10 @@ void HostStreams::drain() {
     }
   }
   for (const QueuePoint& end : ends) end.wait();
+}
+
+std::unique_ptr<Halt> halt_host_stream(BackendStream& stream) {
+  return std::make_unique<HostHalt>(static_cast<HostStream&>(stream).queue());
 }
 
 std::unique_ptr<BackendEvent> make_host_event() { return std::make_unique<HostEvent>(); }

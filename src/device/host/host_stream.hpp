@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/backend.hpp"
+#include "device/halt.hpp"
 
 namespace vramp::detail {
 
@@ -24,5 +25,6 @@ class HostStreams {
 };
 
 std::unique_ptr<BackendEvent> make_host_event();
+std::unique_ptr<Halt> halt_host_stream(BackendStream& stream);
 
 }  // namespace vramp::detail

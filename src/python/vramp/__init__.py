@@ -7,9 +7,11 @@ import os
 
 from vramp import _core
 from vramp._arguments import device_name as _device_name
+from vramp._batch import Batch, BatchEntry, BatchEvent
 from vramp._buffer import Buffer
 from vramp._core import Tensor, __version__
 from vramp._errors import Error, InvalidFileError, Limit, NotFoundError, OutOfMemoryError
+from vramp._file import File, Future, deregister_buffer, library_path, register_buffer
 from vramp._installation import (
     AllocationFailure,
     DriverPool,
@@ -28,15 +30,40 @@ from vramp._installation import (
 )
 from vramp._manager import Manager, Reservation, Statistics, TagStatistics
 from vramp._native import min_cuda_version, native_handle, ptx_version
+from vramp._op_error import (
+    BatchMode,
+    BoolConfigParameter,
+    DriverControlFlags,
+    DriverStatusFlags,
+    FeatureFlags,
+    FileHandleType,
+    Opcode,
+    OpError,
+    SizeTConfigParameter,
+    Status,
+    StringConfigParameter,
+)
 from vramp._process import Process, ProcessState, SuspensionReport, process_state, resume, suspend
 from vramp._resource import Handover, Resource, current_resource, set_current_resource
+from vramp._save import save_file
 from vramp._stream import Stream
 
 __all__ = [
     "AllocationFailure",
+    "Batch",
+    "BatchEntry",
+    "BatchEvent",
+    "BatchMode",
+    "BoolConfigParameter",
     "Buffer",
+    "DriverControlFlags",
     "DriverPool",
+    "DriverStatusFlags",
     "Error",
+    "FeatureFlags",
+    "File",
+    "FileHandleType",
+    "Future",
     "Handover",
     "Installation",
     "InstallationCause",
@@ -51,28 +78,37 @@ __all__ = [
     "Manager",
     "ManagerOptions",
     "NotFoundError",
+    "OpError",
+    "Opcode",
     "OutOfMemoryError",
     "OwnPool",
     "Process",
     "ProcessState",
     "Reservation",
     "Resource",
+    "SizeTConfigParameter",
     "Statistics",
+    "Status",
     "Stream",
+    "StringConfigParameter",
     "SuspensionReport",
     "TagStatistics",
     "Tensor",
     "__version__",
     "attach",
     "current_resource",
+    "deregister_buffer",
     "install",
     "installation_state",
+    "library_path",
     "load_file",
     "min_cuda_version",
     "native_handle",
     "process_state",
     "ptx_version",
+    "register_buffer",
     "resume",
+    "save_file",
     "set_current_resource",
     "suspend",
 ]

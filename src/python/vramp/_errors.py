@@ -1,12 +1,17 @@
 import enum
 import errno
 
+from vramp._op_error import OpError
+
 
 class Error(Exception):
     """Every failure of vramp. The message gives the cause, and then the remedy if there is one."""
 
     code: str = "invalid_argument"
-    """The name of the C++ `vramp::Errc`, such as "no_device", or of an errno, such as "EACCES"."""
+    """The name of a C++ `Errc` or `OpError`, such as "no_device", or of an errno: "EACCES"."""
+
+    op_error: OpError | None = None
+    """For a wrong request in file I/O."""
 
     subject: str = ""
     """The file, name or device concerned."""

@@ -11,10 +11,11 @@ except ModuleNotFoundError as missing:
     missing.msg += ". vramp.torch needs PyTorch (pip install torch); vramp itself does not."
     raise
 
+from vramp._save import save_file
 from vramp._torch_pool import current_tag as _current_tag
 from vramp._torch_pool import empty_cache, pool
 
-__all__ = ["attach", "empty_cache", "load_file", "pool"]
+__all__ = ["attach", "empty_cache", "load_file", "pool", "save_file"]
 
 # Older releases of PyTorch have these types, but do not take them by DLPack.
 _VIEWED_TYPES = {

@@ -1,0 +1,139 @@
+#include "device/cuda/cuda_halt.hpp"
+
+#include <array>
+#include <deque>
+#include <thread>
+
+#include "base/sizes.hpp"
+#include "base/text.hpp"
+#include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/halt_mailbox.hpp"
+#include "device/cuda/kernel_module.hpp"
+#include "device/pinned_buffer.hpp"
+#include "vramp/error.hpp"
+#include "vramp/op_error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+constexpr unsigned kHaltThreads = 512;
+
+std::uint32_t read_word(std::uint32_t& word) { return std::atomic_ref(word).load(); }
+
+/// One GPU's kernel and mailboxes, for the life of the process. Thread-safe.
+class HaltStation {
+ public:
+  explicit HaltStation(Device& gpu)
+      : gpu_(gpu),
+        module_(context_of(gpu.backend())),
+        kernel_(module_.function("vramp_halt")),
+        memory_(gpu, 2 * kMiB),
+        unused_(reinterpret_cast<HaltMailbox*>(memory_.bytes().data()),
+                2 * kMiB / sizeof(HaltMailbox)) {
+    CUdeviceptr seen_at = 0;
+    context_of(gpu.backend())
+        .call("map host memory", &Driver::cuMemHostGetDevicePointer, &seen_at, unused_.data(), 0U);
+    if (seen_at != device_pointer(unused_.data()))
+      throw refusal("that GPU sees host memory at other addresses");
+  }
+
+  HaltMailbox& launch(CUstream stream) {
+    if (gpu_.backend().borrow_stream(stream)->capture()) throw refusal("it is being captured");
+    HaltMailbox* mailbox = take();
+    try {
+      context_of(gpu_.backend())
+          .call("halt a stream", &Driver::cuLaunchKernel, kernel_, 1U, 1U, 1U, kHaltThreads, 1U, 1U,
+                0U, stream, std::array<void*, 1>{static_cast<void*>(&mailbox)}.data(), nullptr);
+    } catch (...) {
+      mailbox->left = 1;
+      give_back(*mailbox);
+      throw;
+    }
+    return *mailbox;
+  }
+
+  void give_back(HaltMailbox& mailbox) {
+    const std::scoped_lock lock(mutex_);
+    used_.push_back(&mailbox);
+  }
+
+  [[nodiscard]] const Device& gpu() const noexcept { return gpu_; }
+
+ private:
+  HaltMailbox* take() {
+    const std::scoped_lock lock(mutex_);
+    HaltMailbox* mailbox = nullptr;
+    if (!used_.empty() && read_word(used_.front()->left) != 0) {
+      mailbox = used_.front();
+      used_.pop_front();
+    } else if (!unused_.empty()) {
+      mailbox = unused_.data();
+      unused_ = unused_.subspan(1);
+    } else {
+      throw refusal("too many transfers are waiting for their streams");
+    }
+    *mailbox = {};
+    return mailbox;
+  }
+
+  [[nodiscard]] Error refusal(std::string_view reason) const {
+    return {OpError::async_not_supported, gpu_.name(),
+            text("a stream of {} cannot order file I/O: {}", gpu_.name(), reason)};
+  }
+
+  Device& gpu_;
+  KernelModule module_;
+  CUfunction kernel_;
+  PinnedBuffer memory_;
+  std::mutex mutex_;
+  std::span<HaltMailbox> unused_;
+  std::deque<HaltMailbox*> used_;
+};
+
+class CudaHalt final : public Halt {
+ public:
+  CudaHalt(HaltStation& station, CUstream stream)
+      : station_(station), mailbox_(station.launch(stream)) {}
+
+  ~CudaHalt() override {
+    std::atomic_ref(mailbox_.posted) = HaltMailbox::kLeave;
+    station_.give_back(mailbox_);
+  }
+
+  bool reached() override { return read_word(mailbox_.arrived) != 0; }
+
+  void begin_copy(std::byte* target, const std::byte* source, std::size_t bytes) override {
+    mailbox_.target = device_pointer(target);
+    mailbox_.source = device_pointer(source);
+    mailbox_.bytes = static_cast<std::uint32_t>(bytes);
+    std::atomic_ref(mailbox_.posted) = ++posted_;
+  }
+
+  // Only the driver could tell that the context has died.
+  void await_copy() override {
+    const auto start = Deadline::Clock::now();
+    while (read_word(mailbox_.copied) != posted_) {
+      const auto waited = Deadline::Clock::now() - start;
+      if (waited > std::chrono::milliseconds(1))
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+      if (waited < std::chrono::minutes(1)) continue;
+      throw Error(Errc::device_failure, station_.gpu().name(),
+                  text("{} has stopped copying; a kernel may have failed", station_.gpu().name()));
+    }
+  }
+
+ private:
+  HaltStation& station_;
+  HaltMailbox& mailbox_;
+  std::uint32_t posted_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Halt> halt_cuda_stream(Device& gpu, void* stream) {
+  auto& station =
+      gpu.backend().services().get<HaltStation>([&] { return std::make_shared<HaltStation>(gpu); });
+  return std::make_unique<CudaHalt>(station, static_cast<CUstream>(stream));
+}
+
+}  // namespace vramp::detail

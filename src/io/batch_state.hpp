@@ -1,0 +1,50 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+
+#include "io/request.hpp"
+#include "vramp/batch.hpp"
+
+namespace vramp::detail {
+
+/// The inside of a Batch. Thread-safe.
+class BatchState : public std::enable_shared_from_this<BatchState> {
+ public:
+  struct Submission {
+    std::uint64_t cookie = 0;
+    IoRequest request{};
+    std::exception_ptr refusal{};  ///< Instead of a request.
+  };
+
+  explicit BatchState(std::size_t capacity) : capacity_(capacity) {}
+
+  void submit(std::vector<Submission> entries);
+  std::vector<BatchEvent> status(std::size_t least, std::size_t most,
+                                 std::optional<std::chrono::nanoseconds> timeout,
+                                 const Deadline& deadline);
+  void cancel();
+
+  /// Cancels, and waits for the entries that are running.
+  void close() noexcept;
+
+ private:
+  using Flag = std::shared_ptr<std::atomic<bool>>;
+
+  void call_for_help(std::size_t helpers, bool uses_gpu);
+  void work(const Deadline& exit) noexcept;
+  std::vector<Submission> take_group();
+  void cancel_locked();
+
+  std::size_t capacity_;
+  ForkGuard guard_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Submission> waiting_;
+  std::size_t running_ = 0;
+  std::deque<BatchEvent> events_;
+  Flag canceled_ = std::make_shared<std::atomic<bool>>(false);  // For those that are running.
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include "vramp/deadline.hpp"
+
+namespace vramp::detail {
+
+/// Threads for I/O that nobody waits in. They start as they are needed, and stay. Never destroy
+/// one. Thread-safe.
+class Crew {
+ public:
+  static constexpr std::size_t kMostThreads = 16;
+
+  /// The one for futures and batches.
+  static Crew& general(bool uses_gpu);
+
+  /// `errand` must not throw. Once the process is exiting, it is destroyed without having run.
+  void add(std::function<void()> errand);
+
+  /// For errands: it comes when the process exits.
+  [[nodiscard]] Deadline until_exit();
+  [[nodiscard]] bool exiting() const noexcept { return exiting_; }
+
+  /// Waits a few seconds at most for the errands that are running.
+  void meet_exit();
+
+ private:
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable added_;
+  std::condition_variable finished_;
+  std::deque<std::function<void()>> errands_;
+  std::size_t threads_ = 0;
+  std::size_t running_ = 0;
+  std::atomic<bool> exiting_{false};
+};
+
+/// Has `handler` run at exit, before the CUDA runtime's if a GPU is in use by now. It may be called
+/// twice. `done` is the caller's record of this.
+void run_at_exit(void (*handler)(), bool uses_gpu, std::atomic<int>& done);
+
+}  // namespace vramp::detail

@@ -1,0 +1,191 @@
+#include "io/ordered.hpp"
+
+#include <list>
+#include <thread>
+
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "device/halt.hpp"
+#include "device/pinned_buffer.hpp"
+#include "device/stream_state.hpp"
+#include "io/crew.hpp"
+#include "vramp/error.hpp"
+
+// Nothing that a halted stream waits for may call the driver (see Halt), nor wait for a thread that
+// does. So this has threads of its own, and pins its memory beforehand.
+
+namespace vramp::detail {
+namespace {
+
+constexpr std::size_t kStepBytes = kMiB;
+constexpr std::size_t kHalfBytes = kStepBytes + kDiskBlock;
+
+/// Two halves for each thread of the crew, so that one is copied while the file has the other.
+class OrderedStaging {
+ public:
+  explicit OrderedStaging(Device& gpu) : memory_(gpu, Crew::kMostThreads * 2 * kHalfBytes) {}
+
+  [[nodiscard]] std::span<std::byte> of_this_thread() const {
+    static std::atomic<std::size_t> threads{0};
+    static thread_local const std::size_t index = threads++;
+    return memory_.bytes().subspan(index % Crew::kMostThreads * 2 * kHalfBytes, 2 * kHalfBytes);
+  }
+
+ private:
+  PinnedBuffer memory_;
+};
+
+struct Ordered {
+  std::function<IoRequest()> describe;
+  std::function<void(const IoResult&)> finished;
+  const OrderedStaging* staging = nullptr;  // Null for host memory.
+  std::unique_ptr<Halt> halt{};
+};
+
+/// A request in steps, each with its place in the staging memory.
+class Steps {
+ public:
+  Steps(const IoRequest& request, std::span<std::byte> staging)
+      : memory_(request.memory), staging_(staging) {}
+
+  [[nodiscard]] std::span<std::byte> on_device(std::size_t at) const {
+    return memory_.subspan(at, std::min(kStepBytes, memory_.size() - at));
+  }
+
+  [[nodiscard]] std::span<std::byte> staged(std::size_t at) const {
+    const std::size_t skew = reinterpret_cast<std::uintptr_t>(memory_.data()) % Halt::kAlignment;
+    return staging_.subspan((at / kStepBytes % 2 * kHalfBytes) + skew, on_device(at).size());
+  }
+
+ private:
+  std::span<std::byte> memory_;
+  std::span<std::byte> staging_;
+};
+
+std::size_t read_in_steps(const IoRequest& request, const Steps& steps, Halt& halt,
+                          const Deadline& exit) {
+  for (std::size_t at = 0; at < request.memory.size(); at += kStepBytes) {
+    exit.check(request.file->name());
+    const std::size_t count = request.file->read_some(steps.staged(at), request.offset + at);
+    halt.await_copy();
+    halt.begin_copy(steps.on_device(at).data(), steps.staged(at).data(), count);
+    if (count < kStepBytes) return at + count;
+  }
+  return request.memory.size();
+}
+
+std::size_t write_in_steps(const IoRequest& request, const Steps& steps, Halt& halt,
+                           const Deadline& exit) {
+  const auto fetch = [&](std::size_t at) {
+    if (at >= request.memory.size()) return;
+    halt.begin_copy(steps.staged(at).data(), steps.on_device(at).data(), steps.staged(at).size());
+  };
+  fetch(0);
+  for (std::size_t at = 0; at < request.memory.size(); at += kStepBytes) {
+    exit.check(request.file->name());
+    halt.await_copy();
+    fetch(at + kStepBytes);
+    request.file->put(request.offset + at, steps.staged(at));
+  }
+  return request.memory.size();
+}
+
+std::size_t carry_out(const Ordered& ordered, const Deadline& exit) {
+  const IoRequest request = ordered.describe();
+  if (ordered.staging != nullptr) {
+    const Steps steps(request, ordered.staging->of_this_thread());
+    return (request.opcode == Opcode::read ? read_in_steps : write_in_steps)(request, steps,
+                                                                             *ordered.halt, exit);
+  }
+  if (request.opcode == Opcode::read)
+    return request.file->read_some(request.memory, request.offset);
+  for (std::size_t at = 0; at < request.memory.size(); at += kStepBytes)
+    request.file->put(request.offset + at, Steps(request, {}).on_device(at));
+  return request.memory.size();
+}
+
+/// Watches for the streams to arrive.
+class Signalman {
+ public:
+  void add(std::shared_ptr<Ordered> ordered) {
+    const std::scoped_lock lock(mutex_);
+    if (crew_.exiting()) return;
+    if (!watching_) start_thread("vramp-halts", [this] { watch(); }).detach();
+    watching_ = true;
+    waiting_.push_back(std::move(ordered));
+    stir();
+  }
+
+  /// The streams go on without their transfers, or the driver could wait for them for ever.
+  void meet_exit() {
+    crew_.meet_exit();
+    const std::scoped_lock lock(mutex_);
+    waiting_.clear();
+  }
+
+ private:
+  using Pause = std::chrono::microseconds;
+
+  void stir() {
+    pause_ = Pause(5);
+    changed_.notify_one();
+  }
+
+  [[noreturn]] void watch() {
+    for (std::unique_lock lock(mutex_);; pause_ = std::min(pause_ + (pause_ / 4), Pause(500))) {
+      changed_.wait(lock, [&] { return !waiting_.empty(); });
+      std::erase_if(waiting_, [&](const std::shared_ptr<Ordered>& ordered) {
+        return ordered->halt->reached() &&
+               !failure_of([&] { crew_.add([this, ordered] { serve(*ordered); }); });
+      });
+      changed_.wait_for(lock, pause_);
+    }
+  }
+
+  void serve(Ordered& ordered) {
+    IoResult result;
+    result.failure = failure_of([&] { result.bytes = carry_out(ordered, crew_.until_exit()); });
+    if (auto failure = failure_of([&] { ordered.halt->await_copy(); }))
+      result.failure = std::move(failure);
+    ordered.finished(result);
+    ordered.halt = nullptr;
+    const std::scoped_lock lock(mutex_);
+    stir();  // Its stream may have another right behind.
+  }
+
+  Crew crew_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<std::shared_ptr<Ordered>> waiting_;
+  Pause pause_{};
+  bool watching_ = false;
+};
+
+Device& device_of_stream(StreamView stream, const BufferExtent& buffer) {
+  if (stream.empty()) throw Error(OpError::invalid_value, "stream", "no stream was given");
+  if (stream.state() == nullptr) return buffer.gpu != nullptr ? *buffer.gpu : Device::open("cuda");
+  Device& device = stream.state()->device;
+  if (buffer.gpu == nullptr || buffer.gpu == &device) return device;
+  throw Error(OpError::cuda_context_mismatch, device.name(),
+              text("the stream is on {} and the buffer on {}", device.name(), buffer.gpu->name()));
+}
+
+}  // namespace
+
+void perform_in_order(StreamView stream, const BufferExtent& buffer,
+                      std::function<IoRequest()> describe,
+                      std::function<void(const IoResult&)> finished) {
+  Device& device = device_of_stream(stream, buffer);
+  auto ordered = std::make_shared<Ordered>(Ordered{std::move(describe), std::move(finished)});
+  if (buffer.gpu != nullptr) {
+    ordered->staging = &device.backend().services().get<OrderedStaging>(
+        [&] { return std::make_shared<OrderedStaging>(device); });
+  }
+  static std::atomic<int> handled{0};
+  ordered->halt = halt_stream(device, stream);
+  run_at_exit([] { process_local<Signalman>().meet_exit(); }, device.kind() == DeviceKind::cuda,
+              handled);
+  process_local<Signalman>().add(std::move(ordered));
+}
+
+}  // namespace vramp::detail

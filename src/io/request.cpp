@@ -1,0 +1,193 @@
+#include "io/request.hpp"
+
+#include "base/text.hpp"
+#include "device/backend.hpp"
+#include "device/pinned_buffer.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// What one thread needs to move a little to or from a GPU.
+struct Ferry {
+  explicit Ferry(Device& gpu) : memory(gpu, kFerryBytes), stream(gpu.backend().create_stream()) {}
+
+  PinnedBuffer memory;
+  std::unique_ptr<BackendStream> stream;
+};
+
+/// There are as many as threads have needed at once.
+class Ferries {
+ public:
+  static std::shared_ptr<Ferry> borrow(Device& gpu) {
+    auto& pool = gpu.backend().services().get<Ferries>([] { return std::make_shared<Ferries>(); });
+    std::unique_lock lock(pool.mutex_);
+    if (pool.idle_.empty()) {
+      lock.unlock();
+      auto made = std::make_unique<Ferry>(gpu);
+      lock.lock();
+      pool.idle_.reserve(++pool.count_);
+      pool.idle_.push_back(std::move(made));
+    }
+    Ferry* ferry = pool.idle_.back().release();
+    pool.idle_.pop_back();
+    lock.unlock();
+    return {ferry, [&pool](Ferry* returned) {
+              const std::scoped_lock again(pool.mutex_);
+              pool.idle_.emplace_back(returned);
+            }};
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Ferry>> idle_;
+  std::size_t count_ = 0;
+};
+
+std::size_t exchange_with_file(const IoRequest& request, std::span<std::byte> host) {
+  if (request.opcode == Opcode::read) return request.file->read_some(host, request.offset);
+  request.file->put(request.offset, host);
+  return host.size();
+}
+
+/// Calls `step(request, its place in staging, result)` for those that have not failed.
+template <class Step>
+void for_each_staged(std::span<const IoRequest> requests, std::span<IoResult> results,
+                     std::span<std::byte> staging, Step step) {
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    const auto place = staging.first(requests[i].memory.size());
+    staging = staging.subspan(place.size());
+    if (!results[i].failure)
+      results[i].failure = failure_of([&] { step(requests[i], place, results[i]); });
+  }
+}
+
+void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<IoResult> results) {
+  require_own(gpu);
+  const auto ferry = Ferries::borrow(gpu);
+  const bool reads = requests.front().opcode == Opcode::read;
+  for_each_staged(requests, results, ferry->memory.bytes(),
+                  [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
+                    if (!reads) {
+                      ferry->stream->copy(CopyKind::download, place.data(), request.memory.data(),
+                                          place.size());
+                      return;
+                    }
+                    result.bytes = exchange_with_file(request, place);
+                    ferry->stream->copy(CopyKind::upload, request.memory.data(), place.data(),
+                                        result.bytes);
+                  });
+  try {
+    ferry->stream->synchronize();
+  } catch (...) {
+    // The last way to know that the copies have let go. If this fails too, nothing runs any more.
+    failure_of([&] { ferry->stream->synchronize(); });
+    throw;
+  }
+  if (reads) return;
+  for_each_staged(requests, results, ferry->memory.bytes(),
+                  [](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
+                    result.bytes = exchange_with_file(request, place);
+                  });
+}
+
+std::size_t bytes_in_file(const IoRequest& request) {
+  const std::uint64_t size = request.file->size();
+  return std::min(request.memory.size(), size - std::min(size, request.offset));
+}
+
+std::size_t perform_by_gds(const IoRequest& request, const TransferControl& control) {
+  constexpr std::size_t kSlice = 256 * kMiB;  // It cannot be stopped within a call.
+  // A read that passes the end of the file would overwrite more of the buffer than it counts.
+  const std::size_t bytes =
+      request.opcode == Opcode::read ? bytes_in_file(request) : request.memory.size();
+  std::size_t done = 0;
+  while (done < bytes) {
+    control.check(request.file->name());
+    const auto slice = request.memory.subspan(done, std::min(kSlice, bytes - done));
+    const std::size_t count = request.file->gds()->transfer(
+        request.opcode, request.buffer.gpu, request.buffer.base, slice, request.offset + done);
+    if (count == 0) break;
+    done += count;
+  }
+  if (request.opcode == Opcode::read || done == request.memory.size()) return done;
+  throw Error(OpError::io_error, request.file->name(),
+              text("libcufile wrote only {} of {} bytes to {}", done, request.memory.size(),
+                   quote(request.file->name())));
+}
+
+std::size_t read_large(const IoRequest& request, const TransferControl& control) {
+  const std::size_t bytes = bytes_in_file(request);
+  const FileRange range{&request.file->source(), request.offset, bytes, request.memory.data()};
+  Pipeline::of(request.buffer.device()).read({&range, 1}, control);
+  return bytes;
+}
+
+std::size_t write_large(const IoRequest& request, const TransferControl& control) {
+  // With the ragged start apart, whole blocks land aligned in the ring, as O_DIRECT needs.
+  const std::size_t head = round_up(request.offset, kDiskBlock) - request.offset;
+  Pipeline& pipeline = Pipeline::of(request.buffer.device());
+  for (const CopyRange& range : {CopyRange{request.memory.first(head), request.offset},
+                                 CopyRange{request.memory.subspan(head), request.offset + head}})
+    pipeline.copy(Direction::download, *request.file, {&range, 1}, control);
+  return request.memory.size();
+}
+
+}  // namespace
+
+IoRequest IoRequest::of(const File& file, Opcode opcode, const void* buffer, std::size_t bytes,
+                        std::uint64_t offset) {
+  // An empty array often has no address.
+  return checked(opcode, file.state(), bytes == 0 ? BufferExtent() : BufferExtent::of(buffer), 0,
+                 bytes, offset);
+}
+
+IoRequest IoRequest::checked(Opcode opcode, std::shared_ptr<OpenFile> file,
+                             const BufferExtent& buffer, std::size_t buffer_offset,
+                             std::size_t bytes, std::uint64_t offset) {
+  file->require_fit_for(opcode, offset, bytes);
+  return {opcode, std::move(file), buffer, buffer.slice(buffer_offset, bytes), offset};
+}
+
+std::error_code io_code_of(const std::exception_ptr& failure) noexcept {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    if (error.code().category() != error_category()) return error.code();
+    if (error.code() == Errc::device_failure) return OpError::cuda_driver_error;
+    if (error.code() == Errc::no_device) return OpError::device_not_found;
+    if (error.code() == Errc::out_of_memory) return OpError::nomem_error;
+    if (error.code() == Errc::invalid_argument) return OpError::invalid_value;
+    return error.code() == Errc::forked ? OpError::invalid_context_error : OpError::io_error;
+  } catch (const std::bad_alloc&) {
+    return OpError::nomem_error;
+  } catch (...) {
+    return OpError::internal_error;
+  }
+}
+
+void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results) noexcept {
+  if (Device* gpu = requests.front().buffer.gpu) {
+    const auto failure = failure_of([&] { ferry_across(*gpu, requests, results); });
+    for (IoResult& result : results) result.failure = result.failure ? result.failure : failure;
+    return;
+  }
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    results[i].failure =
+        failure_of([&] { results[i].bytes = exchange_with_file(requests[i], requests[i].memory); });
+  }
+}
+
+std::size_t perform(const IoRequest& request, const TransferControl& control) {
+  if (request.memory.empty()) return 0;
+  if (request.file->gds() != nullptr) return perform_by_gds(request, control);
+  if (!request.is_small())
+    return request.opcode == Opcode::read ? read_large(request, control)
+                                          : write_large(request, control);
+  IoResult result;
+  perform_small({&request, 1}, {&result, 1});
+  if (result.failure) std::rethrow_exception(result.failure);
+  return result.bytes;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,43 @@
+"""Finding the memory of other libraries' arrays."""
+
+import sys
+from typing import Any
+
+from vramp import _core
+from vramp._errors import Error
+
+Array = Any
+"""Anything dense, on a GPU or the host, that has DLPack or the buffer protocol."""
+
+
+def extent_of(array: Array, *, writable: bool) -> tuple[int, int]:
+    """Its address and size, which last as long as it does."""
+    if isinstance(array, _core.Tensor):
+        if writable and array.read_only:
+            raise Error("an attached tensor is read-only.")
+        return array.data_ptr(), array.nbytes
+    if _is_torch(array):  # Its DLPack refuses parameters and the newer types.
+        if not array.is_contiguous() or array.is_conj() or array.is_neg() or array.is_meta:
+            raise Error("the tensor is not dense.\nUse its .contiguous().")
+        return array.data_ptr(), array.nbytes
+    try:
+        return (_core.writable_extent if writable else _core.readable_extent)(array)
+    except TypeError:
+        wanted = "writable, dense" if writable else "dense"
+        raise Error(f"this {type(array).__name__} is not a {wanted} array.") from None
+
+
+def await_producer(array: Array) -> None:
+    """Waits for its library's current stream, which may still use it."""
+    if _is_torch(array):
+        if array.is_cuda:
+            sys.modules["torch"].cuda.current_stream(array.device).synchronize()
+    elif "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
+        with array.device:
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
+    elif hasattr(array, "block_until_ready"):
+        array.block_until_ready()
+
+
+def _is_torch(array: Array) -> bool:
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
