@@ -26,7 +26,7 @@ void expect_of_cufile(const char* call, std::int64_t outcome, std::int64_t expec
 
 struct CufileClient::Functions {
   void* library;
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a member.
 #define VRAMP_FIND(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(dlsym(library, #name));
   VRAMP_FIND(cuFileHandleRegister)
@@ -40,6 +40,7 @@ struct CufileClient::Functions {
   VRAMP_FIND(cuFileBatchIOGetStatus)
   VRAMP_FIND(cuFileBatchIODestroy)
 #undef VRAMP_FIND
+  // NOLINTEND(bugprone-macro-parentheses)
 };
 
 void tune_nvidias_library() {

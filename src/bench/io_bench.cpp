@@ -105,7 +105,9 @@ class IoBench {
         }
       }
     }
-    figure.vramp = measure({ours_, Registration::none, 1});
+    // A disk's rate wanders, and its limit and NVIDIA's figure are each the best of several passes.
+    for (int pass = 0; pass < (figure.limit_name == "disk" ? 3 : 1); ++pass)
+      figure.vramp = std::max(figure.vramp, measure({ours_, Registration::none, 1}));
     log(text("{}, vramp: {:.4g} of {:.4g}", figure.name, figure.vramp, figure.limit.value_or(0)));
     report_.figures.push_back(std::move(figure));
   }
@@ -190,7 +192,8 @@ class IoBench {
     std::vector<std::uint64_t> offsets(entries);
     std::vector<double> times;
     clear_memory();
-    for (double spent = 0; spent < 0.4; spent += times.size() > 3 ? times.back() : 0) {
+    const auto end = Deadline::Clock::now() + std::chrono::milliseconds(500);
+    while (times.size() < 10 || Deadline::Clock::now() < end) {
       for (std::uint64_t& offset : offsets) offset = numbers() % (memory_.size() / bytes) * bytes;
       times.push_back(seconds_for(
           [&] { entries > 1 ? file->read_batch(offsets, bytes) : file->read(offsets[0], bytes); }));

@@ -20,6 +20,11 @@ std::error_code logged_code_of(const std::exception_ptr& failure) noexcept {
 
 void refuse(OpError code) { throw Error(code, "cufile", make_error_code(code).message()); }
 
+void* new_handle() noexcept {
+  static std::atomic<std::uintptr_t> last{0};
+  return reinterpret_cast<void*>(last += 16);
+}
+
 CUfileError_t outcome_of(const std::exception_ptr& failure) noexcept {
   if (!failure) return {CU_FILE_SUCCESS, CUDA_SUCCESS};
   const std::error_code code = logged_code_of(failure);

@@ -33,6 +33,9 @@ CUfileError_t guarded(Body body) noexcept {
   return outcome_of(detail::failure_of(body));
 }
 
+/// Never the same twice, nor as one that a forked child has inherited.
+void* new_handle() noexcept;
+
 /// Objects that the program knows by an opaque pointer, which is never followed. Thread-safe.
 template <class T>
 class Handles {
@@ -44,7 +47,7 @@ class Handles {
     for (const auto& [handle, other] : all_) {
       if (conflicts(*other)) return nullptr;
     }
-    return all_.emplace(reinterpret_cast<void*>(last_ += 16), std::move(object)).first->first;
+    return all_.emplace(new_handle(), std::move(object)).first->first;
   }
 
   std::shared_ptr<T> at(void* handle, OpError unknown) {
@@ -65,7 +68,6 @@ class Handles {
  private:
   std::shared_mutex mutex_;
   std::map<void*, std::shared_ptr<T>> all_;
-  std::uintptr_t last_ = 0;
 };
 
 /// Throws Error (handle_not_registered, invalid_value).

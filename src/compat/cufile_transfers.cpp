@@ -79,7 +79,8 @@ CUfileError_t transfer_in_order(Opcode opcode, CUfileHandle_t handle, void* base
         },
         [=](const detail::IoResult& result) {
           count_transfer(opcode, buffer.gpu, result, *start);
-          *count = count_of(result);
+          const ssize_t outcome = count_of(result);
+          *count = outcome == -1 ? -errno : outcome;  // The program cannot see this thread's.
         });
   });
 }

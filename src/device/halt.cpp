@@ -6,12 +6,16 @@
 
 namespace vramp::detail {
 
-std::unique_ptr<Halt> halt_stream(Device& device, StreamView stream) {
+void halt_stream(Device& device, StreamView stream, const ServeHalt& serve) {
   require_own(device);
-  if (device.kind() == DeviceKind::host) return halt_host_stream(*stream.state()->backend);
-  return halt_cuda_stream(device, stream.state() != nullptr
-                                      ? stream.state()->backend->native_handle()
-                                      : stream.native_handle());
+  if (device.kind() == DeviceKind::host) {
+    serve(halt_host_stream(*stream.state()->backend));
+    return;
+  }
+  halt_cuda_stream(
+      device,
+      stream.state() != nullptr ? stream.state()->backend->native_handle() : stream.native_handle(),
+      serve);
 }
 
 }  // namespace vramp::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
 #include "vramp/stream.hpp"
@@ -35,6 +36,9 @@ class Halt {
 
 /// Queues one on a stream of `device`. The first on a GPU loads a kernel, which may wait for that
 /// GPU. Throws Error (async_not_supported).
-std::unique_ptr<Halt> halt_stream(Device& device, StreamView stream);
+/// `serve` gets it first, since queuing may itself wait for it, as under CUDA_LAUNCH_BLOCKING. If
+/// this throws after that, it is never reached.
+using ServeHalt = std::function<void(std::unique_ptr<Halt>)>;
+void halt_stream(Device& device, StreamView stream, const ServeHalt& serve);
 
 }  // namespace vramp::detail

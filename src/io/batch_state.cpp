@@ -44,6 +44,7 @@ void BatchState::submit(std::vector<Submission> entries) {
   const std::size_t groups = std::max(entries.size() / kGroupEntries, bytes / kGroupBytes);
 
   const std::scoped_lock lock(mutex_);
+  if (closed_) throw Error(OpError::invalid_value, "batch", "the batch is closed");
   const std::size_t taken = waiting_.size() + running_ + events_.size();
   if (entries.size() > capacity_ - taken) {
     throw Error(OpError::batch_full, "batch",
@@ -98,7 +99,7 @@ void BatchState::work(const Deadline& exit) noexcept {
     for (Submission& entry : group) requests.push_back(std::move(entry.request));
     std::vector<IoResult> results(group.size());
     if (requests[0].is_small()) {
-      perform_small(requests, results);
+      perform_small(requests, results, {.stop = canceled.get()});
     } else {
       results[0].failure = failure_of([&] {
         results[0].bytes = perform(requests[0], {.deadline = exit, .stop = canceled.get()});
@@ -149,9 +150,9 @@ void BatchState::cancel() {
 }
 
 void BatchState::cancel_locked() {
+  *canceled_ = true;
   for (; !waiting_.empty(); waiting_.pop_front())
     events_.push_back({waiting_.front().cookie, Status::canceled});
-  *canceled_ = true;
   canceled_ = std::make_shared<std::atomic<bool>>(false);
   changed_.notify_all();
 }
@@ -159,9 +160,8 @@ void BatchState::cancel_locked() {
 void BatchState::close() noexcept {
   if (guard_.inherited()) return;
   std::unique_lock lock(mutex_);
-  waiting_.clear();
-  *canceled_ = true;
-  changed_.notify_all();
+  closed_ = true;
+  if (failure_of([&] { cancel_locked(); })) waiting_.clear();
   if (!Crew::general(false).exiting()) changed_.wait(lock, [&] { return running_ == 0; });
 }
 

@@ -26,7 +26,7 @@ class BatchState : public std::enable_shared_from_this<BatchState> {
                                  const Deadline& deadline);
   void cancel();
 
-  /// Cancels, and waits for the entries that are running.
+  /// Cancels, waits for the entries that are running, and takes no more.
   void close() noexcept;
 
  private:
@@ -43,6 +43,7 @@ class BatchState : public std::enable_shared_from_this<BatchState> {
   std::condition_variable changed_;
   std::deque<Submission> waiting_;
   std::size_t running_ = 0;
+  bool closed_ = false;
   std::deque<BatchEvent> events_;
   Flag canceled_ = std::make_shared<std::atomic<bool>>(false);  // For those that are running.
 };

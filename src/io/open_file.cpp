@@ -44,17 +44,19 @@ OpenFile::OpenFile(int fd, std::string name, Engine engine) : name_(std::move(na
   access_ = flags & O_ACCMODE;
   auto& locks = process_local<WriteLocks>().all;
   writing_ = &locks[status.st_ino % locks.size()];
-  buffered_ = duplicate(fd, name_);
-  if ((flags & O_DIRECT) != 0) {
-    direct_ = std::move(buffered_);
-    buffered_ =
-        Descriptor(open(direct_.self_path().c_str(), access_ | (flags & O_SYNC) | O_CLOEXEC));
-    if (!buffered_) {
-      throw unusable(OpError::getnewfd_failed, name_,
-                     text("cannot be opened without O_DIRECT too: {}",
-                          std::generic_category().message(errno)));
-    }
+  // Opened anew where that is allowed, since a mere copy would follow the caller's later flags.
+  const auto reopened = [&](int extra) {
+    return Descriptor(
+        open(text("/proc/self/fd/{}", fd).c_str(), access_ | (flags & O_SYNC) | O_CLOEXEC | extra));
+  };
+  buffered_ = reopened(0);
+  if (!buffered_ && (flags & O_DIRECT) != 0) {
+    throw unusable(
+        OpError::getnewfd_failed, name_,
+        text("cannot be opened without O_DIRECT too: {}", std::generic_category().message(errno)));
   }
+  if (!buffered_) buffered_ = duplicate(fd, name_);
+  if ((flags & O_DIRECT) != 0) direct_ = reopened(O_DIRECT);
   if (chosen_engine(engine) == Engine::gds)
     gds_.emplace(direct_ ? direct_.get() : buffered_.get(), name_);
 }

@@ -35,6 +35,8 @@ class OpenFile final : public HostBytes {
   /// kernel keeps the neighbouring bytes and the length right.
   void put(std::uint64_t offset, std::span<const std::byte> source) override;
 
+  [[nodiscard]] bool waits_for_disk() const noexcept override { return static_cast<bool>(direct_); }
+
   /// For large reads.
   const SourceFile& source();
 

@@ -1,6 +1,7 @@
 #include "io/ordered.hpp"
 
 #include <list>
+#include <set>
 #include <thread>
 
 #include "base/text.hpp"
@@ -36,6 +37,7 @@ class OrderedStaging {
 };
 
 struct Ordered {
+  Device* device;
   std::function<IoRequest()> describe;
   std::function<void(const IoResult&)> finished;
   const OrderedStaging* staging = nullptr;  // Null for host memory.
@@ -110,10 +112,23 @@ class Signalman {
   void add(std::shared_ptr<Ordered> ordered) {
     const std::scoped_lock lock(mutex_);
     if (crew_.exiting()) return;
-    if (!watching_) start_thread("vramp-halts", [this] { watch(); }).detach();
+    if (!watching_) {
+      start_thread("vramp-watchdog", [this] { watch_devices(); }).detach();
+      start_thread("vramp-halts", [this] { watch(); }).detach();
+    }
     watching_ = true;
     waiting_.push_back(std::move(ordered));
     stir();
+  }
+
+  template <class Chosen>
+  std::vector<std::shared_ptr<Ordered>> withdraw(Chosen chosen) {
+    std::vector<std::shared_ptr<Ordered>> taken;
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(waiting_, [&](const std::shared_ptr<Ordered>& one) {
+      return chosen(*one) && taken.emplace_back(one) != nullptr;
+    });
+    return taken;
   }
 
   /// The streams go on without their transfers, or the driver could wait for them for ever.
@@ -139,6 +154,23 @@ class Signalman {
                !failure_of([&] { crew_.add([this, ordered] { serve(*ordered); }); });
       });
       changed_.wait_for(lock, pause_);
+    }
+  }
+
+  /// A stream whose context has died never arrives. No stream waits for this thread.
+  [[noreturn]] void watch_devices() {
+    for (;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
+      std::set<Device*> devices;
+      withdraw([&](const Ordered& one) {
+        if (one.device->kind() == DeviceKind::cuda) devices.insert(one.device);
+        return false;
+      });
+      for (Device* device : devices) {
+        const auto failure = failure_of([&] { std::ignore = device->memory(); });
+        if (!failure) continue;
+        for (const auto& lost : withdraw([&](const Ordered& one) { return one.device == device; }))
+          lost->finished({0, failure});
+      }
     }
   }
 
@@ -176,16 +208,25 @@ void perform_in_order(StreamView stream, const BufferExtent& buffer,
                       std::function<IoRequest()> describe,
                       std::function<void(const IoResult&)> finished) {
   Device& device = device_of_stream(stream, buffer);
-  auto ordered = std::make_shared<Ordered>(Ordered{std::move(describe), std::move(finished)});
+  auto ordered =
+      std::make_shared<Ordered>(Ordered{&device, std::move(describe), std::move(finished)});
   if (buffer.gpu != nullptr) {
     ordered->staging = &device.backend().services().get<OrderedStaging>(
         [&] { return std::make_shared<OrderedStaging>(device); });
   }
-  static std::atomic<int> handled{0};
-  ordered->halt = halt_stream(device, stream);
-  run_at_exit([] { process_local<Signalman>().meet_exit(); }, device.kind() == DeviceKind::cuda,
-              handled);
-  process_local<Signalman>().add(std::move(ordered));
+  auto& signalman = process_local<Signalman>();
+  try {
+    halt_stream(device, stream, [&](std::unique_ptr<Halt> halt) {
+      static std::atomic<int> handled{0};
+      run_at_exit([] { process_local<Signalman>().meet_exit(); }, device.kind() == DeviceKind::cuda,
+                  handled);
+      ordered->halt = std::move(halt);
+      signalman.add(ordered);
+    });
+  } catch (...) {
+    signalman.withdraw([&](const Ordered& one) { return &one == ordered.get(); });
+    throw;
+  }
 }
 
 }  // namespace vramp::detail

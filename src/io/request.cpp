@@ -44,7 +44,9 @@ class Ferries {
   std::size_t count_ = 0;
 };
 
-std::size_t exchange_with_file(const IoRequest& request, std::span<std::byte> host) {
+std::size_t exchange_with_file(const IoRequest& request, std::span<std::byte> host,
+                               const TransferControl& control) {
+  control.check(request.file->name());
   if (request.opcode == Opcode::read) return request.file->read_some(host, request.offset);
   request.file->put(request.offset, host);
   return host.size();
@@ -62,7 +64,8 @@ void for_each_staged(std::span<const IoRequest> requests, std::span<IoResult> re
   }
 }
 
-void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<IoResult> results) {
+void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<IoResult> results,
+                  const TransferControl& control) {
   require_own(gpu);
   const auto ferry = Ferries::borrow(gpu);
   const bool reads = requests.front().opcode == Opcode::read;
@@ -73,7 +76,7 @@ void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<Io
                                           place.size());
                       return;
                     }
-                    result.bytes = exchange_with_file(request, place);
+                    result.bytes = exchange_with_file(request, place, control);
                     ferry->stream->copy(CopyKind::upload, request.memory.data(), place.data(),
                                         result.bytes);
                   });
@@ -86,8 +89,8 @@ void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<Io
   }
   if (reads) return;
   for_each_staged(requests, results, ferry->memory.bytes(),
-                  [](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
-                    result.bytes = exchange_with_file(request, place);
+                  [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
+                    result.bytes = exchange_with_file(request, place, control);
                   });
 }
 
@@ -166,15 +169,16 @@ std::error_code io_code_of(const std::exception_ptr& failure) noexcept {
   }
 }
 
-void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results) noexcept {
+void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results,
+                   const TransferControl& control) noexcept {
   if (Device* gpu = requests.front().buffer.gpu) {
-    const auto failure = failure_of([&] { ferry_across(*gpu, requests, results); });
+    const auto failure = failure_of([&] { ferry_across(*gpu, requests, results, control); });
     for (IoResult& result : results) result.failure = result.failure ? result.failure : failure;
     return;
   }
   for (std::size_t i = 0; i < requests.size(); ++i) {
-    results[i].failure =
-        failure_of([&] { results[i].bytes = exchange_with_file(requests[i], requests[i].memory); });
+    results[i].failure = failure_of(
+        [&] { results[i].bytes = exchange_with_file(requests[i], requests[i].memory, control); });
   }
 }
 
@@ -185,7 +189,7 @@ std::size_t perform(const IoRequest& request, const TransferControl& control) {
     return request.opcode == Opcode::read ? read_large(request, control)
                                           : write_large(request, control);
   IoResult result;
-  perform_small({&request, 1}, {&result, 1});
+  perform_small({&request, 1}, {&result, 1}, control);
   if (result.failure) std::rethrow_exception(result.failure);
   return result.bytes;
 }

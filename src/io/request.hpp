@@ -43,7 +43,8 @@ std::error_code io_code_of(const std::exception_ptr& failure) noexcept;
 std::size_t perform(const IoRequest& request, const TransferControl& control);
 
 /// Small requests of one opcode and device, kFerryBytes at most in all, with one wait for the GPU.
-void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results) noexcept;
+void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results,
+                   const TransferControl& control) noexcept;
 inline constexpr std::size_t kFerryBytes = 2 * kMiB;
 
 }  // namespace vramp::detail

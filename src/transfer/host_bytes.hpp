@@ -23,6 +23,9 @@ class HostBytes {
 
   virtual void get(std::uint64_t offset, std::span<std::byte> target) = 0;
   virtual void put(std::uint64_t offset, std::span<const std::byte> source) = 0;
+
+  /// Whether a put() waits for a disk, which wants many bytes in flight.
+  [[nodiscard]] virtual bool waits_for_disk() const noexcept { return false; }
 };
 
 /// Over memory that stays the caller's.

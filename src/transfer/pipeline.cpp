@@ -91,7 +91,7 @@ void Pipeline::copy(Direction direction, HostBytes& host, std::span<const CopyRa
                     const TransferControl& control) {
   // A worker takes a whole chunk of a download, and smaller ones keep more workers busy.
   transfer(
-      plan_copies(ranges, options_.chunk_bytes / 2),
+      plan_copies(ranges, options_.chunk_bytes / (host.waits_for_disk() ? 1 : 2)),
       [&](const CopyRange& chunk) { return Copy{direction, &host, chunk}; }, control);
 }
 

@@ -52,6 +52,7 @@ def test_nvidias_library_differs_only_where_the_docs_say(gpu, tmp_path):
         pytest.skip("needs VRAMP_GDS_LIBRARY")
     theirs = outcomes_of(os.environ["VRAMP_GDS_LIBRARY"], tmp_path)
     assert {case: theirs[case] for case in EXPECTED["both"]} == EXPECTED["both"]
+    assert [case for case, ours in EXPECTED["vramp"].items() if theirs[case] == ours] == []
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,7 @@ def test_a_c_program(driver, c_program, tmp_path, monkeypatch, way):
     command = (
         [BUILD / "vramp/bin/vramp", "run", "--cufile", c_program] if way == "run" else [c_program]
     )
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", str(int(way == "LD_PRELOAD")))
     subprocess.run([*command, "in", "out"], cwd=tmp_path, check=True)
     assert (tmp_path / "out").read_bytes() == CONTENTS
     subprocess.run([*command, "in", "out", "leave it in flight"], cwd=tmp_path, check=True)
@@ -133,10 +135,13 @@ import ctypes, os, select, sys, vramp
 source, copy = vramp.File(sys.argv[1]), vramp.File(sys.argv[1] + ".copy", "w")
 expected, stream = open(sys.argv[1], "rb").read(), vramp.Stream("cuda")
 buffers = [vramp.Buffer(size, "cuda") for size in (len(expected), len(expected), 5000)]
+batch, extra = vramp.Batch(8), vramp.Buffer(9000, "cuda")
 print(os.getpid(), flush=True)
 while not select.select([0], [], [], 0)[0]:
     futures = [source.read_async(one, 0, on) for one, on in zip(buffers, (None, stream, None))]
+    batch.submit([vramp.BatchEntry(vramp.Opcode.READ, source, extra)] * 8)
     stream.synchronize()
+    assert [event.nbytes for event in batch.status(8)] == [9000] * 8
     for future, buffer in zip(futures, buffers):
         assert future.result() == copy.write(buffer) == buffer.nbytes
         assert open(sys.argv[1] + ".copy", "rb").read() == expected

@@ -44,6 +44,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr add
   });
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): cuda.h's signature.
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
                                 CUdeviceptr address) {
   if (state().started_by != getpid()) return CUDA_ERROR_NOT_INITIALIZED;

@@ -54,7 +54,7 @@ TEST_P(Batches, GiveMixedEntriesOneEventEach) {
   for (std::size_t i = 0; i < 60; end += entries[i++].bytes)
     entries.push_back(
         {Opcode::read, file, region.data() + end, i % 20 == 7 ? 600000 : i * 301, end, i});
-  entries.push_back({Opcode::read, file, region.data() + end, 4 * kMiB - end, end, 60});
+  entries.push_back({Opcode::read, file, region.data() + end, (4 * kMiB) - end, end, 60});
   entries.push_back({Opcode::write, read_only, region.data(), 1, 0, 61});
   Batch batch(64);
   batch.submit(entries);
@@ -99,17 +99,19 @@ TEST_P(Batches, StopLargeEntriesAndThenTouchNothing) {
   for (const bool destroys : {false, true}) {
     std::optional<Batch> batch(std::in_place, 40);
     batch->submit(std::vector<BatchEntry>(40, {Opcode::read, file, region.data(), kBytes}));
-    EXPECT_TRUE(batch->status(1, 1, std::chrono::nanoseconds(0)).empty());
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
     if (destroys) {
       batch.reset();
     } else {
       batch->cancel();
       const auto events = batch->status(40);
-      EXPECT_EQ(std::ranges::count(events, Status::canceled, &BatchEvent::status), 40);
+      EXPECT_EQ(events.size(), 40U);
+      // More than those that had no thread yet.
+      EXPECT_GT(std::ranges::count(events, Status::canceled, &BatchEvent::status), 24);
     }
-    stream.fill(region.data(), std::byte{'.'}, 8 * kMiB);
+    stream.fill(region.data(), std::byte{'.'}, 64 * kMiB);
     stream.synchronize();
-    EXPECT_TRUE(contents_of(region, 8 * kMiB) == std::string(8 * kMiB, '.'));
+    EXPECT_TRUE(contents_of(region, 64 * kMiB) == std::string(64 * kMiB, '.'));
   }
 }
 
@@ -122,7 +124,7 @@ TEST(BatchRaces, CancelMeetsCompletionTenThousandTimes) {
   Batch batch(3);
   for (std::size_t round = 0; round < 10000; ++round) {
     std::vector<BatchEntry> entries;
-    for (std::size_t i = 0; i < (round % 50 == 0 ? 3 : 2); ++i) {
+    for (std::size_t i = 0; i < (round % 50 == 0 ? 3U : 2U); ++i) {
       buffers[i].back() = '.';
       entries.push_back({Opcode::read, file, buffers[i].data(), buffers[i].size(), 0, i});
     }

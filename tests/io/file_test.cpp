@@ -114,7 +114,7 @@ TEST_P(Files, AreOrderedByAStream) {
   std::byte* const copy = region.data() + (3 * kMiB) + 9;
   Stream stream(device());
   stream.fill(region.data(), std::byte{'.'}, region.size());
-  auto read = file.read_on(stream, region.data() + 3, 3 * kMiB - 3, 1);
+  auto read = file.read_on(stream, region.data() + 3, (3 * kMiB) - 3, 1);
   stream.copy(copy, region.data() + 2, contents.size() + 1);
   auto written = file.write_on(stream, copy, contents.size() + 1, 5);
   std::string head(7, '\0');

@@ -1,5 +1,6 @@
 """File I/O and save_file from Python."""
 
+import fcntl
 import gc
 import os
 import random
@@ -132,6 +133,46 @@ def test_a_batch_keeps_its_buffers(device, source):
         }
         assert batch.status(timeout=0) == []
     assert contents_of(tensor) == CONTENTS[-4:] + bytes(6)
+
+
+def test_a_buffer_cannot_move_under_a_transfer(source):
+    buffer, file = bytearray(9), vramp.File(source)
+    with vramp.Batch(1) as batch:
+        batch.submit([vramp.BatchEntry(vramp.Opcode.READ, file, buffer)])
+        with pytest.raises(BufferError):
+            buffer.clear()
+    buffer.clear()
+    with pytest.raises(vramp.Error, match="closed"):
+        batch.submit([vramp.BatchEntry(vramp.Opcode.READ, file, buffer)])
+
+
+def test_later_flags_of_the_descriptor_change_nothing(source):
+    with source.open("r+b") as opened:
+        file = vramp.File(opened.fileno())
+        fcntl.fcntl(opened, fcntl.F_SETFL, os.O_APPEND)
+        file.write(b"ab")
+    assert source.read_bytes() == b"ab" + CONTENTS[2:]
+
+
+def test_saving_a_mapping_that_makes_its_values(tmp_path):
+    numpy.savez(tmp_path / "w.npz", **{str(value): numpy.full(999, value) for value in range(6)})
+    with numpy.load(tmp_path / "w.npz") as lazy:
+        vramp.save_file(lazy, tmp_path / "m")
+    for name, tensor in safetensors.torch.load_file(tmp_path / "m").items():
+        assert tensor.tolist() == [int(name)] * 999
+
+
+def test_a_dead_context_fails_the_transfers_that_wait(gpu, source):
+    script = """
+import pytest, sys, torch, vramp
+file, target = vramp.File(sys.argv[1]), torch.zeros(8, device="cuda")
+stream, wrong = torch.cuda.current_stream(), torch.tensor([99], device="cuda")
+file.read_async(target, stream=stream).result(), target[wrong * 0], torch.cuda._sleep(1)
+torch.cuda._sleep(10**9), target[wrong]
+with pytest.raises(vramp.Error, match="ASSERT"):
+    file.read_async(target, stream=stream).result(20)
+"""
+    python(script, source)
 
 
 def test_python_finishes_its_transfers_at_exit(tmp_path):

@@ -37,19 +37,20 @@ class HaltStation {
       throw refusal("that GPU sees host memory at other addresses");
   }
 
-  HaltMailbox& launch(CUstream stream) {
+  HaltMailbox& mailbox_for(CUstream stream) {
     if (gpu_.backend().borrow_stream(stream)->capture()) throw refusal("it is being captured");
-    HaltMailbox* mailbox = take();
+    return *take();
+  }
+
+  void launch(CUstream stream, HaltMailbox* mailbox) {
     try {
       context_of(gpu_.backend())
           .call("halt a stream", &Driver::cuLaunchKernel, kernel_, 1U, 1U, 1U, kHaltThreads, 1U, 1U,
                 0U, stream, std::array<void*, 1>{static_cast<void*>(&mailbox)}.data(), nullptr);
     } catch (...) {
-      mailbox->left = 1;
-      give_back(*mailbox);
+      std::atomic_ref(mailbox->left) = 1;
       throw;
     }
-    return *mailbox;
   }
 
   void give_back(HaltMailbox& mailbox) {
@@ -92,8 +93,7 @@ class HaltStation {
 
 class CudaHalt final : public Halt {
  public:
-  CudaHalt(HaltStation& station, CUstream stream)
-      : station_(station), mailbox_(station.launch(stream)) {}
+  CudaHalt(HaltStation& station, HaltMailbox& mailbox) : station_(station), mailbox_(mailbox) {}
 
   ~CudaHalt() override {
     std::atomic_ref(mailbox_.posted) = HaltMailbox::kLeave;
@@ -130,10 +130,12 @@ class CudaHalt final : public Halt {
 
 }  // namespace
 
-std::unique_ptr<Halt> halt_cuda_stream(Device& gpu, void* stream) {
+void halt_cuda_stream(Device& gpu, void* stream, const ServeHalt& serve) {
   auto& station =
       gpu.backend().services().get<HaltStation>([&] { return std::make_shared<HaltStation>(gpu); });
-  return std::make_unique<CudaHalt>(station, static_cast<CUstream>(stream));
+  HaltMailbox& mailbox = station.mailbox_for(static_cast<CUstream>(stream));
+  serve(std::make_unique<CudaHalt>(station, mailbox));
+  station.launch(static_cast<CUstream>(stream), &mailbox);
 }
 
 }  // namespace vramp::detail

@@ -4,6 +4,6 @@
 
 namespace vramp::detail {
 
-std::unique_ptr<Halt> halt_cuda_stream(Device& gpu, void* stream);
+void halt_cuda_stream(Device& gpu, void* stream, const ServeHalt& serve);
 
 }  // namespace vramp::detail

@@ -4,6 +4,7 @@
 
 #include "device/cuda/hook.hpp"
 #include "device/discovery.hpp"
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -48,8 +49,8 @@ Whereabouts locate(const void* address) {
                     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
   std::array<void*, wanted.size()> values{&type, &ordinal, static_cast<void*>(&start), &bytes};
   const GatePass pass;
-  if (!pass.granted() ||
-      get_attributes(wanted.size(), wanted.data(), values.data(), device_pointer(address)) !=
+  if (!pass.granted()) throw Error(Errc::refused, "cuda", "the process is suspended, and exiting");
+  if (get_attributes(wanted.size(), wanted.data(), values.data(), device_pointer(address)) !=
           CUDA_SUCCESS ||
       type != CU_MEMORYTYPE_DEVICE)
     return {};

@@ -27,6 +27,14 @@ def extent_of(array: Array, *, writable: bool) -> tuple[int, int]:
         raise Error(f"this {type(array).__name__} is not a {wanted} array.") from None
 
 
+def held(array: Array) -> object:
+    """While this exists, the array's memory can be neither freed nor moved."""
+    try:
+        return array, memoryview(array)
+    except (TypeError, ValueError, BufferError):
+        return array
+
+
 def await_producer(array: Array) -> None:
     """Waits for its library's current stream, which may still use it."""
     if _is_torch(array):

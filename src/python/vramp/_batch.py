@@ -6,7 +6,7 @@ from typing import Any
 
 from vramp import _core
 from vramp._arguments import unsigned
-from vramp._arrays import Array, await_producer, extent_of
+from vramp._arrays import Array, await_producer, extent_of, held
 from vramp._errors import Error
 from vramp._file import File
 from vramp._op_error import Opcode, OpError, Status
@@ -41,16 +41,15 @@ class Batch:
     def __init__(self, capacity: int) -> None:
         self._native = _core.Batch(unsigned(capacity, "a capacity"))
         self._numbers = itertools.count()
-        self._entries: dict[int, BatchEntry] = {}
-        self._close = weakref.finalize(self, _close, self._native, self._entries)
+        self._entries: dict[int, tuple[Any, object]] = {}
+        weakref.finalize(self, _close, self._native, self._entries)
 
     def submit(self, entries: Iterable[BatchEntry]) -> None:
         """Takes all of them, or raises and takes none."""
-        if not self._close.alive:
-            raise Error("the batch is closed.")
         numbered = {next(self._numbers): entry for entry in entries}
+        holds = {number: (entry.cookie, held(entry.buffer)) for number, entry in numbered.items()}
         described = [_describe(number, entry) for number, entry in numbered.items()]
-        self._entries.update(numbered)
+        self._entries.update(holds)
         try:
             self._native.submit(described)
         except Error:
@@ -65,7 +64,7 @@ class Batch:
         nanoseconds = None if timeout is None else int(max(0, min(timeout * 1e9, 2**62)))
         limits = unsigned(least, "least"), 2**64 - 1 if most is None else unsigned(most, "most")
         return [
-            BatchEvent(self._entries.pop(number).cookie, Status(status), nbytes, _error_of(error))
+            BatchEvent(self._entries.pop(number)[0], Status(status), nbytes, _error_of(error))
             for number, status, nbytes, error in self._native.status(*limits, nanoseconds)
         ]
 
@@ -75,7 +74,9 @@ class Batch:
 
     def close(self) -> None:
         """Cancels, and returns once no buffer will be touched again."""
-        self._close()
+        self._native.close()
+        for number, (cookie, _hold) in list(self._entries.items()):
+            self._entries[number] = cookie, None
 
     def __enter__(self) -> "Batch":
         return self
@@ -94,5 +95,5 @@ def _error_of(number: int) -> OpError | int | None:
     return OpError(number) if number >= OpError.DRIVER_NOT_INITIALIZED else number or None
 
 
-def _close(native: _core.Batch, _buffers_kept_until_now: dict[int, BatchEntry]) -> None:
+def _close(native: _core.Batch, _buffers_kept_until_now: object) -> None:
     native.close()

@@ -1,4 +1,6 @@
 import atexit
+import collections
+import contextlib
 import math
 import os
 import time
@@ -6,7 +8,7 @@ from typing import Literal
 
 from vramp import _core
 from vramp._arguments import unsigned
-from vramp._arrays import Array, await_producer, extent_of
+from vramp._arrays import Array, await_producer, extent_of, held
 from vramp._errors import Error
 from vramp._stream import StreamLike, native_stream
 
@@ -15,21 +17,25 @@ _ENGINES: tuple[Engine, ...] = ("auto", "vramp", "gds")
 _MODES = ("r", "w", "r+")
 
 
-_in_use: dict[_core.Pending, Array] = {}
+_in_use: collections.OrderedDict[_core.Pending, object] = collections.OrderedDict()
 
 
 class Future:
     """A transfer under way. Its buffer is kept until it ends, even if this object is dropped."""
 
-    def __init__(self, native: _core.Pending, buffer: Array) -> None:
+    def __init__(self, native: _core.Pending, hold: object) -> None:
         self._native = native
-        _in_use[native] = buffer
-        for oldest in list(_in_use)[:4]:
-            if oldest.wait(0):
-                _in_use.pop(oldest, None)
+        _in_use[native] = hold
+        with contextlib.suppress(KeyError):  # Another thread has taken the last.
+            for _ in range(2):
+                oldest, its_hold = _in_use.popitem(last=False)
+                if not oldest.wait(0):
+                    _in_use[oldest] = its_hold
 
     def done(self) -> bool:
-        return self._native.wait(0)
+        if is_done := self._native.wait(0):
+            _in_use.pop(self._native, None)
+        return is_done
 
     def result(self, timeout: float | None = None) -> int:
         """The count of bytes. Raises the transfer's error, or TimeoutError."""
@@ -120,18 +126,20 @@ class File:
         return self._native
 
     def _transfer(self, buffer: Array, offset: int, *, writes: bool) -> int:
+        _hold = held(buffer)
         extent = extent_of(buffer, writable=not writes)
         await_producer(buffer)
         return self._open().transfer(writes, *extent, unsigned(offset, "an offset"))
 
     def _start(self, buffer: Array, offset: int, stream: StreamLike, *, writes: bool) -> Future:
+        hold = held(buffer)
         extent = extent_of(buffer, writable=not writes)
         if stream is None:
             await_producer(buffer)
         pending = self._open().start(
             writes, *extent, unsigned(offset, "an offset"), native_stream(stream)
         )
-        return Future(pending, buffer)
+        return Future(pending, hold)
 
 
 def register_buffer(buffer: Array, engine: Engine = "auto") -> None:

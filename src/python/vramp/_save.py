@@ -32,7 +32,8 @@ def save_file(
     for a crash of the machine too.
     """
     views = []
-    for name, tensor in tensors.items():
+    held = dict(tensors.items())  # A mapping may make its values as they are asked for.
+    for name, tensor in held.items():
         dtype, shape = str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
         if dtype == "float4_e2m1fn_x2":
             dtype, shape = "F4", [*shape[:-1], 2 * shape[-1]] if shape else [2]
