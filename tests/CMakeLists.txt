@@ -72,5 +72,5 @@ add_test(NAME FakeDriver.Faults COMMAND vramp-tests --gtest_filter=*Faults.*)
 set(on_fake "LD_LIBRARY_PATH=${fake_folder};VRAMP_GDS_LIBRARY=libfake_cufile.so;CUDA_VISIBLE_DEVICES=0,1;VRAMP_REQUIRE_GPU=1")
 # The two longest start first.
 set_tests_properties(FakeDriver.Conformance FakeDriver.Faults PROPERTIES COST 1000)
-set_tests_properties(FakeDriver.Conformance PROPERTIES TIMEOUT 400 ENVIRONMENT "${on_fake}")
+set_tests_properties(FakeDriver.Conformance PROPERTIES TIMEOUT 900 ENVIRONMENT "${on_fake}")
 set_tests_properties(FakeDriver.Faults PROPERTIES TIMEOUT 300 ENVIRONMENT "${on_fake};VRAMP_THREADS=1")

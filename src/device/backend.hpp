@@ -49,10 +49,20 @@ struct Capture {
   void* graph = nullptr;  ///< Null once the capture has failed.
 };
 
+struct OneCopy {
+  void* target = nullptr;
+  const void* source = nullptr;
+  std::size_t bytes = 0;
+};
+
 class BackendStream : public Awaitable {
  public:
   virtual void copy(CopyKind kind, void* target, const void* source, std::size_t bytes) = 0;
   virtual void fill(void* target, std::byte value, std::size_t bytes) = 0;
+
+  /// In one call and in any order. False if it cannot, for whatever reason; copy() then tells
+  /// which.
+  virtual bool copy_together(std::span<const OneCopy> /*copies*/) { return false; }
 
   /// `event` comes from the same back end.
   virtual void record(BackendEvent& event) = 0;

@@ -12,7 +12,7 @@ namespace {
 /// Small entries go in groups, which share a wait for the GPU. A group is worth a thread of its
 /// own.
 constexpr std::size_t kGroupEntries = 16;
-constexpr std::size_t kGroupBytes = 512 * kKiB;
+constexpr std::size_t kGroupBytes = 256 * kKiB;
 static_assert(kGroupBytes + kPartBytes <= kFerryBytes);
 
 bool go_together(const IoRequest& first, const IoRequest& next) {
@@ -43,7 +43,7 @@ void BatchState::submit(std::vector<Submission> entries) {
   }
   const std::size_t groups = std::max(entries.size() / kGroupEntries, bytes / kGroupBytes);
 
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (closed_) throw Error(OpError::invalid_value, "batch", "the batch is closed");
   const std::size_t taken = waiting_.size() + running_ + events_.size();
   if (entries.size() > capacity_ - taken) {
@@ -52,7 +52,7 @@ void BatchState::submit(std::vector<Submission> entries) {
                      entries.size()),
                 "Take some events first.");
   }
-  call_for_help(std::clamp<std::size_t>(groups, 1, Crew::kMostThreads), uses_gpu);
+  call_for_help(1, uses_gpu);
   for (Submission& entry : entries) {
     if (entry.refusal) {
       events_.push_back({entry.cookie, Status::invalid, 0, io_code_of(entry.refusal)});
@@ -62,6 +62,10 @@ void BatchState::submit(std::vector<Submission> entries) {
   }
   if (Crew::general(false).exiting()) cancel_locked();
   changed_.notify_all();
+  lock.unlock();
+  // The first can do it alone, and has begun meanwhile.
+  failure_of(
+      [&] { call_for_help(std::clamp<std::size_t>(groups, 1, Crew::kMostThreads) - 1, uses_gpu); });
 }
 
 void BatchState::call_for_help(std::size_t helpers, bool uses_gpu) {

@@ -15,7 +15,7 @@ Crew& Crew::general(bool uses_gpu) {
 }
 
 void Crew::add(std::function<void()> errand) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (exiting_) return;
   if (running_ + errands_.size() >= threads_ && threads_ < kMostThreads) {
     try {
@@ -26,6 +26,7 @@ void Crew::add(std::function<void()> errand) {
     }
   }
   errands_.push_back(std::move(errand));
+  lock.unlock();
   added_.notify_one();
 }
 

@@ -69,17 +69,26 @@ void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<Io
   require_own(gpu);
   const auto ferry = Ferries::borrow(gpu);
   const bool reads = requests.front().opcode == Opcode::read;
-  for_each_staged(requests, results, ferry->memory.bytes(),
-                  [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
-                    if (!reads) {
-                      ferry->stream->copy(CopyKind::download, place.data(), request.memory.data(),
-                                          place.size());
-                      return;
-                    }
-                    result.bytes = exchange_with_file(request, place, control);
-                    ferry->stream->copy(CopyKind::upload, request.memory.data(), place.data(),
-                                        result.bytes);
-                  });
+  std::vector<OneCopy> copies;
+  for_each_staged(
+      requests, results, ferry->memory.bytes(),
+      [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
+        if (reads) result.bytes = exchange_with_file(request, place, control);
+        copies.push_back(reads ? OneCopy{request.memory.data(), place.data(), result.bytes}
+                               : OneCopy{place.data(), request.memory.data(), place.size()});
+      });
+  // The driver takes calls one at a time, at about 3 us each.
+  if (copies.size() < 2 || !ferry->stream->copy_together(copies)) {
+    auto next = copies.begin();
+    for (IoResult& result : results) {
+      if (result.failure) continue;
+      const OneCopy& copy = *next++;
+      result.failure = failure_of([&] {
+        ferry->stream->copy(reads ? CopyKind::upload : CopyKind::download, copy.target, copy.source,
+                            copy.bytes);
+      });
+    }
+  }
   try {
     ferry->stream->synchronize();
   } catch (...) {

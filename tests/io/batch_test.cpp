@@ -91,6 +91,8 @@ TEST_P(Batches, ReportAFailedTransfer) {
 }
 
 TEST_P(Batches, StopLargeEntriesAndThenTouchNothing) {
+  if (engine() == Engine::gds && gds_library_setting() == "libfake_cufile.so")
+    GTEST_SKIP() << "the fake would stage gigabytes";
   constexpr std::size_t kBytes = 512 * kMiB;
   const File file = file_with("");
   fs::resize_file(folder_.path() / "file", kBytes);

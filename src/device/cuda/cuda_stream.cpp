@@ -1,5 +1,8 @@
 #include "device/cuda/cuda_stream.hpp"
 
+#include <array>
+#include <vector>
+
 namespace vramp::detail {
 namespace {
 
@@ -66,6 +69,24 @@ class BorrowedStream : public NativeStream {
                       device_pointer(source), bytes, stream_);
         break;
     }
+  }
+
+  bool copy_together(std::span<const OneCopy> copies) override {
+    if (context_.driver().copy_batch == nullptr) return false;
+    std::vector<void*> targets;
+    std::vector<const void*> sources;
+    std::vector<std::size_t> sizes;
+    for (const auto& [target, source, bytes] : copies) {
+      if (bytes == 0) continue;
+      targets.push_back(target);
+      sources.push_back(source);
+      sizes.push_back(bytes);
+    }
+    constexpr std::array<int, 6> kInStreamOrder{1};  // CUmemcpyAttributes.
+    constexpr std::size_t kFromTheFirst = 0;
+    return context_.attempt(&Driver::copy_batch, targets.data(), sources.data(), sizes.data(),
+                            sizes.size(), kInStreamOrder.data(), &kFromTheFirst, 1U,
+                            stream_) == CUDA_SUCCESS;
   }
 
   void fill(void* target, std::byte value, std::size_t bytes) override {

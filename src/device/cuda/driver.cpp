@@ -80,6 +80,8 @@ std::variant<Driver, NoGpu> Driver::start() {
 #undef VRAMP_RESOLVE
 #undef VRAMP_SYMBOL
   resolve("cuStreamGetCaptureInfo_v2", driver.get_capture_info, missing);
+  driver.copy_batch =
+      reinterpret_cast<decltype(driver.copy_batch)>(own_lookup("cuMemcpyBatchAsync_v2"));
   if (missing != nullptr) {
     return NoGpu{text("NVIDIA's driver is too old: it has no {}", missing), "Update it.", true};
   }

@@ -100,6 +100,10 @@ struct Driver {
   CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                const CUgraphNode**, std::size_t*) = nullptr;
 
+  /// cuMemcpyBatchAsync_v2; null before driver 580.
+  CUresult (*copy_batch)(void* const*, const void* const*, const std::size_t*, std::size_t,
+                         const int*, const std::size_t*, std::size_t, CUstream) = nullptr;
+
   /// Loads and starts the driver. Throws Error (forked).
   static std::variant<Driver, NoGpu> start();
 };
