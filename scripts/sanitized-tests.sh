@@ -6,8 +6,9 @@ set -eu
 reports=$PWD/$1/reports
 rm -rf "$reports"
 mkdir "$reports"
-# `vramp run` puts its library before the sanitizer's.
-export ASAN_OPTIONS="log_path='$reports/asan':verify_asan_link_order=0"
+# `vramp run` puts its library before the sanitizer's. GCC 12's leak check can misjudge the extent of
+# a loaded library's thread-local memory, and crash; it scans that memory without the interception too.
+export ASAN_OPTIONS="log_path='$reports/asan':verify_asan_link_order=0:intercept_tls_get_addr=0"
 export UBSAN_OPTIONS="log_path='$reports/ubsan':print_stacktrace=1"
 export TSAN_OPTIONS="log_path='$reports/tsan':atexit_sleep_ms=0"
 export CUDA_VISIBLE_DEVICES=  # NVIDIA's driver does not run under sanitizers; the fake one does.
