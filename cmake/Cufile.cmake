@@ -1,8 +1,6 @@
 # The drop-in for NVIDIA's libcufile, alone in its folder so that LD_LIBRARY_PATH can name that.
 # A toolkit's header may be older than the one whose functions it has, so the wheel's comes first.
-find_package(Python COMPONENTS Interpreter)
-execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(sys.path), end='')"
-  OUTPUT_VARIABLE python_path)
+vramp_python_path(python_path)
 find_path(VRAMP_CUFILE_INCLUDE_DIR cufile.h HINTS ${python_path} "${VRAMP_CUDA_INCLUDE_DIR}"
   PATH_SUFFIXES nvidia/cu13/include)
 if(VRAMP_CUFILE_INCLUDE_DIR)

@@ -38,14 +38,20 @@ target_include_directories(vramp_dependencies SYSTEM INTERFACE
   "${VRAMP_CLI11_INCLUDE_DIR}" "${VRAMP_XXHASH_INCLUDE_DIR}" "${VRAMP_URING_INCLUDE_DIR}")
 target_compile_definitions(vramp_dependencies INTERFACE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL= XXH_INLINE_ALL)
 
+# Where NVIDIA's wheels may be.
+function(vramp_python_path variable)
+  find_package(Python COMPONENTS Interpreter)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(sys.path), end='')"
+    OUTPUT_VARIABLE folders)
+  set(${variable} "${folders}" PARENT_SCOPE)
+endfunction()
+
 # Of CUDA, only headers and the compiler are needed: from a toolkit, else from NVIDIA's wheels.
 function(vramp_require_cuda variable kind name wheel)
   cmake_language(CALL find_${kind} ${variable} "${name}" HINTS ENV CUDA_HOME ENV CUDA_PATH
     PATHS /usr/local/cuda PATH_SUFFIXES include bin)
   if(NOT ${variable})
-    find_package(Python COMPONENTS Interpreter)
-    execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(sys.path), end='')"
-      OUTPUT_VARIABLE python_path)
+    vramp_python_path(python_path)
     cmake_language(CALL find_${kind} ${variable} "${name}" PATHS ${python_path}
       PATH_SUFFIXES nvidia/cu13/include nvidia/cu13/bin nvidia/cuda_runtime/include nvidia/nvtx/include)
   endif()

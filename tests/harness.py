@@ -62,6 +62,17 @@ def python(script, *arguments, status=0):
     return result.stdout
 
 
+def over_tmpfs(folder, *command):
+    """What the command prints when, for it alone, `folder` is an empty file system of 1 MiB."""
+    script = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
+    if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode != 0:
+        pytest.skip("needs a mount namespace")
+    return subprocess.run(
+        [*prefix, *command], stdout=subprocess.PIPE, text=True, check=False
+    ).stdout
+
+
 def file_bytes(header, data=b""):
     encoded = header if isinstance(header, bytes) else json.dumps(header).encode()
     return struct.pack("<Q", len(encoded)) + encoded + data

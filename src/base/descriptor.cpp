@@ -33,6 +33,15 @@ void close_owned_in_child() {
   pthread_atfork([] { owned_mutex.lock(); }, [] { owned_mutex.unlock(); }, close_owned_in_child);
 }
 
+struct flock one_byte(std::uint64_t byte, ByteLock lock) {
+  constexpr std::array<short, 3> kTypes{F_UNLCK, F_RDLCK, F_WRLCK};
+  struct flock range{};
+  range.l_type = kTypes[static_cast<std::size_t>(lock)];
+  range.l_start = static_cast<off_t>(byte);
+  range.l_len = 1;
+  return range;
+}
+
 }  // namespace
 
 Descriptor::Descriptor(int fd) : fd_(fd) {
@@ -132,6 +141,26 @@ void wait_for(int fd, short events, const Deadline& deadline, std::string_view s
     if (ready < 0 && errno != EINTR) throw system_error(errno, "wait for", std::string(subject));
     deadline.check(subject);
   }
+}
+
+void claim_room(int fd, std::uint64_t bytes, const std::string& folder) {
+  if (retry_on_signal([&] { return fallocate(fd, 0, 0, static_cast<off_t>(bytes)); }) == 0 ||
+      errno == EOPNOTSUPP)
+    return;
+  const int error_number = errno;
+  throw system_error(error_number, text("find room for {} in", human_bytes(bytes)), folder);
+}
+
+bool try_lock_byte(int fd, std::uint64_t byte, ByteLock lock, const std::string& subject) {
+  auto wanted = one_byte(byte, lock);
+  if (fcntl(fd, F_OFD_SETLK, &wanted) == 0) return true;
+  if (errno == EAGAIN) return false;
+  throw system_error(errno, "lock", subject);
+}
+
+bool is_byte_locked(int fd, std::uint64_t byte) noexcept {
+  auto found = one_byte(byte, ByteLock::exclusive);
+  return fcntl(fd, F_OFD_GETLK, &found) == 0 && found.l_type != F_UNLCK;
 }
 
 Descriptor duplicate(int fd, const std::string& subject) {

@@ -54,6 +54,17 @@ std::string read_to_end(int fd, const std::string& subject, const Deadline& dead
 /// Returns when poll() reports one of `events`, an error or a hang-up.
 void wait_for(int fd, short events, const Deadline& deadline, std::string_view subject);
 
+/// Where the file system can promise room, a full disk shows here, before anything is written.
+void claim_room(int fd, std::uint64_t bytes, const std::string& folder);
+
+/// A lock on one byte of a file. It belongs to the open file, so the kernel keeps it for exactly as
+/// long as any process has that. False if another's lock is in the way.
+enum class ByteLock { none, shared, exclusive };
+bool try_lock_byte(int fd, std::uint64_t byte, ByteLock lock, const std::string& subject);
+
+/// Whether another open file has one.
+bool is_byte_locked(int fd, std::uint64_t byte) noexcept;
+
 Descriptor duplicate(int fd, const std::string& subject);
 
 /// A file in memory whose size is fixed. `label` shows in /proc.

@@ -39,12 +39,7 @@ void Replacement::prepare(std::uint64_t bytes) {
                   text("{} is not a regular file", quote(path_.native())));
     fchmod(file_.get(), old.st_mode & ACCESSPERMS);
   }
-  if (retry_on_signal([&] { return fallocate(file_.get(), 0, 0, static_cast<off_t>(bytes)); }) ==
-          0 ||
-      errno == EOPNOTSUPP)
-    return;
-  const int error_number = errno;
-  throw system_error(error_number, text("find room for {} in", human_bytes(bytes)), folder_);
+  claim_room(file_.get(), bytes, folder_);
 }
 
 void Replacement::commit(Sync sync) {

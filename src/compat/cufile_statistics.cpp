@@ -69,12 +69,7 @@ CUfileStatsLevel3_t statistics_of_level(int level) {
 void name_gpus(CUfileStatsLevel3_t& all) {
   for (const Device* gpu : detail::survey_gpus().gpus) {
     if (all.num_gpus == std::size(all.per_gpu_stats)) break;
-    std::string digits = gpu->uuid().substr(4);
-    std::erase(digits, '-');
-    for (std::size_t i = 0; i < CUFILE_GPU_UUID_LEN; ++i)
-      all.per_gpu_stats[all.num_gpus].uuid[i] =
-          static_cast<char>(std::stoi(digits.substr(2 * i, 2), nullptr, 16));
-    ++all.num_gpus;
+    std::ranges::copy(detail::parse_uuid(gpu->uuid()), all.per_gpu_stats[all.num_gpus++].uuid);
   }
 }
 

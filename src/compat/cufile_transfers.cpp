@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "compat/cufile_boundary.hpp"
 #include "compat/cufile_statistics.hpp"
+#include "device/viewed_stream.hpp"
 #include "io/ordered.hpp"
 
 namespace vramp::compat {
@@ -18,7 +19,7 @@ struct RegisteredFile {
 
 struct RegisteredStreams {
   std::mutex mutex;
-  std::map<CUstream, unsigned> flags;
+  std::map<CUstream, std::pair<std::uint64_t, unsigned>> ids_and_flags;
 };
 
 Handles<RegisteredFile>& files() { return detail::process_local<Handles<RegisteredFile>>(); }
@@ -52,11 +53,25 @@ class Late {
   T fixed_;
 };
 
+/// A new stream can have the handle of one that was never deregistered. 0 if it cannot be told.
+std::uint64_t id_of(CUstream stream) noexcept {
+  std::uint64_t id = 0;
+  detail::failure_of([&] {
+    const auto borrowed =
+        detail::device_of(StreamView::native(stream)).backend().borrow_stream(stream);
+    if (!borrowed->capture()) id = borrowed->id();
+  });
+  return id;
+}
+
 unsigned flags_of(CUstream stream) {
   auto& streams = detail::process_local<RegisteredStreams>();
-  const std::scoped_lock lock(streams.mutex);
-  const auto found = streams.flags.find(stream);
-  return found != streams.flags.end() ? found->second : 0;
+  std::unique_lock lock(streams.mutex);
+  const auto found = streams.ids_and_flags.find(stream);
+  if (found == streams.ids_and_flags.end()) return 0;
+  const auto [id, flags] = found->second;
+  lock.unlock();
+  return id == id_of(stream) ? flags : 0;
 }
 
 CUfileError_t transfer_in_order(Opcode opcode, CUfileHandle_t handle, void* base,
@@ -170,9 +185,10 @@ CUfileError_t cuFileStreamRegister(CUstream stream, unsigned flags) {
   return guarded([&] {
     open_driver_if_closed();
     if (flags >= 2 * CU_FILE_STREAM_PAGE_ALIGNED_INPUTS) refuse(OpError::invalid_value);
+    const std::uint64_t id = id_of(stream);
     auto& streams = detail::process_local<RegisteredStreams>();
     const std::scoped_lock lock(streams.mutex);
-    streams.flags[stream] = flags;
+    streams.ids_and_flags[stream] = {id, flags};
   });
 }
 
@@ -180,6 +196,6 @@ CUfileError_t cuFileStreamDeregister(CUstream stream) {
   return guarded([&] {
     auto& streams = detail::process_local<RegisteredStreams>();
     const std::scoped_lock lock(streams.mutex);
-    if (streams.flags.erase(stream) == 0) refuse(OpError::invalid_value);
+    if (streams.ids_and_flags.erase(stream) == 0) refuse(OpError::invalid_value);
   });
 }

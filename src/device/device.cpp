@@ -1,5 +1,6 @@
 #include "vramp/device.hpp"
 
+#include <charconv>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -64,6 +65,23 @@ const GpuSurvey& survey_gpus() {
     survey.gpus.push_back(&gpus.devices.emplace_back(std::move(backend)));
   }
   return gpus.survey.emplace(std::move(survey));
+}
+
+std::array<char, 16> parse_uuid(const std::string& name) {
+  std::string digits = name.starts_with("GPU-") ? name.substr(4) : "";
+  std::erase(digits, '-');
+  std::array<char, 16> uuid{};
+  if (digits.size() != 2 * uuid.size() ||
+      digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
+    throw Error(Errc::invalid_argument, name, text("{} is not a GPU's UUID", quote(name)),
+                "`nvidia-smi -L` lists them.");
+  }
+  for (std::size_t i = 0; i < uuid.size(); ++i) {
+    unsigned char byte = 0;
+    std::from_chars(&digits[2 * i], &digits[(2 * i) + 2], byte, 16);
+    uuid[i] = static_cast<char>(byte);
+  }
+  return uuid;
 }
 
 std::string local_device_name(const std::string& uuid) {

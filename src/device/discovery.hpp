@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ std::string cuda_version_name(int version);
 
 /// Whether Device::open() would understand it, whether or not there is such a device.
 bool is_device_name(std::string_view name);
+
+/// "GPU-...", as nvidia-smi prints it. Throws Error (invalid_argument).
+std::array<char, 16> parse_uuid(const std::string& name);
 
 /// This process's name for the device with `uuid`; the UUID itself if it cannot see that device.
 std::string local_device_name(const std::string& uuid);

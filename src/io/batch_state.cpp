@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/spin.hpp"
 #include "base/text.hpp"
-#include "io/crew.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -15,9 +15,18 @@ constexpr std::size_t kGroupEntries = 16;
 constexpr std::size_t kGroupBytes = 256 * kKiB;
 static_assert(kGroupBytes + kPartBytes <= kFerryBytes);
 
+/// About what a batch from the page cache takes.
+constexpr std::chrono::nanoseconds kStatusSpin = std::chrono::microseconds(500);
+
 bool go_together(const IoRequest& first, const IoRequest& next) {
   return first.is_small() && next.is_small() && first.opcode == next.opcode &&
          first.buffer.gpu == next.buffer.gpu;
+}
+
+/// One CPU is left to the caller.
+std::size_t most_helpers() {
+  static const std::size_t most = std::clamp<std::size_t>(usable_cpus() - 1, 4, Crew::kMostThreads);
+  return most;
 }
 
 BatchEvent event_for(std::uint64_t cookie, const IoResult& result) {
@@ -60,12 +69,12 @@ void BatchState::submit(std::vector<Submission> entries) {
       waiting_.push_back(std::move(entry));
     }
   }
-  if (Crew::general(false).exiting()) cancel_locked();
-  changed_.notify_all();
+  if (crew_.exiting()) cancel_locked();
+  announce();
   lock.unlock();
   // The first can do it alone, and has begun meanwhile.
   failure_of(
-      [&] { call_for_help(std::clamp<std::size_t>(groups, 1, Crew::kMostThreads) - 1, uses_gpu); });
+      [&] { call_for_help(std::clamp<std::size_t>(groups, 1, most_helpers()) - 1, uses_gpu); });
 }
 
 void BatchState::call_for_help(std::size_t helpers, bool uses_gpu) {
@@ -88,8 +97,9 @@ std::vector<BatchState::Submission> BatchState::take_group() {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an entry without an event would be worse than the end.
 void BatchState::work(const Deadline& exit) noexcept {
-  for (std::unique_lock lock(mutex_); !waiting_.empty();) {
-    if (Crew::general(false).exiting()) {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  for (lock_eagerly(lock); !waiting_.empty();) {
+    if (crew_.exiting()) {
       cancel_locked();
       return;
     }
@@ -111,11 +121,11 @@ void BatchState::work(const Deadline& exit) noexcept {
     }
     requests.clear();
 
-    lock.lock();
+    lock_eagerly(lock);
     running_ -= group.size();
     for (std::size_t i = 0; i < group.size(); ++i)
       events_.push_back(event_for(group[i].cookie, results[i]));
-    changed_.notify_all();
+    announce();
   }
 }
 
@@ -124,7 +134,10 @@ std::vector<BatchEvent> BatchState::status(std::size_t least, std::size_t most,
                                            const Deadline& deadline) {
   guard_.check("a batch");
   const auto start = Deadline::Clock::now();
-  std::unique_lock lock(mutex_);
+  spin_for(std::min(kStatusSpin, timeout.value_or(kStatusSpin)),
+           [&] { return satisfies_ >= std::min(least, most); });
+  std::unique_lock lock(mutex_, std::defer_lock);
+  lock_eagerly(lock);
   const auto is_enough = [&] {
     return events_.size() >= std::min(least, most) || (waiting_.empty() && running_ == 0);
   };
@@ -136,7 +149,7 @@ std::vector<BatchEvent> BatchState::status(std::size_t least, std::size_t most,
       pause = std::min(pause, *timeout - waited);
     }
     if (changed_.wait_for(lock, pause, is_enough)) break;
-    if (Crew::general(false).exiting()) cancel_locked();
+    if (crew_.exiting()) cancel_locked();
     lock.unlock();
     deadline.check("the batch");
     lock.lock();
@@ -144,6 +157,7 @@ std::vector<BatchEvent> BatchState::status(std::size_t least, std::size_t most,
   const auto end = events_.begin() + static_cast<std::ptrdiff_t>(std::min(most, events_.size()));
   std::vector<BatchEvent> taken(events_.begin(), end);
   events_.erase(events_.begin(), end);
+  announce();
   return taken;
 }
 
@@ -158,6 +172,11 @@ void BatchState::cancel_locked() {
   for (; !waiting_.empty(); waiting_.pop_front())
     events_.push_back({waiting_.front().cookie, Status::canceled});
   canceled_ = std::make_shared<std::atomic<bool>>(false);
+  announce();
+}
+
+void BatchState::announce() {
+  satisfies_ = waiting_.empty() && running_ == 0 ? SIZE_MAX : events_.size();
   changed_.notify_all();
 }
 
@@ -166,7 +185,7 @@ void BatchState::close() noexcept {
   std::unique_lock lock(mutex_);
   closed_ = true;
   if (failure_of([&] { cancel_locked(); })) waiting_.clear();
-  if (!Crew::general(false).exiting()) changed_.wait(lock, [&] { return running_ == 0; });
+  if (!crew_.exiting()) changed_.wait(lock, [&] { return running_ == 0; });
 }
 
 }  // namespace vramp::detail

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 
+#include "io/crew.hpp"
 #include "io/request.hpp"
 #include "vramp/batch.hpp"
 
@@ -36,13 +37,16 @@ class BatchState : public std::enable_shared_from_this<BatchState> {
   void work(const Deadline& exit) noexcept;
   std::vector<Submission> take_group();
   void cancel_locked();
+  void announce();
 
   std::size_t capacity_;
   ForkGuard guard_;
+  const Crew& crew_ = Crew::general(false);
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Submission> waiting_;
   std::size_t running_ = 0;
+  std::atomic<std::size_t> satisfies_{SIZE_MAX};  // The largest `least` that need not wait.
   bool closed_ = false;
   std::deque<BatchEvent> events_;
   Flag canceled_ = std::make_shared<std::atomic<bool>>(false);  // For those that are running.

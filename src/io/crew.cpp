@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/lifetime.hpp"
+#include "base/spin.hpp"
 #include "base/thread.hpp"
 
 namespace vramp::detail {
@@ -15,7 +16,8 @@ Crew& Crew::general(bool uses_gpu) {
 }
 
 void Crew::add(std::function<void()> errand) {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(mutex_, std::defer_lock);
+  lock_eagerly(lock);
   if (exiting_) return;
   if (running_ + errands_.size() >= threads_ && threads_ < kMostThreads) {
     try {
@@ -26,20 +28,35 @@ void Crew::add(std::function<void()> errand) {
     }
   }
   errands_.push_back(std::move(errand));
+  has_errands_ = true;
+  if (errands_.size() <= lingering_) return;
   lock.unlock();
   added_.notify_one();
+}
+
+// Waking a thread takes longer than a small errand, and those tend to follow each other.
+void Crew::linger(std::unique_lock<std::mutex>& lock) {
+  ++lingering_;
+  for (bool called = true; called && errands_.empty() && !exiting_;) {
+    lock.unlock();
+    called = spin_for(std::chrono::microseconds(200), [&] { return has_errands_.load(); });
+    lock_eagerly(lock);
+  }
+  --lingering_;
 }
 
 void Crew::serve() {
   std::unique_lock lock(mutex_);
   for (;;) {
+    linger(lock);
     added_.wait(lock, [&] { return !errands_.empty(); });
     auto errand = std::move(errands_.front());
     errands_.pop_front();
+    has_errands_ = !errands_.empty();
     ++running_;
     lock.unlock();
     std::exchange(errand, nullptr)();
-    lock.lock();
+    lock_eagerly(lock);
     --running_;
     finished_.notify_all();
   }

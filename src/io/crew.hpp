@@ -16,7 +16,7 @@ class Crew {
  public:
   static constexpr std::size_t kMostThreads = 16;
 
-  /// The one for futures and batches.
+  /// The one for futures and batches, once it is ready for the process's exit.
   static Crew& general(bool uses_gpu);
 
   /// `errand` must not throw. Once the process is exiting, it is destroyed without having run.
@@ -31,6 +31,7 @@ class Crew {
 
  private:
   void serve();
+  void linger(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;
   std::condition_variable added_;
@@ -38,6 +39,8 @@ class Crew {
   std::deque<std::function<void()>> errands_;
   std::size_t threads_ = 0;
   std::size_t running_ = 0;
+  std::size_t lingering_ = 0;
+  std::atomic<bool> has_errands_{false};
   std::atomic<bool> exiting_{false};
 };
 

@@ -8,7 +8,7 @@
 #include "base/thread.hpp"
 #include "device/halt.hpp"
 #include "device/pinned_buffer.hpp"
-#include "device/stream_state.hpp"
+#include "device/viewed_stream.hpp"
 #include "io/crew.hpp"
 #include "vramp/error.hpp"
 
@@ -157,15 +157,19 @@ class Signalman {
     }
   }
 
+  std::set<Device*> awaited_gpus() {
+    std::set<Device*> gpus;
+    const std::scoped_lock lock(mutex_);
+    for (const auto& one : waiting_) {
+      if (one->device->kind() == DeviceKind::cuda) gpus.insert(one->device);
+    }
+    return gpus;
+  }
+
   /// A stream whose context has died never arrives. No stream waits for this thread.
   [[noreturn]] void watch_devices() {
     for (;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
-      std::set<Device*> devices;
-      withdraw([&](const Ordered& one) {
-        if (one.device->kind() == DeviceKind::cuda) devices.insert(one.device);
-        return false;
-      });
-      for (Device* device : devices) {
+      for (Device* device : awaited_gpus()) {
         const auto failure = failure_of([&] { std::ignore = device->memory(); });
         if (!failure) continue;
         for (const auto& lost : withdraw([&](const Ordered& one) { return one.device == device; }))
@@ -195,8 +199,7 @@ class Signalman {
 
 Device& device_of_stream(StreamView stream, const BufferExtent& buffer) {
   if (stream.empty()) throw Error(OpError::invalid_value, "stream", "no stream was given");
-  if (stream.state() == nullptr) return buffer.gpu != nullptr ? *buffer.gpu : Device::open("cuda");
-  Device& device = stream.state()->device;
+  Device& device = device_of(stream, buffer.gpu);
   if (buffer.gpu == nullptr || buffer.gpu == &device) return device;
   throw Error(OpError::cuda_context_mismatch, device.name(),
               text("the stream is on {} and the buffer on {}", device.name(), buffer.gpu->name()));

@@ -128,8 +128,28 @@ std::size_t perform_by_gds(const IoRequest& request, const TransferControl& cont
                    quote(request.file->name())));
 }
 
+std::size_t perform_alone(const IoRequest& request, const TransferControl& control) {
+  IoResult result;
+  perform_small({&request, 1}, {&result, 1}, control);
+  if (result.failure) std::rethrow_exception(result.failure);
+  return result.bytes;
+}
+
+std::size_t read_in_parts(const IoRequest& request, const TransferControl& control) {
+  IoRequest part = request;
+  for (std::size_t at = 0; at < request.memory.size(); at += kPartBytes) {
+    part.memory = request.memory.subspan(at, std::min(kPartBytes, request.memory.size() - at));
+    part.offset = request.offset + at;
+    if (const std::size_t count = perform_alone(part, control); count < kPartBytes)
+      return at + count;
+  }
+  return request.memory.size();
+}
+
 std::size_t read_large(const IoRequest& request, const TransferControl& control) {
   const std::size_t bytes = bytes_in_file(request);
+  // Files such as those of /proc claim a small size that is not theirs.
+  if (bytes <= kPartBytes) return read_in_parts(request, control);
   const FileRange range{&request.file->source(), request.offset, bytes, request.memory.data()};
   Pipeline::of(request.buffer.device()).read({&range, 1}, control);
   return bytes;
@@ -197,10 +217,7 @@ std::size_t perform(const IoRequest& request, const TransferControl& control) {
   if (!request.is_small())
     return request.opcode == Opcode::read ? read_large(request, control)
                                           : write_large(request, control);
-  IoResult result;
-  perform_small({&request, 1}, {&result, 1}, control);
-  if (result.failure) std::rethrow_exception(result.failure);
-  return result.bytes;
+  return perform_alone(request, control);
 }
 
 }  // namespace vramp::detail

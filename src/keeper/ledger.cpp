@@ -11,18 +11,6 @@
 #include "base/wire.hpp"
 
 namespace vramp::detail {
-namespace {
-
-struct flock byte_lock(short type, std::uint64_t offset) {
-  struct flock lock{};
-  lock.l_type = type;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = static_cast<off_t>(offset);
-  lock.l_len = 1;
-  return lock;
-}
-
-}  // namespace
 
 std::vector<BundleRecord> Ledger::read() const {
   if (!directory_.has_ledger()) return {};
@@ -60,18 +48,14 @@ void Ledger::write(const std::vector<BundleRecord>& bundles) const {
 
 Descriptor Ledger::issue_token(std::uint64_t storage_id) const {
   Descriptor token = Descriptor::open(directory_.tokens(), O_RDONLY | O_CREAT);
-  auto lock = byte_lock(F_RDLCK, storage_id);
-  if (fcntl(token.get(), F_OFD_SETLK, &lock) != 0) {
-    throw system_error(errno, "take a lock in", directory_.path().native());
-  }
+  try_lock_byte(token.get(), storage_id, ByteLock::shared, directory_.path());
   return token;
 }
 
 bool Ledger::is_held(std::uint64_t storage_id) const {
   const Descriptor probe(open(directory_.tokens().c_str(), O_RDONLY | O_CLOEXEC));
   if (!probe) return errno != ENOENT;  // Being short of descriptors is no reason to forget a name.
-  auto lock = byte_lock(F_WRLCK, storage_id);
-  return fcntl(probe.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  return is_byte_locked(probe.get(), storage_id);
 }
 
 std::uint64_t Ledger::new_storage_id() {

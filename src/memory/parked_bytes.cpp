@@ -91,13 +91,7 @@ class ParkedInFile final : public ParkedBytes {
     if (!file_) throw system_error(errno, "make a file in", folder_);
     unlink(name.c_str());
     require_room(bytes);
-    // Where the file system can promise room, a full disk shows before anything is copied.
-    if (retry_on_signal([&] { return fallocate(file_.get(), 0, 0, static_cast<off_t>(bytes)); }) !=
-            0 &&
-        errno != EOPNOTSUPP) {
-      const int error_number = errno;
-      throw system_error(error_number, text("find room for {} in", human_bytes(bytes)), folder_);
-    }
+    claim_room(file_.get(), bytes, folder_);
   }
 
   void get(std::uint64_t offset, std::span<std::byte> target) override {

@@ -5,7 +5,6 @@
 
 #include <thread>
 
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 
 namespace vramp::detail {
@@ -31,12 +30,7 @@ void Turns::take_names() {
 }
 
 void Turns::take(std::uint64_t byte, std::string_view subject, const Deadline& deadline) {
-  struct flock wanted{};
-  wanted.l_type = F_WRLCK;
-  wanted.l_start = static_cast<off_t>(byte);
-  wanted.l_len = 1;
-  while (fcntl(file_.get(), F_OFD_SETLK, &wanted) != 0) {
-    if (errno != EAGAIN) throw system_error(errno, "lock", "turns");
+  while (!try_lock_byte(file_.get(), byte, ByteLock::exclusive, "turns")) {
     deadline.check(subject);
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }

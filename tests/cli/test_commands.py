@@ -7,7 +7,18 @@ import subprocess
 
 import pytest
 
-from harness import COMMAND, MIB, failure, keepers, names, report, run, start, write_model
+from harness import (
+    COMMAND,
+    MIB,
+    failure,
+    keepers,
+    names,
+    over_tmpfs,
+    report,
+    run,
+    start,
+    write_model,
+)
 
 HOSTILE = 'a "b"\x1b[2J\r\n\x9b\u202e é模🦙'
 
@@ -203,3 +214,10 @@ def test_bench_alloc(command_device):
     assert live <= reserved <= 1.05 * live + 64 * MIB
     assert "256.0 MiB or more" in failure("bench", "alloc", "--size", "1MiB")
     assert "cannot load the peers" in failure("bench", "alloc", "--peers", "absent.so")
+
+
+def test_doctor_suggests_nvidias_engine_where_its_module_is():
+    script = 'mkdir /proc/driver/nvidia-fs && "$0" doctor'
+    printed = over_tmpfs("/proc/driver", "sh", "-c", script, COMMAND)
+    assert "though this machine has nvidia-fs" in printed
+    assert "VRAMP_ENGINE=gds" in printed

@@ -1,4 +1,4 @@
-"""cufile_calls.py LIBRARY FOLDER: makes right and wrong calls, and prints what each gave."""
+"""cufile_calls.py LIBRARY FOLDER [GROUP]: makes right and wrong calls, and prints what each gave."""
 
 import ctypes as c
 import json
@@ -183,6 +183,19 @@ def streams(handle, memory):
     say("deregister a stream twice", *(call("StreamDeregister", stream) for _ in "12"))
 
 
+def reused_stream(handle, memory):
+    old, new, size, zero, count = Pointer(), Pointer(), Size(1), Offset(0), c.c_ssize_t()
+    cuda.cuStreamCreate(c.byref(old), 0)
+    call("StreamRegister", old, 7)  # Every argument is fixed at the call.
+    cuda.cuStreamDestroy_v2(old)
+    cuda.cuStreamCreate(c.byref(new), 0)
+    cuda.cuMemsetD8Async(memory, 2, Size(1), new)
+    cuda.cuMemcpyDtoHAsync_v2(c.byref(size), memory, Size(1), new)
+    call("ReadAsync", handle, memory, *map(c.byref, (size, zero, zero, count)), new)
+    cuda.cuStreamSynchronize(new)
+    say("reused", old.value == new.value, count.value)
+
+
 def batches(handle, memory):
     batch = Pointer()
     say("batch sizes", *(call("BatchIOSetUp", c.byref(batch), size) for size in (0, 257, 256, 4)))
@@ -231,8 +244,8 @@ def main():
         file.write(CONTENTS)
     settings()
     handle = handles()
-    for group in (transfers, buffers, streams, batches):
-        group(handle, memory)
+    for group in sys.argv[3:] or ("transfers", "buffers", "streams", "batches"):
+        globals()[group](handle, memory)
 
 
 main()

@@ -30,8 +30,8 @@ CONTENTS = random.Random(1).randbytes(3 * MIB + 1)
 EXPECTED = json.loads((ROOT / "tests/compat/outcomes.json").read_text())
 
 
-def outcomes_of(library, folder):
-    calls = [sys.executable, ROOT / "tests/compat/cufile_calls.py", library, folder]
+def outcomes_of(library, folder, *groups):
+    calls = [sys.executable, ROOT / "tests/compat/cufile_calls.py", library, folder, *groups]
     return dict(map(json.loads, subprocess.check_output(calls, cwd=folder).splitlines()))
 
 
@@ -45,6 +45,10 @@ def test_it_exports_every_function_of_the_header():
 
 def test_right_and_wrong_calls(driver, tmp_path):
     assert outcomes_of(DROP_IN, tmp_path) == EXPECTED["both"] | EXPECTED["vramp"]
+
+
+def test_a_new_stream_does_not_get_the_flags_of_one_that_had_its_handle(fake, tmp_path):
+    assert outcomes_of(DROP_IN, tmp_path, "reused_stream")["reused"] == [True, 2]
 
 
 def test_nvidias_library_differs_only_where_the_docs_say(gpu, tmp_path):

@@ -81,6 +81,12 @@ CUresult query(Queue& queue, std::size_t position) {
   return CUDA_ERROR_NOT_READY;
 }
 
+bool is_pinned(const char* address) {
+  const auto after = state().pinned.upper_bound(address);
+  return after != state().pinned.begin() &&
+         address < std::prev(after)->first + std::prev(after)->second;
+}
+
 void write_device(CUdeviceptr target, const char* source, std::size_t bytes) {
   visit_device_range(target, bytes, kWrite, [&](char* view, std::size_t done, std::size_t count) {
     std::memcpy(view, source + done, count);
@@ -146,6 +152,31 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes,
   });
 }
 
+// Only CUDA 13's header declares it.
+extern "C" CUresult copy_batch(void* const* targets, const void* const* sources,
+                               const size_t* sizes, size_t count, const void* /*attributes*/,
+                               const size_t* /*starts*/, size_t /*kinds*/,
+                               CUstream stream) asm("cuMemcpyBatchAsync_v2");
+
+CUresult copy_batch(void* const* targets, const void* const* sources, const size_t* sizes,
+                    size_t count, const void* /*attributes*/, const size_t* /*starts*/,
+                    size_t /*kinds*/, CUstream stream) {
+  return call(Needs::context, [&] {
+    if (count == 0) return CUDA_ERROR_INVALID_VALUE;
+    while (count-- > 0) {  // No order is promised.
+      add_step(stream, [target = static_cast<char*>(targets[count]),
+                        source = static_cast<const char*>(sources[count]), bytes = sizes[count]] {
+        if (is_pinned(source)) {
+          write_device(reinterpret_cast<CUdeviceptr>(target), source, bytes);
+        } else {
+          read_device(target, reinterpret_cast<CUdeviceptr>(source), bytes);
+        }
+      });
+    }
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, CUstream stream) {
   return enqueue(stream, [=] {
     visit_device_range(target, bytes, kWrite,
@@ -192,6 +223,16 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
     *id = running(stream).id;
     return CUDA_SUCCESS;
   });
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  CUdevice ordinal = 0;
+  const CUresult found = call(Needs::start, [&] {
+    if (!state().streams_and_events.contains(stream)) return CUDA_ERROR_INVALID_HANDLE;
+    ordinal = state().visible.at(0) == stream->gpu ? 0 : 1;
+    return CUDA_SUCCESS;
+  });
+  return found != CUDA_SUCCESS ? found : cuDevicePrimaryCtxRetain(context, ordinal);
 }
 
 CUresult cuStreamQuery(CUstream stream) {

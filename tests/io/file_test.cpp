@@ -150,6 +150,17 @@ TEST_P(Files, LetThirtyTwoStreamsWaitBesideAllocations) {
   EXPECT_TRUE(contents_of(region, contents.size()) == contents);
 }
 
+TEST_P(Files, TakeANativeStreamOfAnotherGpuWithHostMemory) {
+  if (GetParam() != "cuda" || survey_gpus().gpus.size() < 2) GTEST_SKIP() << "needs two GPUs";
+  const Stream stream(Device::open("cuda:1"));
+  std::string found(5, '\0');
+  auto read =
+      file_with("bytes").read_on(StreamView::native(stream.native_handle()), found.data(), 5, 0);
+  stream.synchronize();
+  EXPECT_EQ(read.get(), 5U);
+  EXPECT_EQ(found, "bytes");
+}
+
 TEST(OpErrors, HaveNamesAndMessages) {
   const std::error_code code = OpError::batch_full;
   EXPECT_EQ(code.value(), 5037);

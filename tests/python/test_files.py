@@ -8,6 +8,7 @@ import re
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy
 import pytest
@@ -17,7 +18,7 @@ import torch
 
 import vramp
 import vramp.torch
-from harness import CUFILE_HEADER, GIB, MIB, eventually, python
+from harness import CUFILE_HEADER, GIB, MIB, eventually, over_tmpfs, python
 
 CONTENTS = random.Random(0).randbytes(MIB + 3)
 
@@ -102,13 +103,22 @@ def test_a_file_on_tmpfs_by_its_descriptor(device):
 def test_more_than_4_gib_at_once(device, tmp_path):
     size, path = 4 * GIB + MIB, tmp_path / "large"
     tensor = torch.empty(size, dtype=torch.uint8, device="cpu" if device == "host" else device)
-    tensor[-3:] = 7
+    marks = torch.arange(0, size, MIB // 4 - 1)
+    expected = (marks % 251 + 1).to(torch.uint8)
+    tensor[marks] = expected.to(tensor.device)
     with vramp.File(path, "w") as file:
         assert file.write(tensor, 1) == size
-        tensor[-3:] = 0
+        tensor.zero_()
         assert file.read(tensor, 1) == size
     path.unlink()
-    assert tensor[-3:].tolist() == [7] * 3
+    assert torch.equal(tensor[marks].cpu(), expected)
+
+
+@pytest.mark.parametrize("path", ["/proc/self/environ", "/sys/devices/system/cpu/possible"])
+def test_a_large_read_does_not_trust_a_size_that_is_made_up(device, path):
+    tensor = zeros(MIB, device)
+    count = vramp.File(path).read(tensor)
+    assert contents_of(tensor)[:count] == Path(path).read_bytes()
 
 
 def test_a_batch_keeps_its_buffers(device, source):
@@ -265,6 +275,19 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert (os.listdir(tmp_path), path.read_bytes()) == (["m"], old)
     vramp.save_file({"w": numpy.zeros(1)}, path)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_full_disk_leaves_the_old_file(tmp_path):
+    script = """
+import numpy, os, sys, vramp
+path = sys.argv[1] + "/m"
+vramp.save_file({"w": numpy.arange(3)}, path)
+try:
+    vramp.save_file({"w": numpy.ones(2**20)}, path)
+except vramp.Error as error:
+    print(error.code, os.listdir(sys.argv[1]), numpy.asarray(vramp.load_file(path, "host")["w"]))
+"""
+    assert over_tmpfs(tmp_path, sys.executable, "-c", script, tmp_path) == "ENOSPC ['m'] [0 1 2]\n"
 
 
 def test_a_killed_save_leaves_the_old_file_or_the_new(tmp_path):

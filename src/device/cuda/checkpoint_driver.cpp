@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
+#include <bit>
 #include <vector>
 
 #include "base/text.hpp"
@@ -72,23 +72,6 @@ void check_step(CUresult result, std::string_view action, pid_t pid) {
   throw failure(Errc::device_failure, describe(result));
 }
 
-CUuuid parse_uuid(const std::string& name) {
-  std::string digits = name.starts_with("GPU-") ? name.substr(4) : "";
-  std::erase(digits, '-');
-  CUuuid uuid{};
-  if (digits.size() != 2 * sizeof uuid.bytes ||
-      digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
-    throw Error(Errc::invalid_argument, name, text("{} is not a GPU's UUID", quote(name)),
-                "`nvidia-smi -L` lists them.");
-  }
-  for (std::size_t i = 0; i < sizeof uuid.bytes; ++i) {
-    unsigned char byte = 0;
-    std::from_chars(&digits[2 * i], &digits[(2 * i) + 2], byte, 16);
-    uuid.bytes[i] = static_cast<char>(byte);
-  }
-  return uuid;
-}
-
 }  // namespace
 
 std::optional<std::uint32_t> driver_process_state(pid_t pid) {
@@ -121,7 +104,9 @@ void driver_checkpoint(pid_t pid) {
 void driver_restore(pid_t pid, std::span<const std::pair<std::string, std::string>> moves) {
   std::vector<std::array<CUuuid, 2>> pairs;
   pairs.reserve(moves.size());
-  for (const auto& [from, to] : moves) pairs.push_back({parse_uuid(from), parse_uuid(to)});
+  for (const auto& [from, to] : moves)
+    pairs.push_back(
+        {std::bit_cast<CUuuid>(parse_uuid(from)), std::bit_cast<CUuuid>(parse_uuid(to))});
   RestoreArguments arguments;
   if (!pairs.empty()) {
     require_driver(kMovesVersion, "moving a process to another GPU needs driver 580");

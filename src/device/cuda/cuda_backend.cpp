@@ -226,4 +226,17 @@ std::size_t current_gpu_ordinal(Backend& any) {
   return has_context ? static_cast<std::size_t>(device) : 0;
 }
 
+std::size_t gpu_ordinal_of_stream(Backend& any, void* stream) {
+  const Driver& driver = context_of(any).driver();
+  const GatePass pass;
+  CUcontext context = nullptr;
+  if (!pass.granted() ||
+      driver.cuStreamGetCtx(static_cast<CUstream>(stream), &context) != CUDA_SUCCESS ||
+      driver.cuCtxPushCurrent(context) != CUDA_SUCCESS)
+    throw Error(Errc::invalid_argument, "stream", text("{} is not a CUDA stream", stream));
+  const std::size_t ordinal = current_gpu_ordinal(any);
+  driver.cuCtxPopCurrent(&context);
+  return ordinal;
+}
+
 }  // namespace vramp::detail

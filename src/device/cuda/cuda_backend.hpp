@@ -24,4 +24,7 @@ Context& context_of(Backend& gpu);
 /// The ordinal of the calling thread's current context; 0 if it has none. `any` is any GPU.
 std::size_t current_gpu_ordinal(Backend& any);
 
+/// It starts no context. Throws Error (invalid_argument).
+std::size_t gpu_ordinal_of_stream(Backend& any, void* stream);
+
 }  // namespace vramp::detail

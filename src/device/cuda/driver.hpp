@@ -69,6 +69,7 @@ namespace vramp::detail {
   X(cuMemsetD8Async)                   \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \
+  X(cuStreamGetCtx)                    \
   X(cuStreamGetId)                     \
   X(cuStreamQuery)                     \
   X(cuStreamSynchronize)               \

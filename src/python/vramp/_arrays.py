@@ -1,6 +1,7 @@
 """Finding the memory of other libraries' arrays."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from vramp import _core
@@ -29,6 +30,8 @@ def extent_of(array: Array, *, writable: bool) -> tuple[int, int]:
 
 def held(array: Array) -> object:
     """While this exists, the array's memory can be neither freed nor moved."""
+    if _is_torch(array):
+        return array
     try:
         return array, memoryview(array)
     except (TypeError, ValueError, BufferError):
@@ -45,6 +48,13 @@ def await_producer(array: Array) -> None:
             sys.modules["cupy"].cuda.get_current_stream().synchronize()
     elif hasattr(array, "block_until_ready"):
         array.block_until_ready()
+
+
+def await_producers(arrays: Iterable[Array]) -> None:
+    """With one wait for all of PyTorch's on one GPU."""
+    distinct = {(array.get_device(),) if _is_torch(array) else id(array): array for array in arrays}
+    for array in distinct.values():
+        await_producer(array)
 
 
 def _is_torch(array: Array) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from vramp import _core
 from vramp._arguments import unsigned
-from vramp._arrays import Array, await_producer, extent_of, held
+from vramp._arrays import Array, await_producers, extent_of, held
 from vramp._errors import Error
 from vramp._file import File
 from vramp._op_error import Opcode, OpError, Status
@@ -49,6 +49,7 @@ class Batch:
         numbered = {next(self._numbers): entry for entry in entries}
         holds = {number: (entry.cookie, held(entry.buffer)) for number, entry in numbered.items()}
         described = [_describe(number, entry) for number, entry in numbered.items()]
+        await_producers(entry.buffer for entry in numbered.values())
         self._entries.update(holds)
         try:
             self._native.submit(described)
@@ -87,7 +88,6 @@ class Batch:
 
 def _describe(number: int, entry: BatchEntry) -> tuple[int, _core.File, int, int, int, int]:
     extent = extent_of(entry.buffer, writable=entry.opcode == Opcode.READ)
-    await_producer(entry.buffer)
     return entry.opcode, entry.file._open(), *extent, unsigned(entry.offset, "an offset"), number
 
 
