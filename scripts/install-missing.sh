@@ -1,5 +1,5 @@
 #!/bin/sh
-# install-missing.sh build | lint LLVM_VERSION | fuzz LLVM_VERSION
+# install-missing.sh build | bench | lint LLVM_VERSION | fuzz LLVM_VERSION
 # Installs the Debian or Ubuntu packages of those tools that this machine lacks.
 set -eu
 missing=""
@@ -19,7 +19,12 @@ case $1 in
     need python3-venv python3 -c 'import ensurepip'
     need python3-dev python3 -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
     ;;
+  bench)
+    need iceoryx dpkg -s iceoryx
+    need libiceoryx-posh-dev dpkg -s libiceoryx-posh-dev
+    ;;
   lint)
+    need libiceoryx-posh-dev dpkg -s libiceoryx-posh-dev
     need "clang-format-$2" "clang-format-$2" --version
     need "clang-tidy-$2" "clang-tidy-$2" --version
     ;;

@@ -16,4 +16,5 @@ $tidy examples/*/*.cpp tests/fuzz/*.cpp -- -std=c++20 -Iinclude -Isrc -Itests \
 $tidy examples/*/*.c -- -std=c99 -Iinclude
 set -- build/venv/lib/python3*/site-packages
 $tidy bench/*.cpp tests/project/*.cpp -- -std=c++20 -Iinclude -Isrc -isystem "$1/nvidia/cu13/include" \
-  -isystem "$1/librmm/include" -isystem "$1/librmm/include/rapids" -isystem "$1/rapids_logger/include"
+  -isystem "$1/librmm/include" -isystem "$1/librmm/include/rapids" -isystem "$1/rapids_logger/include" \
+  -isystem /usr/include/iceoryx/v2*

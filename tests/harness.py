@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("VRAMP_BUILD", ROOT / "build/release")).resolve()
 COMMAND = BUILD / "vramp/bin/vramp"
+PEER = BUILD / "vramp-test-peer"
 NVIDIAS_WHEELS = next(
     (path for folder in sys.path if (path := Path(folder, "nvidia/cu13")).is_dir()),
     Path("/usr/local/cuda"),

@@ -41,9 +41,10 @@ class Program:
     """tests/process/program, or another `command` that prints its pid and then answers lines."""
 
     def __init__(self, *lines, command=(TEST_PROGRAM,), options=(), preloaded=True, **settings):
+        joins = {"FAKE_CUDA_JOINS": "1"} if "FAKE_CUDA_PROCESSES" in os.environ else {}
         self.process = subprocess.Popen(
             [COMMAND, "run", *options, "--", *command] if preloaded else command,
-            env={**os.environ, "FAKE_CUDA_JOINS": "1", **settings},
+            env={**os.environ, **joins, **settings},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -21,10 +21,16 @@ enum class Errc {
   keeper_failure,
   timed_out,
   interrupted,
-  forked,         ///< The object, or CUDA itself, belongs to the parent of this forked process.
-  not_allocated,  ///< The address was freed already, or is not one that the manager gave out.
-  parked,         ///< The tag has to be woken first.
-  refused,        ///< Not possible in the present state; nothing has changed.
+  forked,          ///< The object, or CUDA itself, belongs to the parent of this forked process.
+  not_allocated,   ///< The address was freed already, or is not one that the manager gave out.
+  parked,          ///< The tag has to be woken first.
+  refused,         ///< Not possible in the present state; nothing has changed.
+  already_exists,  ///< The name is taken.
+  wrong_type,      ///< The name holds another kind of thing, or one of another type or shape.
+  too_large,       ///< A message does not fit; it is never cut short.
+  peer_died,
+  peer_closed,
+  canceled,
 };
 
 /// As the enum spells it.

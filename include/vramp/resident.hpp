@@ -42,8 +42,8 @@ Bundle attach(std::string_view name, const Deadline& deadline = {});
 /// Sorted by name.
 std::vector<BundleInfo> list_bundles(const Deadline& deadline = {});
 
-/// Removes the name, and returns what it held. The memory is freed once it has no other name and no
-/// attached process. Throws Error (not_found).
+/// Removes the name, a shared object's too, and returns what it held. The memory is freed once it
+/// has no other name and no attached process. Throws Error (not_found).
 BundleInfo drop(std::string_view name, const Deadline& deadline = {});
 
 }  // namespace vramp

@@ -31,7 +31,13 @@ typedef enum vramp_status {
   VRAMP_FORKED,
   VRAMP_NOT_ALLOCATED,
   VRAMP_PARKED,
-  VRAMP_REFUSED
+  VRAMP_REFUSED,
+  VRAMP_ALREADY_EXISTS,
+  VRAMP_WRONG_TYPE,
+  VRAMP_TOO_LARGE,
+  VRAMP_PEER_DIED,
+  VRAMP_PEER_CLOSED,
+  VRAMP_CANCELED
 } vramp_status;
 
 /* The message of this thread's last failure, valid until its next one. */

@@ -3,8 +3,10 @@
 // The whole public interface. Whatever names vramp::detail, in its signature too, is the library's
 // own and may change in any release.
 
+#include "vramp/barrier.hpp"
 #include "vramp/batch.hpp"
 #include "vramp/bundle.hpp"
+#include "vramp/channel.hpp"
 #include "vramp/checkpoint.hpp"
 #include "vramp/deadline.hpp"
 #include "vramp/device.hpp"
@@ -20,6 +22,9 @@
 #include "vramp/resident.hpp"
 #include "vramp/resource.hpp"
 #include "vramp/save.hpp"
+#include "vramp/shared_buffer.hpp"
+#include "vramp/shared_event.hpp"
+#include "vramp/sharing.hpp"
 #include "vramp/stream.hpp"
 #include "vramp/suspension.hpp"
 #include "vramp/version.hpp"

@@ -48,6 +48,11 @@ Child::~Child() {
   retry_on_signal([&] { return waitpid(pid_, nullptr, 0); });
 }
 
+bool Child::has_ended() const noexcept {
+  pollfd watched{socket_.get(), POLLRDHUP, 0};
+  return poll(&watched, 1, 0) > 0;
+}
+
 void Child::write(std::string_view input) {
   if (retry_on_signal(
           [&] { return send(socket_.get(), input.data(), input.size(), MSG_NOSIGNAL); }) < 0)

@@ -23,6 +23,8 @@ class Child {
 
   [[nodiscard]] pid_t pid() const noexcept { return pid_; }
 
+  [[nodiscard]] bool has_ended() const noexcept;
+
   void write(std::string_view input);
 
   /// Without its newline. Throws Error (EPIPE) if the output ends first.

@@ -28,8 +28,14 @@ constexpr auto kErrcWords = std::to_array<ErrcWords>({
     {"not_allocated", "not a live block of this manager: freed already, or from elsewhere"},
     {"parked", "the tag is parked"},
     {"refused", "refused"},
+    {"already_exists", "the name is taken"},
+    {"wrong_type", "wrong type"},
+    {"too_large", "message too large"},
+    {"peer_died", "peer died"},
+    {"peer_closed", "peer closed"},
+    {"canceled", "canceled"},
 });
-static_assert(kErrcWords.size() == static_cast<std::size_t>(Errc::refused));
+static_assert(kErrcWords.size() == static_cast<std::size_t>(Errc::canceled));
 
 ErrcWords words_for(int value) {
   const auto index = static_cast<std::size_t>(value) - 1;

@@ -92,6 +92,8 @@ class IoBench {
   template <class Measure>
   void compare(IoFigure figure, std::initializer_list<std::size_t> callers, Measure measure) {
     for (const Registration registration : {Registration::none, Registration::buffer}) {
+      // It refuses those, and may abort afterwards.
+      if (registration == Registration::buffer && figure.name.starts_with("batches")) continue;
       for (const std::size_t count : callers) {
         deadline_.check("the benchmark");
         try {

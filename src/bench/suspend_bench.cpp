@@ -18,8 +18,6 @@
 namespace vramp::detail {
 namespace {
 
-std::string this_command() { return std::filesystem::canonical("/proc/self/exe"); }
-
 /// suspended_program.py, running.
 class Subject {
  public:

@@ -18,6 +18,8 @@ double seconds_for(Work work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+inline std::string this_command() { return std::filesystem::canonical("/proc/self/exe"); }
+
 double median(std::vector<double> values);
 
 /// Incompressible, and different for each `seed`.

@@ -8,6 +8,8 @@
 #include "cli/commands.hpp"
 #include "cli/listing.hpp"
 #include "cli/terminal.hpp"
+#include "model/description.hpp"
+#include "share/client.hpp"
 #include "vramp/error.hpp"
 #include "vramp/resident.hpp"
 
@@ -41,9 +43,11 @@ void load(const LoadArguments& arguments, Format format) {
 }
 
 void drop(const std::string& name, Format format) {
-  const BundleInfo bundle = vramp::drop(name);
+  const detail::BundleRecord held = detail::request_drop(name, {});
+  const BundleInfo bundle = describe(held);
   if (format == Format::json) {
-    print_json(bundle_json(bundle));
+    print_json(held.storage.traits.kind == detail::Kind::bundle ? bundle_json(bundle)
+                                                                : object_json(held));
     return;
   }
   print(text("{}: dropped ({} on {}){}\n", printable(bundle.name), human_bytes(bundle.bytes),

@@ -5,6 +5,7 @@
 
 #include "bench/alloc_bench.hpp"
 #include "bench/io_bench.hpp"
+#include "bench/ipc_bench.hpp"
 #include "bench/load_bench.hpp"
 #include "bench/suspend_bench.hpp"
 
@@ -47,6 +48,7 @@ void bench_suspend(const std::string& device_name, detail::SuspendBenchOptions o
                    Format format);
 void bench_alloc(const std::string& device_name, detail::AllocBenchOptions options, Format format);
 void bench_io(const std::string& device_name, detail::IoBenchOptions options, Format format);
+void bench_ipc(const std::string& device_name, detail::IpcBenchOptions options, Format format);
 void bench_load(const std::string& device_name, detail::LoadBenchOptions options, Format format);
 
 }  // namespace vramp::cli

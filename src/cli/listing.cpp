@@ -2,9 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include <set>
+
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "device/discovery.hpp"
+#include "model/description.hpp"
 #include "process/listing.hpp"
+#include "share/client.hpp"
 
 namespace vramp::cli {
 namespace {
@@ -36,6 +41,10 @@ Json process_json(const ListedProcess& process) {
           {"command", process.command}};
 }
 
+std::set<pid_t> users_of(const detail::BundleRecord& object) {
+  return {object.user_pids.begin(), object.user_pids.end()};
+}
+
 void print_bundles(std::span<const BundleInfo> bundles) {
   Table table("llrrrrl");
   table.add({"NAME", "DEVICE", "SIZE", "TENSORS", "GENERATION", "USERS", "SOURCE"});
@@ -43,6 +52,21 @@ void print_bundles(std::span<const BundleInfo> bundles) {
     table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
                std::to_string(bundle.tensors), std::to_string(bundle.generation),
                std::to_string(bundle.users), bundle.source});
+  }
+  table.print();
+}
+
+void print_objects(std::span<const detail::BundleRecord> objects) {
+  Table table("lllrll");
+  table.add({"NAME", "KIND", "DEVICE", "SIZE", "USERS", "TYPE"});
+  for (const detail::BundleRecord& object : objects) {
+    const detail::StorageRecord& record = object.storage;
+    std::string users;
+    for (const pid_t pid : users_of(object))
+      users += (users.empty() ? "" : ",") + std::to_string(pid);
+    table.add({object.name, std::string(to_string(record.traits.kind)),
+               detail::local_device_name(record.device_uuid), human_bytes(record.bytes),
+               users.empty() ? "none" : users, summary_of(record.traits)});
   }
   table.print();
 }
@@ -75,19 +99,41 @@ Json bundle_json(const BundleInfo& bundle) {
           {"source", bundle.source.native()}};
 }
 
+Json object_json(const detail::BundleRecord& object) {
+  constexpr std::array kTenures{"last_user", "until_dropped", "creator"};
+  const detail::StorageRecord& record = object.storage;
+  return {{"kind", to_string(record.traits.kind)},
+          {"name", object.name},
+          {"device", detail::local_device_name(record.device_uuid)},
+          {"bytes", record.bytes},
+          {"type", summary_of(record.traits)},
+          {"lifetime", kTenures.at(static_cast<std::size_t>(record.traits.tenure))},
+          {"users", object.users},
+          {"pids", users_of(object)}};
+}
+
 void list(Format format) {
-  const std::vector<BundleInfo> bundles = list_bundles();
+  const detail::KeeperListing named = detail::request_listing({});
+  std::vector<BundleInfo> bundles;
+  std::ranges::transform(named.bundles, std::back_inserter(bundles), detail::describe);
   const std::vector<ListedProcess> processes = detail::list_processes();
   if (format == Format::json) {
     Json report = Json::array();
     for (const BundleInfo& bundle : bundles) report.push_back(bundle_json(bundle));
+    for (const auto& object : named.objects) report.push_back(object_json(object));
     for (const ListedProcess& process : processes) report.push_back(process_json(process));
     print_json(report);
     return;
   }
-  if (!bundles.empty() || processes.empty()) print_bundles(bundles);
-  if (!bundles.empty() && !processes.empty()) print("\n");
-  if (!processes.empty()) print_processes(processes);
+  bool is_first = true;
+  const auto section = [&](bool wanted) {
+    if (wanted && !std::exchange(is_first, false)) print("\n");
+    return wanted;
+  };
+  if (section(!bundles.empty() || (named.objects.empty() && processes.empty())))
+    print_bundles(bundles);
+  if (section(!named.objects.empty())) print_objects(named.objects);
+  if (section(!processes.empty())) print_processes(processes);
 }
 
 }  // namespace vramp::cli

@@ -92,12 +92,11 @@ class CommandLine {
     add_device_option(*command);
     command->callback([this] { load(load_, format()); });
 
-    add_reporting(app_, "ls", "List the resident bundles, and the processes")->callback([this] {
-      list(format());
-    });
+    add_reporting(app_, "ls", "List the resident bundles, shared objects and processes")
+        ->callback([this] { list(format()); });
 
-    command = add_reporting(app_, "drop", "Release a bundle");
-    command->add_option("NAME", load_.name, "The bundle")->required();
+    command = add_reporting(app_, "drop", "Release a bundle or a shared object");
+    command->add_option("NAME", load_.name, "Its name")->required();
     command->callback([this] { drop(load_.name, format()); });
 
     command = app_.add_subcommand("cat", "Write one tensor's raw bytes to stdout");
@@ -191,6 +190,31 @@ class CommandLine {
     add_bench_alloc(*bench);
     add_bench_io(*bench);
     add_bench_suspend(*bench);
+    add_bench_ipc(*bench);
+  }
+
+  void add_bench_ipc(CLI::App& bench) {
+    CLI::App* command = add_reporting(bench, "ipc", "Channels and barriers between two processes");
+    add_device_option(*command);
+    command
+        ->add_option("--messages", ipc_bench_.messages,
+                     "For the memory's figure; the others scale with it. By default 1000000")
+        ->check(CLI::Range(1, 100'000'000));
+    command
+        ->add_option("--python", ipc_bench_.python,
+                     "One that has PyTorch and vramp; by default python3")
+        ->type_name("PROGRAM");
+    command->add_option("--peer", peers_, "A library with another transport to compare")
+        ->type_name("LIBRARY");
+    const CLI::Option* partner = command->add_flag("--partner")->group("");
+    command->callback([this, partner] {
+      ipc_bench_.peer_library = peers_;
+      if (*partner) {
+        serve_ipc_bench(Device::open(load_.device), ipc_bench_);
+      } else {
+        bench_ipc(load_.device, ipc_bench_, format());
+      }
+    });
   }
 
   void add_bench_io(CLI::App& bench) {
@@ -278,6 +302,7 @@ class CommandLine {
   std::string command_word_;
   ProcessArguments process_;
   detail::IoBenchOptions io_bench_;
+  detail::IpcBenchOptions ipc_bench_;
   detail::SuspendBenchOptions suspend_bench_;
   std::string peers_;
   detail::AllocBenchOptions alloc_bench_;

@@ -64,6 +64,11 @@ class BackendStream : public Awaitable {
   /// which.
   virtual bool copy_together(std::span<const OneCopy> /*copies*/) { return false; }
 
+  /// For a word of pinned host memory. The store follows all that the earlier work wrote. The wait
+  /// is for `least` or more; the driver cannot see it, so what ends it must be queued already.
+  virtual void store_word(std::atomic<std::uint64_t>& word, std::uint64_t value) = 0;
+  virtual void await_word(std::atomic<std::uint64_t>& word, std::uint64_t least) = 0;
+
   /// `event` comes from the same back end.
   virtual void record(BackendEvent& event) = 0;
   virtual void wait(BackendEvent& event) = 0;

@@ -10,7 +10,7 @@ namespace vramp::detail {
 Catalog::Catalog(const Ledger& ledger) : ledger_(ledger) {
   for (BundleRecord& bundle : ledger.read()) {
     auto storage = storage_with_id(bundle.storage.id);
-    if (!storage) storage = std::make_shared<Storage>(Storage{std::move(bundle.storage), {}});
+    if (!storage) storage = std::make_shared<Storage>(Storage{std::move(bundle.storage), {}, true});
     entries_[bundle.name] = {std::move(bundle.source), bundle.generation, std::move(storage)};
   }
   forget_abandoned();

@@ -13,6 +13,9 @@ struct Storage {
   StorageRecord record;
   std::vector<Descriptor> descriptors;  ///< In the protocol's order.
 
+  /// From the last keeper's ledger, so it may have users that this keeper has not heard from.
+  bool is_inherited = false;
+
   /// Known from the last keeper's ledger, and not handed over yet.
   [[nodiscard]] bool is_awaited() const noexcept { return descriptors.empty(); }
 };

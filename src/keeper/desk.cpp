@@ -1,6 +1,7 @@
 #include "keeper/desk.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -16,7 +17,8 @@ void require_request(bool well_formed) {
 /// Keeps every reply that repeats the record under the packet limit.
 void require_bounded(const BundleRecord& bundle) {
   require_valid_name(bundle.name);
-  require_request(encode_message(Found{bundle}).size() <= kPacketLimit);
+  require_request(encode_message(Found{bundle}).size() + (kMostListedUsers * sizeof(pid_t)) <=
+                  kPacketLimit);
 }
 
 }  // namespace
@@ -25,12 +27,18 @@ Desk::Desk(Catalog& catalog, std::list<Session>& sessions)
     : catalog_(catalog), sessions_(sessions), grace_end_(Deadline::Clock::now() + kHandoverGrace) {}
 
 void Desk::serve() {
+  drop_deserted_objects();
   // One answer can free an older request, so go round until nothing moves.
   for (bool moved = true; moved;) {
     moved = false;
     for (Session& session : sessions_) {
-      if (!session.is_open() || !session.request || !try_answer(session, *session.request))
+      if (!session.is_open() || !session.request) continue;
+      // Only an offer can both wait and need them.
+      if (!try_answer(session, *session.request)) {
+        if (!std::holds_alternative<Offer>(session.request->message))
+          session.request->descriptors.clear();
         continue;
+      }
       session.request.reset();
       moved = true;
     }
@@ -63,6 +71,10 @@ bool Desk::answer(Session& session, const Claim& claim, std::vector<Descriptor>&
   const BundleRecord& wanted = claim.bundle;
   require_valid_name(wanted.name);
   if (is_being_loaded(wanted, session)) return false;
+  if (const auto obstacle = obstacle_to_naming(wanted.name)) {
+    session.send(*obstacle);
+    return true;
+  }
   auto storage = catalog_.storage_like(wanted.storage);
   if (storage && !storage->is_awaited()) {
     require_bounded({wanted.name, wanted.source, 0, 0, storage->record});
@@ -81,7 +93,12 @@ bool Desk::answer(Session& session, const Publish& publish, std::vector<Descript
   const BundleRecord& bundle = publish.bundle;
   const std::size_t pieces = bundle.storage.piece_sizes.size();
   require_bounded(bundle);
-  require_request(pieces > 0 && pieces <= kMostPieces && descriptors.size() == 1 + pieces);
+  require_request(pieces > 0 && pieces <= kMostPieces && descriptors.size() == 1 + pieces &&
+                  bundle.storage.traits.kind == Kind::bundle);
+  if (const auto obstacle = obstacle_to_naming(bundle.name)) {
+    session.send(*obstacle);
+    return true;
+  }
   auto storage = catalog_.storage_like(bundle.storage);
   if (!storage || storage->is_awaited()) {
     storage = catalog_.make_storage(bundle.storage, std::move(descriptors));
@@ -113,6 +130,29 @@ bool Desk::answer(Session& session, const Attach& attach,
   return true;
 }
 
+bool Desk::answer(Session& session, const AwaitName& wanted, std::vector<Descriptor>& descriptors) {
+  require_valid_name(wanted.name);
+  return catalog_.entries().contains(wanted.name) &&
+         answer(session, Attach{wanted.name}, descriptors);
+}
+
+bool Desk::answer(Session& session, const Offer& offer, std::vector<Descriptor>& descriptors) {
+  const BundleRecord& object = offer.bundle;
+  const std::size_t pieces = object.storage.piece_sizes.size();
+  require_bounded(object);
+  require_request(pieces <= kMostPieces && descriptors.size() == 1 + pieces &&
+                  object.storage.traits.kind != Kind::bundle);
+  if (!catalog_.entries().contains(object.name)) {
+    if (const auto obstacle = obstacle_to_naming(object.name)) {
+      session.send(*obstacle);
+      return true;
+    }
+    catalog_.bind(object.name, {}, catalog_.make_storage(object.storage, std::move(descriptors)));
+    session.has_brought_it = true;
+  }
+  return answer(session, Attach{object.name}, descriptors);
+}
+
 bool Desk::answer(Session& session, const StorageHandover& handover,
                   std::vector<Descriptor>& descriptors) {
   const auto storage = catalog_.storage_with_id(handover.bundle.storage.id);
@@ -126,6 +166,7 @@ bool Desk::answer(Session& session, const StorageHandover& handover,
     log(text("{} is handed over", quote(handover.bundle.name)));
   }
   session.used_storage = storage->record.id;
+  session.has_brought_it = true;
   session.send(Done{});
   return true;
 }
@@ -164,9 +205,51 @@ bool Desk::is_being_loaded(const BundleRecord& wanted, const Session& asker) con
 Found Desk::found(const std::string& name) const {
   Found reply{catalog_.record_of(name)};
   for (const Session& session : sessions_) {
-    if (session.used_storage == reply.bundle.storage.id) ++reply.bundle.users;
+    if (session.used_storage == reply.bundle.storage.id && reply.bundle.users++ < kMostListedUsers)
+      reply.bundle.user_pids.push_back(session.pid);
   }
   return reply;
+}
+
+/// A bundle may replace a bundle, but not a shared object.
+std::optional<Failure> Desk::obstacle_to_naming(const std::string& name) const {
+  const auto entry = catalog_.entries().find(name);
+  if (entry == catalog_.entries().end()) {
+    if (catalog_.entries().size() < kMostNames) return std::nullopt;
+    return Failure{Errc::refused, name,
+                   text("the keeper has {} names, which is the most", kMostNames),
+                   "`vramp drop` some."};
+  }
+  const Kind kind = entry->second.storage->record.traits.kind;
+  if (kind == Kind::bundle) return std::nullopt;
+  return Failure{Errc::already_exists, name,
+                 text("{} is the name of a shared {}", quote(name), to_string(kind)),
+                 "Choose another name."};
+}
+
+void Desk::drop_deserted_objects() {
+  std::set<std::uint64_t> used;
+  std::set<std::uint64_t> used_by_creator;
+  for (const Session& session : sessions_) {
+    if (session.used_storage) used.insert(*session.used_storage);
+    if (session.used_storage && session.has_brought_it)
+      used_by_creator.insert(*session.used_storage);
+  }
+  std::vector<std::string> deserted;
+  for (const auto& [name, entry] : catalog_.entries()) {
+    Storage& storage = *entry.storage;
+    const Tenure tenure = storage.record.traits.tenure;
+    if (tenure == Tenure::until_dropped || storage.is_awaited() ||
+        (tenure == Tenure::creator ? used_by_creator : used).contains(storage.record.id))
+      continue;
+    if (storage.is_inherited && tenure == Tenure::last_user) {
+      storage.descriptors.clear();  // Its token then tells whether anybody is left.
+      grace_end_ = Deadline::Clock::now() + kHandoverGrace;
+    } else {
+      deserted.push_back(name);
+    }
+  }
+  for (const std::string& name : deserted) catalog_.drop(name);
 }
 
 void Desk::release_retired_users() {

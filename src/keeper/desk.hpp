@@ -24,6 +24,8 @@ class Desk {
   bool answer(Session& session, const Claim& claim, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Publish& publish, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Attach& attach, std::vector<Descriptor>& descriptors);
+  bool answer(Session& session, const AwaitName& wanted, std::vector<Descriptor>& descriptors);
+  bool answer(Session& session, const Offer& offer, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const StorageHandover& handover,
               std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Drop& drop, std::vector<Descriptor>& descriptors);
@@ -34,6 +36,8 @@ class Desk {
   [[nodiscard]] bool in_grace() const;
   [[nodiscard]] bool is_being_loaded(const BundleRecord& wanted, const Session& asker) const;
   [[nodiscard]] Found found(const std::string& name) const;
+  [[nodiscard]] std::optional<Failure> obstacle_to_naming(const std::string& name) const;
+  void drop_deserted_objects();
   void release_retired_users();
 
   Catalog& catalog_;

@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/log.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -15,6 +17,11 @@ using Clock = Deadline::Clock;
 
 /// Long enough for whoever started the keeper to connect.
 constexpr std::chrono::milliseconds kLinger{500};
+
+/// So that one client cannot take all of the keeper's descriptors.
+std::ptrdiff_t most_connections_of_a_process() {
+  return std::min(1024L, sysconf(_SC_OPEN_MAX) / 4);
+}
 
 }  // namespace
 
@@ -77,10 +84,15 @@ void Server::accept_clients() {
       if (errno != EAGAIN) accept_again_ = Clock::now() + std::chrono::milliseconds(100);
       return;
     }
-    if (const uid_t uid = peer_of(client).uid; uid == geteuid()) {
-      sessions_.emplace_back(std::move(client));
+    const ucred peer = peer_of(client);
+    if (peer.uid != geteuid()) {
+      log(text("refusing a connection from user {}", peer.uid));
+    } else if (std::ranges::count(sessions_, peer.pid, &Session::pid) >=
+               most_connections_of_a_process()) {
+      log(text("refusing process {}, which has {} connections", peer.pid,
+               most_connections_of_a_process()));
     } else {
-      log(text("refusing a connection from user {}", uid));
+      sessions_.emplace_back(std::move(client), peer.pid);
     }
   }
 }

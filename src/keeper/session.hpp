@@ -18,7 +18,7 @@ struct Request {
 /// out, so a client that stalls or floods costs the others nothing.
 class Session {
  public:
-  explicit Session(Descriptor socket) : socket_(std::move(socket)) {}
+  Session(Descriptor socket, pid_t client) : pid(client), socket_(std::move(socket)) {}
 
   [[nodiscard]] int fd() const noexcept { return socket_.get(); }
   [[nodiscard]] bool is_open() const noexcept { return static_cast<bool>(socket_); }
@@ -33,9 +33,11 @@ class Session {
   /// Closes once all that was sent is out.
   void finish() noexcept;
 
+  const pid_t pid;  ///< 0 if the client is in a namespace that the keeper cannot see.
   std::optional<Request> request;     ///< Read, and not answered yet.
   std::optional<BundleRecord> claim;  ///< What this client is loading.
   std::optional<std::uint64_t> used_storage;
+  bool has_brought_it = false;  ///< By an offer or a handover.
 
  private:
   struct Outgoing {

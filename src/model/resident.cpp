@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
+#include "model/description.hpp"
 #include "model/folder.hpp"
 #include "model/loader.hpp"
 #include "model/tensor_memory.hpp"
@@ -15,7 +16,6 @@
 
 namespace vramp {
 namespace detail {
-namespace {
 
 BundleInfo describe(const BundleRecord& bundle) {
   return {.name = bundle.name,
@@ -27,6 +27,8 @@ BundleInfo describe(const BundleRecord& bundle) {
           .generation = bundle.generation,
           .users = bundle.users};
 }
+
+namespace {
 
 /// File times advance in ticks of up to 10 ms, and a write within the tick of the last one leaves
 /// no trace. Reading only after that tick makes sure that any write we miss changes the
@@ -119,6 +121,12 @@ LoadResult load(const std::filesystem::path& path, std::string_view name, Device
 
 Bundle attach(std::string_view name, const Deadline& deadline) {
   auto attachment = detail::request_attachment(std::string(name), deadline);
+  if (const detail::Kind kind = attachment.bundle.storage.traits.kind;
+      kind != detail::Kind::bundle) {
+    throw Error(
+        Errc::wrong_type, std::string(name),
+        detail::text("{} is no bundle, but a shared {}", detail::quote(name), to_string(kind)));
+  }
   auto& attached = detail::process_local<detail::AttachedStorages>();
   const std::scoped_lock lock(attached.mutex);
   std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });

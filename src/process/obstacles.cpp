@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "base/text.hpp"
+#include "device/legacy_ipc.hpp"
 #include "device/shared_region.hpp"
 
 namespace vramp::detail {
@@ -38,6 +39,8 @@ void refuse_ties_to_peers(const ProcessHandle& process) {
     if (nccl.contains(file)) throw obstructed(process.pid(), "NCCL");
     if (file.starts_with("/dev/infiniband/")) throw obstructed(process.pid(), "RDMA");
     if (file.starts_with("/dev/nvidia-fs")) throw obstructed(process.pid(), "GPUDirect Storage");
+    if (file.starts_with(text("/memfd:{} ", kLegacyIpcLabel)))
+      throw obstructed(process.pid(), "a published allocation, by a legacy CUDA IPC handle");
     if (file == "/dev/gdrdrv") throw obstructed(process.pid(), "GDRCopy");
   }
 }
@@ -46,10 +49,10 @@ void refuse_shared_regions(const ProcessHandle& process) {
   for (const std::string& file : process.open_files()) {
     if (!file.starts_with(text("/memfd:{} ", kSharedGpuMemoryLabel))) continue;
     throw Error(Errc::refused, std::to_string(process.pid()),
-                text("process {} is attached to a resident bundle, or loading one, and the driver "
-                     "could never restore it",
+                text("process {} has a resident bundle, a shared buffer or a channel on the GPU, "
+                     "and the driver could never restore it",
                      process.pid()),
-                "Start it with `vramp run`, or have it let go of the bundle first.");
+                "Start it with `vramp run`, or have it let go of that first.");
   }
 }
 

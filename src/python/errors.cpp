@@ -25,8 +25,13 @@ nb::object to_python(const Error& error) {
     return errors.attr("OutOfMemoryError")(error.what(), memory->needed(), memory->available(),
                                            to_string(memory->limit()));
   }
-  if (error.code() == Errc::not_found) return errors.attr("NotFoundError")(error.what());
-  if (error.code() == Errc::invalid_file) return errors.attr("InvalidFileError")(error.what());
+  for (const auto& [code, name] : {std::pair{Errc::not_found, "NotFoundError"},
+                                   {Errc::invalid_file, "InvalidFileError"},
+                                   {Errc::timed_out, "TimedOutError"},
+                                   {Errc::peer_died, "PeerDiedError"},
+                                   {Errc::peer_closed, "PeerClosedError"}}) {
+    if (error.code() == code) return errors.attr(name)(error.what());
+  }
   return errors.attr("Error")(error.what());
 }
 

@@ -7,6 +7,7 @@
 #include "python/gil.hpp"
 #include "python/memory.hpp"
 #include "python/processes.hpp"
+#include "python/shared_objects.hpp"
 #include "python/tensor.hpp"
 #include "vramp/resident.hpp"
 #include "vramp/version.hpp"
@@ -39,6 +40,8 @@ NB_MODULE(_core, module) {
   bind_memory(module);
   bind_files(module);
   bind_processes(module);
+  bind_sharing(module);
+  bind_channels(module);
   bind_installation(module);
   bind_torch_allocator(module);
   module.attr("__version__") = vramp::version();

@@ -9,7 +9,9 @@
 
 #include "base/text.hpp"
 #include "format/safetensors.hpp"
+#include "model/tensor_memory.hpp"
 #include "python/gil.hpp"
+#include "share/traits.hpp"
 
 namespace nb = nanobind;
 
@@ -29,6 +31,24 @@ struct Tensors {
   }
 
   std::vector<Tensor> all;
+};
+
+class ViewedMemory final : public detail::TensorMemory {
+ public:
+  ViewedMemory(const SharedArray& array, std::shared_ptr<void> owner)
+      : owner_(std::move(owner)), read_only_(array.read_only) {
+    const auto& [dtype, shape] = array.type;
+    table = std::make_shared<detail::TensorTable>(
+        array.device, static_cast<std::byte*>(array.data),
+        detail::Manifest{{array.name, dtype, shape, detail::bytes_of_array(array.type), 0}});
+    end = 1;
+  }
+
+  [[nodiscard]] bool read_only() const noexcept override { return read_only_; }
+
+ private:
+  std::shared_ptr<void> owner_;
+  bool read_only_;
 };
 
 struct PyTensor {
@@ -169,7 +189,7 @@ void bind_tensor(nb::module_& module) {
           [](const PyTensor& self) {
             return reinterpret_cast<std::uintptr_t>(self.tensor->data());
           },
-          "The address on the device, a multiple of 256.")
+          "The address on the device, a multiple of 256 unless it was published.")
       .def(
           "raw", [](const PyTensor& self) { return PyTensor{self.tensor, true}; },
           "The same memory as a flat U8 tensor, for libraries that lack the type.")
@@ -182,6 +202,12 @@ void bind_tensor(nb::module_& module) {
       .def("__array__", to_numpy, nb::arg("dtype") = nb::none(), nb::arg("copy") = nb::none())
       .def("_capsule", export_view<>)
       .def("__repr__", represent);
+}
+
+nb::object view_as_tensor(const SharedArray& array, std::shared_ptr<void> owner) {
+  const auto run = std::make_shared<Tensors>();
+  run->all = Bundle({std::make_shared<ViewedMemory>(array, std::move(owner))}).tensors();
+  return nb::cast(PyTensor{{run, run->all.data()}});
 }
 
 nb::dict to_dict(Bundle bundle) {

@@ -20,6 +20,18 @@ BundleRecord found_in(const std::optional<Reply>& reply, const std::string& name
   throw unexpected_reply();
 }
 
+Attachment attach_by(KeeperConnection connection, const std::string& name, const Message& request,
+                     std::span<const Descriptor> descriptors, const Deadline& deadline) {
+  require_valid_name(name);
+  auto reply = connection.request(request, descriptors, deadline);
+  BundleRecord bundle = found_in(reply, name);
+  if (!reply ||
+      reply->descriptors.size() != kFirstPiecePosition + bundle.storage.piece_sizes.size()) {
+    throw unexpected_reply();
+  }
+  return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
+}
+
 }  // namespace
 
 LoadClaim::LoadClaim(BundleRecord wanted, const Deadline& deadline)
@@ -37,15 +49,28 @@ BundleRecord LoadClaim::publish(std::vector<std::uint64_t> piece_sizes,
 }
 
 Attachment request_attachment(const std::string& name, const Deadline& deadline) {
-  require_valid_name(name);
-  KeeperConnection connection = connection_to_ask();
-  auto reply = connection.request(Attach{name}, {}, deadline);
-  BundleRecord bundle = found_in(reply, name);
-  if (!reply ||
-      reply->descriptors.size() != kFirstPiecePosition + bundle.storage.piece_sizes.size()) {
-    throw unexpected_reply();
+  return attach_by(connection_to_ask(), name, Attach{name}, {}, deadline);
+}
+
+std::optional<Attachment> request_attachment_if_any(const std::string& name,
+                                                    const Deadline& deadline) {
+  try {
+    return request_attachment(name, deadline);
+  } catch (const Error& error) {
+    if (error.code() != Errc::not_found) throw;
+    return std::nullopt;
   }
-  return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
+}
+
+Attachment await_attachment(const std::string& name, const Deadline& deadline) {
+  return attach_by({keeper_directory_setting(), StartKeeper::always}, name, AwaitName{name}, {},
+                   deadline);
+}
+
+Attachment request_offer(const BundleRecord& wanted, std::span<const Descriptor> descriptors,
+                         const Deadline& deadline) {
+  return attach_by({keeper_directory_setting(), StartKeeper::always}, wanted.name, Offer{wanted},
+                   descriptors, deadline);
 }
 
 BundleRecord request_drop(const std::string& name, const Deadline& deadline) {
@@ -57,10 +82,12 @@ KeeperListing request_listing(const Deadline& deadline, StartKeeper start) {
   KeeperConnection connection(keeper_directory_setting(), start);
   // If the keeper goes in the middle of the list, the next one is asked for all of it.
   while (auto reply = connection.request(List{}, {}, deadline)) {
-    KeeperListing listing{.pid = peer_of(connection.socket()).pid, .bundles = {}};
+    KeeperListing listing{.pid = peer_of(connection.socket()).pid, .bundles = {}, .objects = {}};
     for (; reply; reply = connection.receive(deadline)) {
       if (std::holds_alternative<Done>(reply->message)) return listing;
-      listing.bundles.push_back(found_in(reply, {}));
+      BundleRecord found = found_in(reply, {});
+      (found.storage.traits.kind == Kind::bundle ? listing.bundles : listing.objects)
+          .push_back(std::move(found));
     }
   }
   return {};

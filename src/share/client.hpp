@@ -38,11 +38,20 @@ struct Attachment {
 };
 
 Attachment request_attachment(const std::string& name, const Deadline& deadline);
+std::optional<Attachment> request_attachment_if_any(const std::string& name,
+                                                    const Deadline& deadline);
+Attachment await_attachment(const std::string& name, const Deadline& deadline);
+
+/// What then has the name, which may be another's.
+Attachment request_offer(const BundleRecord& wanted, std::span<const Descriptor> descriptors,
+                         const Deadline& deadline);
+
 BundleRecord request_drop(const std::string& name, const Deadline& deadline);
 
 struct KeeperListing {
   std::optional<pid_t> pid;  ///< Nothing if no keeper runs.
   std::vector<BundleRecord> bundles;
+  std::vector<BundleRecord> objects;
 };
 
 KeeperListing request_listing(const Deadline& deadline,

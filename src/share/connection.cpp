@@ -64,9 +64,10 @@ std::optional<Reply> KeeperConnection::receive(const Deadline& deadline) {
 
 bool KeeperConnection::send(const Message& message, std::span<const Descriptor> descriptors,
                             const Deadline& deadline) {
-  awaited_ = std::holds_alternative<Claim>(message)
-                 ? "the keeper, or another load of this model or name"
-                 : kKeeper;
+  awaited_ = kKeeper;
+  if (std::holds_alternative<Claim>(message)) awaited_ += ", or another load of this model or name";
+  if (const auto* wanted = std::get_if<AwaitName>(&message))
+    awaited_ = "a process to create " + quote(wanted->name);
   const std::string packet = encode_message(message);
   for (;;) {
     const SocketStatus status = send_packet(socket_, packet, descriptors);

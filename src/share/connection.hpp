@@ -47,7 +47,7 @@ class KeeperConnection {
   std::filesystem::path directory_;
   StartKeeper start_;
   Descriptor socket_;
-  std::string_view awaited_;  // What a reply to the last request waits for.
+  std::string awaited_;  // What a reply to the last request waits for.
 };
 
 }  // namespace vramp::detail

@@ -35,13 +35,14 @@ Lease::~Lease() {
 void Lease::watch() noexcept {
   for (bool wanted = true; wanted;) {
     try {
-      wanted = await_keepers_death() && hand_over();
+      wanted = await_keepers_death() && !descriptors_.empty() && hand_over();
     } catch (const std::exception& error) {
       log(text("cannot hand {} to the next keeper yet: {}", quote(bundle_.name), error.what()));
       connection_.hang_up();
       wanted = wait_unless_ending(-1, 1000);
     }
   }
+  retired_ = true;
   connection_.hang_up();
 }
 

@@ -14,10 +14,14 @@ namespace vramp::detail {
 class Lease {
  public:
   /// `connection` is the one on which the keeper answered Attach with `bundle` and `descriptors`.
+  /// Without those, it hands nothing over.
   Lease(KeeperConnection connection, BundleRecord bundle, std::vector<Descriptor> descriptors);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();
+
+  /// Whether the storage is known to have lost its last name.
+  [[nodiscard]] bool retired() const noexcept { return retired_; }
 
  private:
   void watch() noexcept;
@@ -30,6 +34,7 @@ class Lease {
   std::vector<Descriptor> descriptors_;
   Descriptor wake_;
   std::atomic<bool> ending_{false};
+  std::atomic<bool> retired_{false};
   ForkGuard guard_;
   std::unique_ptr<std::thread> watcher_;
 };

@@ -57,8 +57,7 @@ void require_valid_name(std::string_view name) {
       name.find('\0') == std::string_view::npos) {
     return;
   }
-  throw Error(Errc::invalid_argument, std::string(name),
-              text("{} cannot name a bundle", quote(name)),
+  throw Error(Errc::invalid_argument, std::string(name), text("{} cannot be a name", quote(name)),
               text("A name is 1 to {} bytes of UTF-8, without NUL.", kNameLimit));
 }
 

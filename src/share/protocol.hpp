@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "share/traits.hpp"
 #include "vramp/error.hpp"
 
 // What clients and the keeper say to each other. A packet is a magic number, kProtocolVersion, the
@@ -19,8 +20,11 @@ inline constexpr std::uint32_t kProtocolVersion = 1;
 inline constexpr std::size_t kPacketLimit = 16384;
 inline constexpr std::size_t kNameLimit = 255;
 
-/// One copy of a model on one device. Its descriptors travel in this order: the holder's token, the
-/// manifest, then one for each piece.
+inline constexpr std::size_t kMostNames = 4096;
+inline constexpr std::size_t kMostListedUsers = 256;
+
+/// One copy of a model on one device, or a named object. Its descriptors travel in this order: the
+/// holder's token, the manifest or the Control, then one for each piece.
 struct StorageRecord {
   std::uint64_t id = 0;  ///< Given by the keeper.
   std::string content;   ///< Equal for the same, unchanged files.
@@ -28,10 +32,11 @@ struct StorageRecord {
   std::uint64_t bytes = 0;
   std::uint64_t tensors = 0;
   std::vector<std::uint64_t> piece_sizes;
+  Traits traits{};
 
   static auto fields(auto& self) {
     return std::tie(self.id, self.content, self.device_uuid, self.bytes, self.tensors,
-                    self.piece_sizes);
+                    self.piece_sizes, self.traits);
   }
 };
 
@@ -49,9 +54,11 @@ struct BundleRecord {
   std::uint64_t generation = 0;  ///< Given by the keeper.
   std::uint64_t users = 0;       ///< Likewise.
   StorageRecord storage;
+  std::vector<std::int32_t> user_pids{};  ///< The first of them, as the keeper knows them.
 
   static auto fields(auto& self) {
-    return std::tie(self.name, self.source, self.generation, self.users, self.storage);
+    return std::tie(self.name, self.source, self.generation, self.users, self.storage,
+                    self.user_pids);
   }
 };
 
@@ -83,6 +90,13 @@ using Publish = AboutBundle<struct PublishTag>;
 /// Found, with the storage's descriptors. The connection then counts as a user until it closes.
 using Attach = AboutName<struct AttachTag>;
 
+/// As Attach, once the name exists.
+using AwaitName = AboutName<struct AwaitTag>;
+
+/// With a named object's Control and pieces, which are kept unless the name is taken. Then as
+/// Attach.
+using Offer = AboutBundle<struct OfferTag>;
+
 /// Gives a new keeper the storage's descriptors: Done, as for Attach; or Retired.
 using StorageHandover = AboutBundle<struct HandoverTag>;
 
@@ -111,7 +125,7 @@ struct Failure {
 };
 
 using Message = std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found,
-                             Done, Retired>;
+                             Done, Retired, AwaitName, Offer>;
 
 std::string encode_message(const Message& message);
 

@@ -1,4 +1,4 @@
-"""cufile_calls.py LIBRARY FOLDER [GROUP]: makes right and wrong calls, and prints what each gave."""
+"""cufile_calls.py LIBRARY FOLDER [GROUP]: prints what right and wrong calls give."""
 
 import ctypes as c
 import json

@@ -1,8 +1,10 @@
 // Plain and managed allocations, legacy handles, and looking functions up by name.
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <string>
 
 #include "doubles/fake_state.hpp"
@@ -27,10 +29,33 @@ CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned /*flags*
   });
 }
 
-CUresult cuIpcGetMemHandle(CUipcMemHandle* /*handle*/, CUdeviceptr address) {
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
   return call(Needs::context, [&] {
     if (!state().plain_allocations.contains(address)) return CUDA_ERROR_INVALID_VALUE;
-    state().mappings[address].memory->set_trait("imported");
+    Memory& memory = *state().mappings[address].memory;
+    memory.set_trait("imported");
+    std::snprintf(handle->reserved, sizeof handle->reserved, "/proc/%d/fd/%d", getpid(), memory.fd);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
+  return call(Needs::context, [&] {
+    const std::string path = handle.reserved;
+    if (path.starts_with("/proc/" + std::to_string(getpid()) + "/"))
+      return CUDA_ERROR_INVALID_CONTEXT;
+    const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    if (fd < 0) return CUDA_ERROR_INVALID_HANDLE;
+    *address = map_file(fd, std::filesystem::file_size(path));
+    state().mappings[*address].memory->set_trait("imported");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+  return call(Needs::context_and_never_fails, [&] {
+    require(state().mappings.erase(address) == 1, "only an open handle is closed");
+    state().reservations.erase(address);
     return CUDA_SUCCESS;
   });
 }

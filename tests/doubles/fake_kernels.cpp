@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "device/cuda/halt_mailbox.hpp"
+#include "device/relay.hpp"
 #include "doubles/fake_state.hpp"
 
 struct CUfunc_st {
@@ -80,6 +81,21 @@ std::function<void()> halt(unsigned /*blocks*/, void** parameters) {
   };
 }
 
+std::function<void()> relay(unsigned /*blocks*/, void** parameters) {
+  return [target = parameter<CUdeviceptr>(parameters, 0),
+          source = parameter<CUdeviceptr>(parameters, 1),
+          step = 8 * parameter<std::size_t>(parameters, 2)] {
+    for (std::size_t at = 0; at < vramp::detail::kRelayWords * step; at += step) {
+      std::uint64_t word = 0;
+      visit_device_range(source + at, 8, CU_MEM_ACCESS_FLAGS_PROT_READ,
+                         [&](const char* view, auto...) { std::memcpy(&word, view, 8); });
+      word = vramp::detail::relayed(word);
+      visit_device_range(target + at, 8, CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+                         [&](char* view, auto...) { std::memcpy(view, &word, 8); });
+    }
+  };
+}
+
 std::function<void()> spin(unsigned /*blocks*/, void** parameters) {
   state().busy_until = std::chrono::steady_clock::now() +
                        std::chrono::nanoseconds(parameter<std::int64_t>(parameters, 0));
@@ -112,6 +128,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const ch
     static auto* const known =
         new std::map<std::string, CUfunc_st>{{"vramp_fingerprint", {fingerprint}},
                                              {"vramp_halt", {halt}},
+                                             {"vramp_relay", {relay}},
                                              {"churn", {churn}},
                                              {"spin", {spin}}};
     *function = &known->at(name);
@@ -132,7 +149,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*rows*/,
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned /*flags*/) {
   return call(Needs::context, [&] {
-    require(state().pinned.contains(static_cast<char*>(memory)), "only pinned memory is mapped");
+    require(is_pinned(memory), "only pinned memory is mapped");
     *address = reinterpret_cast<CUdeviceptr>(memory);
     return CUDA_SUCCESS;
   });

@@ -75,6 +75,10 @@ CUdeviceptr map_new_memory(std::size_t bytes) {
   const int fd = memfd_create("fake-pool", MFD_CLOEXEC);
   require(fd >= 0 && ftruncate(fd, static_cast<off_t>(bytes)) == 0,
           "the fake has descriptors left");
+  return map_file(fd, bytes);
+}
+
+CUdeviceptr map_file(int fd, std::size_t bytes) {
   const CUdeviceptr address = reserve(bytes);
   state().mappings[address] = {std::make_shared<Memory>(fd, bytes, current_gpu()),
                                CU_MEM_ACCESS_FLAGS_PROT_READWRITE};

@@ -103,6 +103,8 @@ std::size_t free_beside_others();
 
 /// A reservation with new memory mapped in it; 0 if the GPU is full.
 CUdeviceptr map_new_memory(std::size_t bytes);
+CUdeviceptr map_file(int fd, std::size_t bytes);
+bool is_pinned(const void* address);
 
 /// Calls `visit(host view, bytes done, bytes)` for each mapped part of a device range.
 void visit_device_range(CUdeviceptr address, std::size_t bytes, CUmemAccess_flags access,

@@ -81,12 +81,6 @@ CUresult query(Queue& queue, std::size_t position) {
   return CUDA_ERROR_NOT_READY;
 }
 
-bool is_pinned(const char* address) {
-  const auto after = state().pinned.upper_bound(address);
-  return after != state().pinned.begin() &&
-         address < std::prev(after)->first + std::prev(after)->second;
-}
-
 void write_device(CUdeviceptr target, const char* source, std::size_t bytes) {
   visit_device_range(target, bytes, kWrite, [&](char* view, std::size_t done, std::size_t count) {
     std::memcpy(view, source + done, count);
@@ -101,6 +95,13 @@ void read_device(char* target, CUdeviceptr source, std::size_t bytes) {
 }
 
 }  // namespace
+
+bool is_pinned(const void* address) {
+  const auto* const byte = static_cast<const char*>(address);
+  const auto after = state().pinned.upper_bound(byte);
+  return after != state().pinned.begin() &&
+         byte < std::prev(after)->first + std::prev(after)->second;
+}
 
 CUstream_st& live_stream(CUstream stream) {
   if (stream != nullptr) return live(stream);
@@ -192,6 +193,19 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     event->position = event->queue->end();
     return CUDA_SUCCESS;
   });
+}
+
+CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
+  return call(Needs::context, [&] {
+    if (!state().streams_and_events.contains(event)) return CUDA_ERROR_INVALID_HANDLE;
+    std::strcpy(handle->reserved, "fake event");
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
+  return std::strcmp(handle.reserved, "fake event") == 0 ? create(event)
+                                                         : CUDA_ERROR_INVALID_HANDLE;
 }
 
 CUresult cuCtxRecordEvent(CUcontext /*context*/, CUevent event) {

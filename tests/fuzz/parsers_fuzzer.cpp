@@ -1,11 +1,32 @@
 #include <cstdlib>
 
 #include "format/invariants.hpp"
+#include "share/protocol.hpp"
+
+namespace {
+
+/// A message that the keeper takes is the only encoding of what it says, and can be shown.
+bool decodes_soundly(const std::string& packet) {
+  using namespace vramp::detail;
+  try {
+    const Message message = decode_message(packet);
+    if (const auto* offer = std::get_if<Offer>(&message)) summary_of(offer->bundle.storage.traits);
+    return encode_message(message) == packet;
+  } catch (const vramp::Error& error) {
+    return error.code() == vramp::Errc::keeper_failure;
+  }
+}
+
+}  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace vramp::test;
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   if (!parses_soundly(input) || !parses_index_soundly(input)) std::abort();
+
+  static const std::string preamble = encode_message(vramp::detail::Message()).substr(0, 8);
+  if (!decodes_soundly(std::string(input)) || !decodes_soundly(preamble + std::string(input)))
+    std::abort();
 
   // Mutation seldom keeps a length right, so the input also serves as a header under a correct one,
   // with as much data as its first byte says.

@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "base/resources.hpp"
 #include "share/keeper_directory.hpp"
 #include "support/own_keeper.hpp"
 
@@ -161,7 +162,8 @@ TEST_F(Keeper, IsUnharmedByGarbageAndByClientsThatNeverRead) {
   no_memory.storage.piece_sizes = {1};
   for (const std::string& packet :
        {random_bytes(500), encode_message(Done{}), encode_message(Attach{""}),
-        encode_message(Publish{no_memory})}) {
+        encode_message(Publish{no_memory}), encode_message(Offer{no_memory}),
+        encode_message(AwaitName{""})}) {
     const Descriptor client = raw_connection();
     send_packet(client, packet, {});
     wait_for(client.get(), POLLIN, {}, "the reply");
@@ -171,6 +173,38 @@ TEST_F(Keeper, IsUnharmedByGarbageAndByClientsThatNeverRead) {
   }
   EXPECT_THAT(names(), ElementsAre("a"));
   EXPECT_EQ(pid(), keeper);
+}
+
+TEST_F(Keeper, LetsNoProcessTakeAllItsDescriptors) {
+  load_model("a");
+  const pid_t keeper = pid();
+  raise_descriptor_limit();
+  std::vector<Descriptor> flood;
+  while (flood.size() < 1100) {
+    if (Descriptor connection = raw_connection()) flood.push_back(std::move(connection));
+  }
+  wait_for(flood.back().get(), POLLIN, {}, "the refusal");
+  EXPECT_LT(std::ranges::distance(fs::directory_iterator(text("/proc/{}/fd", keeper))), 1060);
+  if (!kChildrenMayStartThreads) return;
+  EXPECT_TRUE(passes_in_child([] { EXPECT_THAT(names(), ElementsAre("a")); }));
+}
+
+TEST_F(Keeper, RefusesAnotherUser) {
+  if (geteuid() != 0) GTEST_SKIP() << "needs root";
+  load_model("a");
+
+  fs::permissions(directory / "keeper.sock", fs::perms::all);
+  fs::permissions(directory, fs::perms::group_exec | fs::perms::others_exec, fs::perm_options::add);
+  EXPECT_TRUE(passes_in_child([&] {
+    ASSERT_EQ(chdir(directory.c_str()), 0);
+    ASSERT_EQ(setuid(65534), 0);
+    const Descriptor client = connect_to("keeper.sock");
+    ASSERT_TRUE(client);
+    send_packet(client, encode_message(Attach{"a"}), {});
+    wait_for(client.get(), POLLIN, {}, "the refusal");
+    Packet reply;
+    EXPECT_EQ(receive_packet(client, reply), SocketStatus::closed);
+  }));
 }
 
 TEST_F(Keeper, ListsMoreThanASocketHolds) {

@@ -19,7 +19,11 @@ LEVELS = [
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
 UMBRELLA = "vramp/vramp.hpp"
-OUTSIDE_THE_UMBRELLA = {"vramp/vramp.h": "c", "vramp/cccl.hpp": "memory"}
+OUTSIDE_THE_UMBRELLA = {
+    "vramp/vramp.h": "c",
+    "vramp/cccl.hpp": "memory",
+    "vramp/compat/carma_ipcs.h": "compat",
+}
 
 
 def folder_of(path):

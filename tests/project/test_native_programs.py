@@ -86,3 +86,20 @@ def test_destructors_at_exit(tmp_path, command_device):
     source.write_text(EXITS_WITH_BLOCKS)
     program = build(tmp_path, "c++", "-std=c++20", source)
     assert subprocess.run([program, command_device], check=False).returncode == 7
+
+
+@pytest.mark.parametrize("driver", ["fake_gpus", "gpu"])
+def test_carmas_handles_open_with_the_drivers_own_calls(tmp_path, request, driver):
+    request.getfixturevalue(driver)
+    source, cuda = Path(__file__).with_name("carma_program.cpp"), BUILD / "fake-driver/libcuda.so.1"
+    program = build(tmp_path, "c++", "-std=c++11", source, f"-I{CUDA}", cuda)
+    assert subprocess.run(program, stdout=subprocess.PIPE, check=False).stdout == b"42 ok\n"
+
+
+def test_the_pipeline_example(tmp_path):
+    program = build(tmp_path, "c++", "-std=c++20", ROOT / "examples/pipeline/pipeline.cpp")
+    roles = "camera", "cropper", "viewer"
+    started = [subprocess.Popen([program, role], stdout=subprocess.PIPE) for role in roles]
+    printed = [process.communicate()[0] for process in started]
+    assert [process.returncode for process in started] == [0, 0, 0]
+    assert printed[2] == b"100 crops of one shade; the last was 100\n"

@@ -39,7 +39,9 @@ def test_the_library_needs_and_exports_nothing_foreign():
     assert "c" in needed
     assert set(needed) <= {"c", "m", "dl", "pthread", "stdc++", "gcc_s", "ld"}
     symbols = output_of("nm", "-D", "--defined-only", "--demangle", library).splitlines()
-    assert [symbol for symbol in symbols if not re.search("vramp::| vramp_", symbol)] == []
+    assert [
+        symbol for symbol in symbols if not re.search("vramp::| vramp_| CarmaIPCS::", symbol)
+    ] == []
 
 
 @pytest.mark.packaging

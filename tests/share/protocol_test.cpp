@@ -9,7 +9,8 @@ namespace vramp::test {
 namespace {
 
 std::string sample_packet() {
-  return encode_message(Publish{{"name", "/source", 3, 4, {5, "content", "GPU-1", 6, 7, {8, 9}}}});
+  return encode_message(
+      Publish{{"name", "/source", 3, 4, {5, "content", "GPU-1", 6, 7, {8, 9}}, {10}}});
 }
 
 }  // namespace
@@ -17,9 +18,9 @@ std::string sample_packet() {
 TEST(Protocol, KeepsEveryField) {
   const BundleRecord bundle = std::get<Publish>(decode_message(sample_packet())).bundle;
   EXPECT_THAT(BundleRecord::fields(bundle),
-              testing::FieldsAre("name", "/source", 3, 4, testing::_));
+              testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10)));
   EXPECT_THAT(StorageRecord::fields(bundle.storage),
-              testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9)));
+              testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9), testing::_));
 }
 
 TEST(Protocol, RefusesACutOrExtendedPacket) {

@@ -94,6 +94,16 @@ class BorrowedStream : public NativeStream {
                   std::to_integer<unsigned char>(value), bytes, stream_);
   }
 
+  void store_word(std::atomic<std::uint64_t>& word, std::uint64_t value) override {
+    context_.call("signal from a stream", &Driver::cuStreamWriteValue64, stream_,
+                  seen_by_gpu(&word), value, CU_STREAM_WRITE_VALUE_DEFAULT);
+  }
+
+  void await_word(std::atomic<std::uint64_t>& word, std::uint64_t least) override {
+    context_.call("hold a stream", &Driver::cuStreamWaitValue64, stream_, seen_by_gpu(&word), least,
+                  CU_STREAM_WAIT_VALUE_GEQ);
+  }
+
   void record(BackendEvent& event) override {
     context_.call("record an event", &Driver::cuEventRecord,
                   static_cast<CUevent>(event.native_handle()), stream_);
@@ -115,6 +125,12 @@ class BorrowedStream : public NativeStream {
   void* native_handle() noexcept override { return stream_; }
 
  protected:
+  CUdeviceptr seen_by_gpu(void* pinned) {
+    CUdeviceptr address = 0;
+    context_.call("map host memory", &Driver::cuMemHostGetDevicePointer, &address, pinned, 0U);
+    return address;
+  }
+
   Context& context_;
   CUstream stream_;
 };

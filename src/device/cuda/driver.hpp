@@ -73,6 +73,12 @@ namespace vramp::detail {
   X(cuStreamGetId)                     \
   X(cuStreamQuery)                     \
   X(cuStreamSynchronize)               \
+  X(cuStreamWaitValue64)               \
+  X(cuStreamWriteValue64)              \
+  X(cuIpcGetMemHandle)                 \
+  X(cuIpcOpenMemHandle)                \
+  X(cuIpcCloseMemHandle)               \
+  X(cuIpcGetEventHandle)               \
   X(cuStreamWaitEvent)                 \
   X(cuEventCreate)                     \
   X(cuEventDestroy)                    \

@@ -113,3 +113,12 @@ extern "C" __global__ void vramp_halt(volatile vramp::detail::HaltMailbox* mailb
   }
   if (threadIdx.x == 0) mailbox->left = 1;
 }
+
+/// See device/relay.hpp.
+extern "C" __global__ void vramp_relay(unsigned long long* target, const unsigned long long* source,
+                                       std::size_t stride, unsigned times) {
+  unsigned long long word = source[threadIdx.x * stride];
+#pragma unroll 1
+  for (; times > 0; --times) word = (word * 6364136223846793005ULL) + 1;
+  target[threadIdx.x * stride] = word;
+}

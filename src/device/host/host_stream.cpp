@@ -8,6 +8,7 @@
 
 #include "base/thread.hpp"
 #include "device/host/host_backend.hpp"
+#include "device/waiting.hpp"
 
 namespace vramp::detail {
 
@@ -139,6 +140,14 @@ class HostStream final : public BackendStream {
 
   void fill(void* target, std::byte value, std::size_t bytes) override {
     queue_->push([=] { std::memset(target, std::to_integer<int>(value), bytes); });
+  }
+
+  void store_word(std::atomic<std::uint64_t>& word, std::uint64_t value) override {
+    queue_->push([&word, value] { word = value; });
+  }
+
+  void await_word(std::atomic<std::uint64_t>& word, std::uint64_t least) override {
+    queue_->push([&word, least] { poll_until([&] { return word >= least; }, "a signal", {}); });
   }
 
   void record(BackendEvent& event) override { static_cast<HostEvent&>(event).move_to(end()); }

@@ -9,8 +9,18 @@ from vramp import _core
 from vramp._arguments import device_name as _device_name
 from vramp._batch import Batch, BatchEntry, BatchEvent
 from vramp._buffer import Buffer
+from vramp._channel import ChannelReader, ChannelWriter, Delivery, Draft, MessageInfo
 from vramp._core import Tensor, __version__
-from vramp._errors import Error, InvalidFileError, Limit, NotFoundError, OutOfMemoryError
+from vramp._errors import (
+    Error,
+    InvalidFileError,
+    Limit,
+    NotFoundError,
+    OutOfMemoryError,
+    PeerClosedError,
+    PeerDiedError,
+    TimedOutError,
+)
 from vramp._file import File, Future, deregister_buffer, library_path, register_buffer
 from vramp._installation import (
     AllocationFailure,
@@ -46,16 +56,22 @@ from vramp._op_error import (
 from vramp._process import Process, ProcessState, SuspensionReport, process_state, resume, suspend
 from vramp._resource import Handover, Resource, current_resource, set_current_resource
 from vramp._save import save_file
+from vramp._sharing import Barrier, SharedBuffer, SharedEvent, drop
 from vramp._stream import Stream
 
 __all__ = [
     "AllocationFailure",
+    "Barrier",
     "Batch",
     "BatchEntry",
     "BatchEvent",
     "BatchMode",
     "BoolConfigParameter",
     "Buffer",
+    "ChannelReader",
+    "ChannelWriter",
+    "Delivery",
+    "Draft",
     "DriverControlFlags",
     "DriverPool",
     "DriverStatusFlags",
@@ -77,15 +93,20 @@ __all__ = [
     "Limit",
     "Manager",
     "ManagerOptions",
+    "MessageInfo",
     "NotFoundError",
     "OpError",
     "Opcode",
     "OutOfMemoryError",
     "OwnPool",
+    "PeerClosedError",
+    "PeerDiedError",
     "Process",
     "ProcessState",
     "Reservation",
     "Resource",
+    "SharedBuffer",
+    "SharedEvent",
     "SizeTConfigParameter",
     "Statistics",
     "Status",
@@ -94,10 +115,12 @@ __all__ = [
     "SuspensionReport",
     "TagStatistics",
     "Tensor",
+    "TimedOutError",
     "__version__",
     "attach",
     "current_resource",
     "deregister_buffer",
+    "drop",
     "install",
     "installation_state",
     "library_path",

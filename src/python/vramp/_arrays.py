@@ -11,11 +11,34 @@ Array = Any
 """Anything dense, on a GPU or the host, that has DLPack or the buffer protocol."""
 
 
+ElementType = Any
+"""As safetensors spells it, "F32", or as NumPy or PyTorch have it."""
+
+_TYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def element_type(dtype: ElementType) -> str:
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return _TYPES.get(name, name)
+
+
 def extent_of(array: Array, *, writable: bool) -> tuple[int, int]:
     """Its address and size, which last as long as it does."""
     if isinstance(array, _core.Tensor):
         if writable and array.read_only:
-            raise Error("an attached tensor is read-only.")
+            raise Error("the tensor is read-only.")
         return array.data_ptr(), array.nbytes
     if _is_torch(array):  # Its DLPack refuses parameters and the newer types.
         if not array.is_contiguous() or array.is_conj() or array.is_neg() or array.is_meta:

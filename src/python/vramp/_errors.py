@@ -18,13 +18,25 @@ class Error(Exception):
 
 
 class NotFoundError(Error, FileNotFoundError):
-    """There is no such file or bundle."""
+    """There is no such file, bundle or shared object."""
 
     errno = errno.ENOENT
 
 
 class InvalidFileError(Error, ValueError):
     """A file is damaged, incomplete, ambiguous, or of another format."""
+
+
+class TimedOutError(Error, TimeoutError):
+    """A wait has passed its timeout."""
+
+
+class PeerDiedError(Error):
+    """Another user of a shared object has died. The object stays usable."""
+
+
+class PeerClosedError(Error, EOFError):
+    """The other end of a channel has closed it. A new one may come."""
 
 
 class Limit(enum.Enum):
@@ -51,5 +63,5 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 # Tracebacks then show the names that users import.
-for _class in (Error, NotFoundError, InvalidFileError, OutOfMemoryError):
+for _class in (Error, *Error.__subclasses__()):
     _class.__module__ = "vramp"

@@ -1,3 +1,4 @@
+import sys
 from typing import Any
 
 from vramp import _core
@@ -32,6 +33,17 @@ class Stream:
         if self.device == "host":
             raise TypeError("a stream of the host device is not a CUDA stream")
         return 0, self.native_handle()
+
+
+def current_stream(gpu: str) -> int:
+    """That of PyTorch, else of CuPy, else CUDA's default."""
+    ordinal, torch, cupy = int(gpu.removeprefix("cuda:")), *map(sys.modules.get, ("torch", "cupy"))
+    stream = 0
+    if torch is not None and torch.cuda.is_initialized():
+        stream = torch.cuda.current_stream(ordinal).cuda_stream
+    if stream == 0 and cupy is not None:
+        stream = cupy.cuda.get_current_stream(ordinal).ptr
+    return stream
 
 
 def native_stream(stream: StreamLike) -> _core.Stream | int | None:

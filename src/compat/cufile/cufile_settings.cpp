@@ -4,8 +4,8 @@
 #include <array>
 #include <cstring>
 
-#include "compat/cufile_boundary.hpp"
-#include "compat/cufile_statistics.hpp"
+#include "compat/cufile/cufile_boundary.hpp"
+#include "compat/cufile/cufile_statistics.hpp"
 #include "device/discovery.hpp"
 
 namespace vramp::compat {

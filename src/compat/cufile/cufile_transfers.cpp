@@ -3,8 +3,8 @@
 #include <sys/stat.h>
 
 #include "base/text.hpp"
-#include "compat/cufile_boundary.hpp"
-#include "compat/cufile_statistics.hpp"
+#include "compat/cufile/cufile_boundary.hpp"
+#include "compat/cufile/cufile_statistics.hpp"
 #include "device/viewed_stream.hpp"
 #include "io/ordered.hpp"
 

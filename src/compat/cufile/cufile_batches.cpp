@@ -1,5 +1,5 @@
-#include "compat/cufile_boundary.hpp"
-#include "compat/cufile_statistics.hpp"
+#include "compat/cufile/cufile_boundary.hpp"
+#include "compat/cufile/cufile_statistics.hpp"
 #include "io/batch_state.hpp"
 
 namespace vramp::compat {

@@ -1,9 +1,9 @@
-#include "compat/cufile_statistics.hpp"
+#include "compat/cufile/cufile_statistics.hpp"
 
 #include <algorithm>
 #include <bit>
 
-#include "compat/cufile_boundary.hpp"
+#include "compat/cufile/cufile_boundary.hpp"
 #include "device/discovery.hpp"
 
 namespace vramp::compat {

@@ -1,4 +1,4 @@
-#include "compat/cufile_boundary.hpp"
+#include "compat/cufile/cufile_boundary.hpp"
 
 #include "base/log.hpp"
 

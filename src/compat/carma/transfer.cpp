@@ -1,0 +1,62 @@
+#include "compat/carma/transfer.hpp"
+
+#include "base/text.hpp"
+#include "share/writer_state.hpp"
+
+namespace vramp::compat {
+
+using namespace detail;
+
+std::shared_ptr<Transfer> Transfer::create(const std::string& name, std::size_t bytes,
+                                           bool is_board) {
+  Blueprint blueprint =
+      Ring::blueprint(Device::open("host"), {DType::u8, {static_cast<std::int64_t>(bytes)}},
+                      {.slots = 3, .mode = ChannelMode::latest});
+  blueprint.traits.is_board = is_board ? 1 : 0;
+  return std::make_shared<Transfer>(NamedObject::create(name, blueprint, {}));
+}
+
+Transfer::Transfer(std::shared_ptr<NamedObject> channel)
+    : channel_(std::move(channel)),
+      reader_(std::make_shared<ReaderState>(channel_, Wait::sleep, Deadline())),
+      seen_deaths_(channel_->control().deaths) {}
+
+void Transfer::write(const void* source, std::size_t bytes) {
+  ChannelWriter(std::make_shared<WriterState>(channel_, Wait::sleep,
+                                              std::chrono::nanoseconds::max(), Deadline()))
+      .write(source, bytes);
+}
+
+std::size_t Transfer::content_bytes() const noexcept {
+  const Ring& ring = reader_->ring;
+  for (;;) {
+    const std::uint64_t newest = ring.body.newest;
+    const std::size_t bytes = ring.headers[newest % kMostSlots].bytes;
+    if (newest == ring.body.newest) return bytes;
+  }
+}
+
+void Transfer::await_write() {
+  const Ring& ring = reader_->ring;
+  const auto is_written = [&] { return ring.body.newest / kMostSlots > last_read_; };
+  ring.for_readers().await(
+      [&] {
+        return is_written() || channel_->is_withdrawn() || ring.control.deaths != seen_deaths_;
+      },
+      {Wait::sleep, channel_->title()}, {});
+  if (is_written()) return;
+  if (channel_->is_withdrawn())
+    throw Error(Errc::canceled, channel_->name(), text("{} has been freed", channel_->title()));
+  seen_deaths_ = ring.control.deaths;
+  throw Error(Errc::peer_died, channel_->name(), text("a peer of {} died", channel_->title()));
+}
+
+void Transfer::read(void* target, std::size_t capacity) {
+  const std::scoped_lock lock(reading_);
+  if (channel_->traits().is_board != 0) await_write();
+  if (reader_->ring.body.newest == 0) return;
+  reader_->rewind();
+  last_read_ = reader_->read(target, capacity, {}).sequence;
+}
+
+}  // namespace vramp::compat

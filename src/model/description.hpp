@@ -1,0 +1,10 @@
+#pragma once
+
+#include "share/protocol.hpp"
+#include "vramp/resident.hpp"
+
+namespace vramp::detail {
+
+BundleInfo describe(const BundleRecord& bundle);
+
+}  // namespace vramp::detail

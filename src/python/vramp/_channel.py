@@ -1,0 +1,234 @@
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Literal, NamedTuple, TypeVar
+
+from vramp import _core
+from vramp._arguments import device_name, unsigned
+from vramp._arrays import Array, ElementType, await_producer, extent_of, held
+from vramp._errors import Error, PeerClosedError
+from vramp._sharing import ArrayLike, Closing, Shape, array_type, expected_type, seconds_to_wait
+from vramp._stream import StreamLike, current_stream, native_stream
+
+_Loan = TypeVar("_Loan")
+
+
+class MessageInfo(NamedTuple):
+    nbytes: int
+    sequence: int
+    """From 1, and it goes on with the next writer."""
+    missed: int
+    """Between this reader's last message and this one."""
+    time: float
+    """When it was published, as `time.monotonic()` counts."""
+
+
+class Draft(ArrayLike):
+    """A slot that the writer has. `with` publishes it whole, unless an exception ends the block."""
+
+    def __init__(self, native: _core.Draft, tensor: _core.Tensor, stream: StreamLike) -> None:
+        self._native, self._tensor = native, tensor
+        self._stream = stream  # It has to last, and goes after the others.
+
+    def publish(self, nbytes: int | None = None, timeout: float | None = None) -> int:
+        """Makes its first `nbytes`, or all, a message. Returns the sequence number."""
+        length = self.tensor.nbytes if nbytes is None else unsigned(nbytes, "a message's length")
+        sequence = self._native.publish(length, timeout)
+        self._tensor = None
+        return sequence
+
+    def discard(self) -> None:
+        self._tensor = None
+        self._native.close()
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None and self._tensor is not None:
+                self.publish()
+        finally:
+            self.discard()
+
+
+class Delivery(ArrayLike):
+    """A message that a reader has: of the slot's type, or flat if it is shorter.
+
+    Arrays made from it are the slot itself: do not write to them, nor use them after the release.
+    """
+
+    def __init__(
+        self,
+        native: _core.Delivery,
+        tensor: _core.Tensor,
+        info: tuple[int, int, int, float],
+        stream: StreamLike,
+    ) -> None:
+        self._native, self._tensor = native, tensor
+        self._stream = stream  # It has to last, and goes after the others.
+        self.info = MessageInfo(*info)
+
+    def release(self, timeout: float | None = None) -> None:
+        """On a stream-ordered channel, raises PeerDiedError if the message was not whole."""
+        try:
+            self._native.release(timeout)
+        finally:
+            if not self._native.is_held():
+                self._tensor = None
+
+    def __enter__(self) -> "Delivery":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._tensor is not None:
+            self.release()
+
+
+class _End(Closing):
+    def __init__(self, native: _core.ChannelWriter | _core.ChannelReader) -> None:
+        self._end = native
+        self.device = native.device()
+        self.slot_bytes = native.slot_bytes()
+
+    def fileno(self) -> int:
+        """For poll, select and asyncio: readable while `borrow` would not wait."""
+        return self._end.descriptor()
+
+    def close(self) -> None:
+        """It takes effect when all that was borrowed is back."""
+        self._end.close()
+
+    def _stream_for(self, stream: StreamLike) -> _core.Stream | int | None:
+        if stream is None and self.device != "host":
+            return current_stream(self.device)
+        return native_stream(stream)
+
+    async def _when_ready(self, attempt: Callable[[], _Loan | None]) -> _Loan:
+        import asyncio
+
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        while (loan := attempt()) is None:
+            ready.clear()
+            own = os.dup(self.fileno())  # A loop has one reader for each descriptor.
+            loop.add_reader(own, ready.set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_reader(own)
+                os.close(own)
+        return loan
+
+
+class ChannelWriter(_End):
+    """The one writer of a ring of slots.
+
+    The `stream` of a borrow is the one on which the slot is used. On a GPU it is by default the
+    current stream of PyTorch or CuPy.
+    """
+
+    def __init__(self, native: _core.ChannelWriter) -> None:
+        super().__init__(native)
+        self._native = native
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        shape: Shape,
+        dtype: ElementType = "U8",
+        device: str | int = "auto",
+        *,
+        slots: int = 4,
+        mode: Literal["queue", "latest"] = "queue",
+        stream_ordered: bool = False,
+        keep: bool = False,
+        spin: bool = False,
+    ) -> "ChannelWriter":
+        """Makes the channel, or takes over one of the same kind that has no writer."""
+        if mode not in ("queue", "latest"):
+            raise Error(f"{mode!r} is neither 'queue' nor 'latest'.")
+        ring = device_name(device), array_type(shape, dtype), unsigned(slots, "slots")
+        options = mode == "latest", stream_ordered, keep, spin
+        return cls(_core.ChannelWriter.create(name, *ring, *options))
+
+    def borrow(self, stream: StreamLike = None, timeout: float | None = None) -> Draft:
+        """Raises PeerDiedError or PeerClosedError, once, if the last reader has gone."""
+        loan = self._native.borrow(self._stream_for(stream), True, timeout)
+        assert loan is not None
+        return Draft(*loan, stream)
+
+    def try_borrow(self, stream: StreamLike = None) -> Draft | None:
+        loan = self._native.borrow(self._stream_for(stream), False, None)
+        return None if loan is None else Draft(*loan, stream)
+
+    async def borrow_async(self, stream: StreamLike = None) -> Draft:
+        return await self._when_ready(lambda: self.try_borrow(stream))
+
+    def write(self, array: Array, timeout: float | None = None) -> int:
+        """Publishes a copy of a dense array's bytes, from any device."""
+        _hold = held(array)
+        extent = extent_of(array, writable=False)
+        await_producer(array)
+        return self._native.write(*extent, timeout)
+
+    @property
+    def readers(self) -> int:
+        return self._native.readers()
+
+    def await_readers(self, count: int, timeout: float | None = None) -> None:
+        self._native.await_readers(unsigned(count, "a count of readers"), timeout)
+
+
+class ChannelReader(_End):
+    """A reader of a channel. Iterating borrows each message in turn, until the writer closes."""
+
+    def __init__(self, native: _core.ChannelReader) -> None:
+        super().__init__(native)
+        self._native = native
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        shape: Shape | None = None,
+        dtype: ElementType | None = None,
+        *,
+        wait: float | None = 0,
+        spin: bool = False,
+    ) -> "ChannelReader":
+        """`shape` and `dtype` are what a slot is expected to have."""
+        expected = expected_type(shape, dtype)
+        return cls(_core.ChannelReader.open(name, seconds_to_wait(wait), expected, spin))
+
+    def borrow(self, stream: StreamLike = None, timeout: float | None = None) -> Delivery:
+        """Raises PeerDiedError or PeerClosedError, once, after a writer's last message."""
+        loan = self._native.borrow(self._stream_for(stream), True, timeout)
+        assert loan is not None
+        return Delivery(*loan, stream)
+
+    def try_borrow(self, stream: StreamLike = None) -> Delivery | None:
+        loan = self._native.borrow(self._stream_for(stream), False, None)
+        return None if loan is None else Delivery(*loan, stream)
+
+    async def borrow_async(self, stream: StreamLike = None) -> Delivery:
+        return await self._when_ready(lambda: self.try_borrow(stream))
+
+    def read(self, array: Array, timeout: float | None = None) -> MessageInfo:
+        """Copies a message into a dense array on any device. One that does not fit stays."""
+        _hold = held(array)
+        extent = extent_of(array, writable=True)
+        await_producer(array)
+        return MessageInfo(*self._native.read(*extent, timeout))
+
+    def __iter__(self) -> Iterator[Delivery]:
+        with contextlib.suppress(PeerClosedError):
+            while True:
+                with self.borrow() as delivery:
+                    yield delivery
+
+    async def __aiter__(self) -> AsyncIterator[Delivery]:
+        with contextlib.suppress(PeerClosedError):
+            while True:
+                with await self.borrow_async() as delivery:
+                    yield delivery

@@ -1,0 +1,172 @@
+"""Shared objects from Python."""
+
+import asyncio
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy
+import pytest
+import torch
+
+import vramp
+from harness import ROOT, names, python
+
+
+def torch_device(device):
+    return "cpu" if device == "host" else device
+
+
+def test_a_buffer_is_an_array_in_another_process(device):
+    with vramp.SharedBuffer.create("b", (2, 3), torch.float32, device, keep=True) as buffer:
+        assert torch.from_dlpack(buffer).fill_(2).sum().item() == 12
+    script = "import torch, vramp; print(torch.from_dlpack(vramp.SharedBuffer.open('b')).tolist())"
+    assert python(script) == f"{[[2.0] * 3] * 2}\n"
+    with pytest.raises(vramp.Error, match=r"F32 \[2, 3\].*not of I32 \[6\]"):
+        vramp.SharedBuffer.open("b", 6, numpy.int32)
+    with pytest.raises(vramp.Error, match="closed"):
+        torch.from_dlpack(buffer)
+    vramp.drop("b")
+    with pytest.raises(vramp.NotFoundError):
+        vramp.SharedBuffer.open("b")
+
+
+def test_an_array_keeps_its_buffer_open():
+    with vramp.SharedBuffer.create("b", 4, "U8", "host", read_only=True) as buffer:
+        written, seen = numpy.asarray(buffer), numpy.asarray(vramp.SharedBuffer.open("b"))
+    written[:] = 5
+    assert (seen.tolist(), seen.flags.writeable, names()) == ([5] * 4, False, ["b"])
+    del written, seen
+    assert names() == []
+
+
+def test_a_torch_tensor_is_published_from_inside_its_allocation(gpu):
+    whole = torch.arange(100, device="cuda")
+    script = """
+import torch, vramp
+print(torch.from_dlpack(vramp.SharedBuffer.open("t")).neg_().tolist())
+"""
+    with vramp.SharedBuffer.publish("t", whole[41:44]):
+        assert python(script) == "[-41, -42, -43]\n"
+    assert (whole[40:45].tolist(), names()) == ([40, -41, -42, -43, 44], [])
+
+
+def test_an_event_orders_torchs_streams_in_two_processes(gpu):
+    script = """
+import torch, vramp
+source, event = torch.from_dlpack(vramp.SharedBuffer.open("b")), vramp.SharedEvent.open("e")
+source.sum().item()
+event.record(None)
+with torch.cuda.stream(stream := torch.cuda.Stream()):
+    event.wait(stream, 2)
+    print(event.done(), source.sum().item())
+"""
+    buffer, stream = vramp.SharedBuffer.create("b", 100, "I64", "cuda"), torch.cuda.Stream()
+    with vramp.SharedEvent.create("e") as event, torch.cuda.stream(stream):
+        target = torch.from_dlpack(buffer).fill_(1)
+        other = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE)
+        event.synchronize(1)
+        torch.cuda._sleep(2 * 10**9)
+        target.fill_(7)
+        event.record(stream)
+        assert other.communicate()[0] == b"False 700\n"
+
+
+@pytest.mark.parametrize("stream_ordered", [False, True])
+def test_slots_are_arrays_on_the_current_stream(device, stream_ordered):
+    writer = vramp.ChannelWriter.create("c", (2, 2), "F32", device, stream_ordered=stream_ordered)
+    reader = vramp.ChannelReader.open("c", (2, 2), torch.float32)
+    side = torch.cuda.Stream() if device != "host" else None
+    with torch.cuda.stream(side), writer.borrow() as draft:
+        if side:
+            torch.cuda._sleep(10**8)
+        torch.from_dlpack(draft).fill_(3)
+    with pytest.raises(ZeroDivisionError), writer.borrow():
+        _ = 1 / 0
+    writer.write(torch.ones(3, device=torch_device(device)))
+    writer.write(b"odd")
+    writer.close()
+    found = [(one.info.sequence, torch.from_dlpack(one).tolist()) for one in reader]
+    assert found == [(1, [[3, 3], [3, 3]]), (2, [1, 1, 1]), (3, list(b"odd"))]
+
+
+def test_errors_leave_the_message_and_the_slot(device):
+    with vramp.ChannelWriter.create("c", 4, device=device) as writer:
+        reader, target = vramp.ChannelReader.open("c"), bytearray(4)
+        with pytest.raises(TimeoutError):
+            reader.borrow(timeout=0.01)
+        draft = writer.borrow()
+        with pytest.raises(vramp.Error, match="does not fit"):
+            draft.publish(5)
+        draft.discard()
+        writer.write(b"abcd")
+        with pytest.raises(vramp.Error, match="It is still there"):
+            reader.read(bytearray(3))
+        info = reader.read(target)
+    assert (target, *info[:3]) == (b"abcd", 4, 1, 0)
+    assert 0 <= time.monotonic() - info.time < 60
+    for misuse in (draft.publish, writer.borrow):
+        with pytest.raises(vramp.Error, match="closed"):
+            misuse()
+
+
+def test_an_array_outlives_its_channel():
+    with vramp.ChannelWriter.create("c", 2, device="host") as writer, writer.borrow() as draft:
+        array = numpy.asarray(draft)
+    array[:] = 1
+    assert (array.sum(), names()) == (2, [])
+
+
+def test_poll_and_asyncio():
+    writer = vramp.ChannelWriter.create("c", 1, device="host", slots=1)
+    reader = vramp.ChannelReader.open("c")
+    assert select.select([reader, writer], [], [], 0)[0] == [writer]
+
+    async def produce():
+        with writer:
+            for number in range(20):
+                with await writer.borrow_async() as draft:
+                    numpy.asarray(draft)[0] = number
+
+    async def consume():
+        return [numpy.asarray(one)[0] async for one in reader]
+
+    async def both():
+        return await asyncio.gather(consume(), produce())
+
+    assert asyncio.run(both())[0] == list(range(20))
+
+
+def test_a_barrier_between_threads():
+    with vramp.Barrier.create("b", 2) as barrier:
+        other = threading.Thread(target=vramp.Barrier.open("b").wait)
+        other.start()
+        barrier.wait(60)
+        other.join()
+        barrier.cancel()
+        with pytest.raises(vramp.Error, match="canceled"):
+            barrier.wait()
+        barrier.reset()
+        with pytest.raises(vramp.TimedOutError):
+            barrier.wait(0)
+
+
+@pytest.mark.parametrize("spin", [False, True])
+def test_ctrl_c_ends_a_wait(spin):
+    with vramp.ChannelWriter.create("c", 1, device="host"):
+        reader = vramp.ChannelReader.open("c", spin=spin)
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            reader.borrow(timeout=60)
+
+
+def test_the_pipeline_example():
+    script = [sys.executable, ROOT / "examples/pipeline/pipeline.py"]
+    roles = "controller", "model", "camera"
+    started = [subprocess.Popen([*script, role], stdout=subprocess.PIPE) for role in roles]
+    printed = [process.communicate()[0] for process in started]
+    assert [process.returncode for process in started] == [0, 0, 0]
+    assert printed[0] == b"after 40 frames the spot is at [240, 624]\n"
