@@ -73,7 +73,7 @@ bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	build/release/vramp/bin/vramp bench suspend --device cuda --python $(VENV)/bin/python
 	sh scripts/install-missing.sh bench
 	c++ -O3 -shared -fPIC -I /usr/include/iceoryx/v2* bench/iceoryx_peer.cpp -liceoryx_posh -liceoryx_hoofs -o build/iceoryx.so
-	iox-roudi -l off >/dev/null 2>&1 & roudi=$$!; trap 'kill -9 $$roudi' EXIT; $(WITH_PACKAGE) build/release/vramp/bin/vramp bench ipc \
+	iox-roudi -l off >/dev/null 2>&1 & roudi=$$!; trap 'kill $$roudi' EXIT; $(WITH_PACKAGE) build/release/vramp/bin/vramp bench ipc \
 	  --device cuda --python $(VENV)/bin/python --peer build/iceoryx.so
 
 clean:

@@ -1,6 +1,10 @@
 // iceoryx for `vramp bench ipc --peer`: messages of 64 bytes, polled for. `make bench` builds it,
 // and starts iceoryx's daemon.
 
+#include <iceoryx_posh/popo/untyped_publisher.hpp>
+#include <iceoryx_posh/popo/untyped_subscriber.hpp>
+#include <iceoryx_posh/runtime/posh_runtime.hpp>
+
 namespace {
 
 constexpr std::uint32_t kBytes = 64;

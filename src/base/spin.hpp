@@ -1,8 +1,8 @@
 #pragma once
 
-#include <chrono>
+#include <sched.h>
 
-#include "base/resources.hpp"
+#include <chrono>
 
 namespace vramp::detail {
 
@@ -15,14 +15,15 @@ inline void relax_cpu() noexcept {
 #endif
 }
 
-/// Whether `ready()` came true within `patience`. On a single CPU it asks only once, since nobody
-/// else could run meanwhile.
+/// Whether `ready()` came true within `patience`.
 template <class Ready>
 bool spin_for(std::chrono::nanoseconds patience, Ready ready) {
   if (ready()) return true;
-  static const bool has_company = usable_cpus() > 1;
-  const auto end = std::chrono::steady_clock::now() + patience;
-  while (has_company && std::chrono::steady_clock::now() < end) {
+  const auto start = std::chrono::steady_clock::now();
+  for (std::chrono::nanoseconds spent{}; spent < patience;
+       spent = std::chrono::steady_clock::now() - start) {
+    // What it waits for may need this CPU.
+    if (spent > std::chrono::microseconds(5)) sched_yield();
     for (int turn = 0; turn < 8; ++turn) {
       if (ready()) return true;
       relax_cpu();

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 import torch.multiprocessing
-from torch.utils.dlpack import from_dlpack
 
 import vramp
+from vramp.torch import as_tensor
 
 SHAPE = (1024, 1024)
 WARM_UP = 20
@@ -61,11 +61,11 @@ def by_channels(_queues: list[Any], serves: bool) -> None:
     for turn in range(ROUNDS):
         start = time.perf_counter()
         draft = writer.borrow(stream)
-        target = from_dlpack(draft)
+        target = as_tensor(draft)
         with reader.borrow(stream) as delivery:
             if serves and turn == ROUNDS - 1:
-                report("vramp", times, first, from_dlpack(delivery))
-            torch.add(from_dlpack(delivery), 1, out=target)
+                report("vramp", times, first, as_tensor(delivery))
+            torch.add(as_tensor(delivery), 1, out=target)
             draft.publish()
         times.append(time.perf_counter() - start)
     writer.close()

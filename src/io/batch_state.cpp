@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/resources.hpp"
 #include "base/spin.hpp"
 #include "base/text.hpp"
 #include "vramp/error.hpp"

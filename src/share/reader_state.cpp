@@ -82,13 +82,18 @@ std::optional<Delivery> ReaderState::take(StreamView stream, const Deadline& dea
 }
 
 void ReaderState::await_news(const Deadline& deadline) const {
+  const std::uint64_t next = last_ + 1;
+  const std::size_t slot = next % ring.headers.size();
+  const SharedWord& watched = ring.is_queue ? ring.headers[slot].sequence : ring.body.newest;
+  const std::uint64_t least = ring.is_queue ? next : next * kMostSlots;
   // A short message then comes from the writer's cache beside its header, instead of after it.
-  const bool prefetches = ring.is_queue && ring.device.kind() == DeviceKind::host;
-  const std::byte* next = ring.data_of((last_ + 1) % ring.headers.size());
+  const void* const early = ring.is_queue && ring.device.kind() == DeviceKind::host
+                                ? ring.data_of(slot)
+                                : static_cast<const void*>(&watched);
   ring.for_readers().await(
-      [&] {
-        if (prefetches) __builtin_prefetch(next);
-        return has_news();
+      [&, seen = seen_departures_.load()] {
+        __builtin_prefetch(early);
+        return watched >= least || ring.body.writers.word > seen;
       },
       waiting_, deadline);
 }

@@ -90,7 +90,8 @@ def settings():
         or (least.value, most.value)
         for number in range(12)
     )
-    say("limits", *limits)
+    # Two maxima are the size of the card's BAR.
+    say("limits", *(pair[0] if at in (6, 8) else pair for at, pair in enumerate(limits)))
     say("string", call("GetParameterString", 0, text, 64), text.value.decode())
     sizes, counts = (Size * 3)(), (Size * 3)()
     say("slabs", call("GetParameterPosixPoolSlabArray", sizes, counts, 3), *sizes, *counts)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import vramp
+import vramp.torch
 from harness import ROOT, names, python
 
 
@@ -32,6 +33,13 @@ def test_a_buffer_is_an_array_in_another_process(device):
     vramp.drop("b")
     with pytest.raises(vramp.NotFoundError):
         vramp.SharedBuffer.open("b")
+
+
+def test_as_tensor_takes_the_types_that_dlpack_may_not(device):
+    buffer = vramp.SharedBuffer.create("b", (2, 1), torch.float8_e4m3fn, device)
+    tensor = vramp.torch.as_tensor(buffer)
+    assert (tensor.dtype, tensor.shape) == (torch.float8_e4m3fn, (2, 1))
+    assert tensor.data_ptr() == buffer.tensor.data_ptr()
 
 
 def test_an_array_keeps_its_buffer_open():

@@ -12,10 +12,11 @@ except ModuleNotFoundError as missing:
     raise
 
 from vramp._save import save_file
+from vramp._sharing import ArrayLike
 from vramp._torch_pool import current_tag as _current_tag
 from vramp._torch_pool import empty_cache, pool
 
-__all__ = ["attach", "empty_cache", "load_file", "pool", "save_file"]
+__all__ = ["as_tensor", "attach", "empty_cache", "load_file", "pool", "save_file"]
 
 # Older releases of PyTorch have these types, but do not take them by DLPack.
 _VIEWED_TYPES = {
@@ -54,6 +55,11 @@ def attach(name: str, copy: bool = False) -> dict[str, torch.Tensor]:
     """
     tensors = _to_state_dict(vramp.attach(name))
     return {key: tensor.clone() for key, tensor in tensors.items()} if copy else tensors
+
+
+def as_tensor(shared: ArrayLike) -> torch.Tensor:
+    """A shared buffer or a borrowed slot, without a copy, and sooner than by `torch.from_dlpack`."""
+    return _to_state_dict({"": shared.tensor})[""]
 
 
 def _device_name(device: str | int | torch.device) -> str | int:
