@@ -16,8 +16,8 @@ class EventState;
 /// Orders one process's stream after another's, on any devices. Records are numbered from 1.
 ///
 /// If a process dies before its stream reaches a record, the streams that wait for it go on, and
-/// each handle's next wait() or synchronize() throws Error (peer_died). So does a wait for a number
-/// when the process that would have recorded it dies. The event stays usable.
+/// each handle's next wait(), synchronize() or done() throws Error (peer_died). So does a wait for
+/// a number when the process that would have recorded it dies. The event stays usable.
 ///
 /// A handle, and thread-safe. The last copy's destruction waits for the devices that it was used
 /// on.

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <fstream>
@@ -95,6 +96,11 @@ std::uint64_t read_counter(const fs::path& file, std::string_view key) {
     if (word == key && in >> value) break;
   }
   return value;
+}
+
+std::uint64_t own_pid_namespace() noexcept {
+  struct stat status{};
+  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 
 void raise_descriptor_limit() noexcept {

@@ -24,6 +24,9 @@ HostMemory host_memory(const std::filesystem::path& root = "/",
 /// The number after `key` in a file of "key number" lines; 0 if there is none.
 std::uint64_t read_counter(const std::filesystem::path& file, std::string_view key);
 
+/// Equal for processes that know each other by the same pids; 0 without /proc.
+std::uint64_t own_pid_namespace() noexcept;
+
 /// Raises the soft limit on open files to the hard one. For vramp's own programs only.
 void raise_descriptor_limit() noexcept;
 

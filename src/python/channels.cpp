@@ -17,16 +17,16 @@ namespace {
 
 const detail::Ring& ring_of(const auto& held) { return held.get()->state().ring; }
 
-/// The slot's own type if `bytes` is all of it, else flat. It keeps only the memory.
+/// The slot's own type if `bytes` is all of it, else flat.
 nb::object slot_as_tensor(const detail::Ring& ring, const void* data, std::size_t bytes,
-                          bool read_only) {
+                          bool read_only, std::shared_ptr<void> owner) {
   ArrayType type = ring.object.traits().type;
   if (bytes != ring.slot_bytes) {
     if (8 * bytes % bits_per_element(type.dtype) != 0) type.dtype = DType::u8;
     type.shape = {static_cast<std::int64_t>(8 * bytes / bits_per_element(type.dtype))};
   }
   return view_as_tensor({ring.object.name(), ring.device, const_cast<void*>(data), type, read_only},
-                        ring.object.payload());
+                        std::move(owner));
 }
 
 nb::tuple info_tuple(const MessageInfo& info) {
@@ -41,6 +41,11 @@ nb::class_<Held<End>> bind_end(nb::module_& module, const char* name) {
   return std::move(nb::class_<Self>(module, name)
                        .def("descriptor", [](const Self& self) { return self.get()->descriptor(); })
                        .def("slot_bytes", [](const Self& self) { return self.get()->slot_bytes(); })
+                       .def("dtype",
+                            [](const Self& self) {
+                              return std::string(
+                                  to_string(ring_of(self).object.traits().type.dtype));
+                            })
                        .def("device", [](const Self& self) { return ring_of(self).device.name(); })
                        .def("close", &Self::close));
 }
@@ -83,7 +88,8 @@ void bind_writer(nb::module_& module) {
             const detail::Ring& ring = ring_of(self);  // The draft keeps it.
             auto draft = borrow_from(self, stream, waits, timeout);
             if (!draft) return nb::none();
-            const nb::object tensor = slot_as_tensor(ring, draft->data(), ring.slot_bytes, false);
+            const nb::object tensor =
+                slot_as_tensor(ring, draft->data(), ring.slot_bytes, false, ring.object.payload());
             return nb::make_tuple(Held(std::move(*draft)), tensor);
           },
           nb::arg().none(), nb::arg(), nb::arg().none())
@@ -135,8 +141,13 @@ void bind_reader(nb::module_& module) {
             auto delivery = borrow_from(self, stream, waits, timeout);
             if (!delivery) return nb::none();
             const MessageInfo info = delivery->info();
-            const nb::object tensor = slot_as_tensor(ring, delivery->data(), info.bytes, true);
-            return nb::make_tuple(Held(std::move(*delivery)), tensor, info_tuple(info));
+            Held held(std::move(*delivery));
+            // Its arrays keep the slot until the release, and the memory for good.
+            const nb::object tensor = slot_as_tensor(
+                ring, held.get()->data(), info.bytes, true,
+                std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+                    ring.object.payload(), held.get()));
+            return nb::make_tuple(std::move(held), tensor, info_tuple(info));
           },
           nb::arg().none(), nb::arg(), nb::arg().none())
       .def(

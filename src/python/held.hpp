@@ -7,7 +7,7 @@
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "python/gil.hpp"
-#include "vramp/sharing.hpp"
+#include "share/party.hpp"
 
 // What the bindings of the shared objects have in common.
 
@@ -38,14 +38,18 @@ class Held {
   explicit Held(T value) : value_(std::make_shared<T>(std::move(value))) {}
   Held(Held&&) noexcept = default;
   Held& operator=(Held&&) = delete;
-  ~Held() { close(); }
+  ~Held() { close(false); }
 
-  void close() noexcept {
+  /// It ends the calls that are waiting. After a failure, the peers are told of a death.
+  void close(bool failed) noexcept {
     if (!value_) return;
     auto last = std::move(value_);
+    *closed_ = true;
     std::optional<GilReleased> released;
     if (Py_IsInitialized() != 0) released.emplace();
+    detail::set_this_thread_failing(failed);
     last = nullptr;
+    detail::set_this_thread_failing(false);
   }
 
   [[nodiscard]] bool is_open() const noexcept { return value_ != nullptr; }
@@ -60,7 +64,12 @@ class Held {
   auto use(Seconds timeout, Work work) const {
     std::shared_ptr<T> kept = get();
     return timed(timeout, [&](const Deadline& deadline) {
-      return work(*std::exchange(kept, {}), deadline);
+      try {
+        return work(*kept, deadline.or_when([&closed = *closed_] { return closed.load(); }));
+      } catch (...) {
+        kept = nullptr;  // Not while unwinding, which would count as a death.
+        throw;
+      }
     });
   }
 
@@ -79,6 +88,7 @@ class Held {
 
  private:
   std::shared_ptr<T> value_;
+  std::unique_ptr<std::atomic<bool>> closed_ = std::make_unique<std::atomic<bool>>(false);
 };
 
 inline ArrayType array_type(const PyType& type) {

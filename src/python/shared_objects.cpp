@@ -65,6 +65,7 @@ void bind_buffers(nb::module_& module) {
                                 }).get());
       },
       nb::arg(), nb::arg(), nb::arg().none());
+  module.def("set_process_failing", detail::set_process_failing);
   module.def("drop", [](const std::string& name) {
     without_gil([&](const Deadline& deadline) { drop(name, deadline); });
   });

@@ -37,8 +37,11 @@ std::shared_ptr<NamedObject> join_existing(Attachment found, const StorageRecord
         text("there is {} named {} already", description_of(record.storage), quote(record.name)),
         "Open it, choose another name, or `vramp drop` it.");
   }
-  if (description_of(record.storage) != description_of(wanted))
+  if (description_of(record.storage) != description_of(wanted) ||
+      record.storage.traits.type != wanted.traits.type)
     throw not_as_expected(record, description_of(wanted));
+  if (record.storage.traits.tenure != wanted.traits.tenure)
+    throw not_as_expected(record, "with the lifetime that was asked for");
   return std::make_shared<NamedObject>(std::move(found), nullptr, NamedObject::Role::creator);
 }
 

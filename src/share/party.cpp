@@ -1,13 +1,13 @@
 #include "share/party.hpp"
 
 #include <poll.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "base/failure.hpp"
+#include "base/resources.hpp"
 #include "base/text.hpp"
 #include "device/waiting.hpp"
 #include "share/patrol.hpp"
@@ -15,10 +15,8 @@
 namespace vramp::detail {
 namespace {
 
-std::uint64_t own_pid_namespace() {
-  struct stat status{};
-  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
-}
+thread_local bool thread_is_failing = false;
+std::atomic<bool> process_is_failing{false};
 
 std::uint64_t clock_reading() {
   return static_cast<std::uint64_t>(Deadline::Clock::now().time_since_epoch().count());
@@ -42,6 +40,9 @@ void outwait_kernels(const Berth& berth, std::string_view title, const Deadline&
 
 }  // namespace
 
+void set_this_thread_failing(bool failing) noexcept { thread_is_failing = failing; }
+void set_process_failing() noexcept { process_is_failing = true; }
+
 Party::Party(std::shared_ptr<NamedObject> object, ClearUp clear_up)
     : object_(std::move(object)),
       clear_up_(std::move(clear_up)),
@@ -56,8 +57,10 @@ Party::~Party() {
   if (!drained && berth_->is_pending()) return;  // To the others this is a death.
   if (drained) berth_->may_have_kernels = 0;
   berth_->found_dead_at = clock_reading();
+  const bool has_failed = std::uncaught_exceptions() > 0 || thread_is_failing || process_is_failing;
   failure_of([&] {
-    vacate(static_cast<std::size_t>(berth_ - control().berths.data()), Departure::closed);
+    vacate(static_cast<std::size_t>(berth_ - control().berths.data()),
+           has_failed ? Departure::died : Departure::closed);
   });
 }
 

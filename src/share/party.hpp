@@ -10,6 +10,11 @@ namespace vramp::detail {
 
 enum class Departure { closed, died };
 
+/// A party that leaves because of a failure counts as having died. That is so while an exception
+/// unwinds the stack, and after these, for this thread and for the whole process.
+void set_this_thread_failing(bool failing) noexcept;
+void set_process_failing() noexcept;
+
 /// A berth in a named object, and a watch on the others.
 ///
 /// A party holds the lock on its berth's byte, which the kernel takes from a dead process and

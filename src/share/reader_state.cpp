@@ -22,7 +22,9 @@ ReaderState::ReaderState(const std::shared_ptr<NamedObject>& channel, Wait wait,
   }
   delivered_ = last_;
   const std::uint64_t departures = ring.body.writers.word;
-  if (ring.has_writer()) seen_departures_ = departures;
+  const std::uint64_t term = ring.writer().progress;  // That of one who is leaving is older.
+  const bool has_writer = ring.has_writer() && (term == 0 || term > departures);
+  seen_departures_ = has_writer ? departures : Departures::before_last(departures);
   ring.for_writer().ring();
 }
 
@@ -38,9 +40,11 @@ bool ReaderState::has_news() const noexcept {
 
 void ReaderState::report_departure() {
   const std::uint64_t departures = ring.body.writers.word;
-  if (has_message() || seen_departures_.exchange(departures) == departures) return;
+  if (has_message()) return;
+  const std::uint64_t seen = seen_departures_.exchange(departures);
+  if (seen == departures) return;
   readiness.review();
-  throw ring.departure_of("the writer", departures);
+  throw ring.departure_of("the writer", Departures::has_death(seen, departures));
 }
 
 void ReaderState::prepare_to_borrow(StreamView stream) const {

@@ -25,7 +25,8 @@ Region& slots_of(const NamedObject& channel) {
 
 void Departures::note(Departure departure) noexcept {
   const std::uint64_t died = departure == Departure::died ? 1 : 0;
-  for (std::uint64_t last = word; !word.compare_exchange_weak(last, (last | 1U) + 1 + died);) {
+  for (std::uint64_t last = word;
+       !word.compare_exchange_weak(last, (last & ~std::uint64_t{1}) + kOne + (3 * died));) {
   }
 }
 
@@ -100,8 +101,7 @@ void Ring::clear_up(std::size_t berth, Departure departure) const noexcept {
   body.writers.note(departure);
 }
 
-Error Ring::departure_of(std::string_view who, std::uint64_t departures) const {
-  const bool died = Departures::is_death(departures);
+Error Ring::departure_of(std::string_view who, bool died) const {
   return {died ? Errc::peer_died : Errc::peer_closed, object.name(),
           text("{} of {} {}", who, object.title(), died ? "died" : "has closed it"),
           "Asking again waits for a new one."};

@@ -6,9 +6,10 @@
 
 // A channel's shared words, and what both ends do with them.
 //
-// The writer has berth 0. In a queue, message n is in slot n % slots, and a reader's `progress` is
-// the last message that it is done with. For the latest, `newest` names the slot, and a reader's
-// `progress` is one more than the slot that it holds, or 0.
+// The writer has berth 0, whose `progress` is one more than its term. In a queue, message n is in
+// slot n % slots, and a reader's `progress` is the last message that it is done with. For the
+// latest, `newest` names the slot, and a reader's `progress` is one more than the slot that it
+// holds, or 0.
 
 namespace vramp::detail {
 
@@ -26,12 +27,20 @@ struct alignas(kApart) SlotHeader {
   SharedWord term;    ///< The writers' departures, when its writer came.
 };
 
-/// A count of departures, doubled, and 1 if the last was a death.
+/// From the top: a count of departures, one of deaths, and whether the last was a death.
 struct Departures {
+  static constexpr std::uint64_t kOne = std::uint64_t{1} << 32U;
   SharedWord word;
 
   void note(Departure departure) noexcept;
-  static bool is_death(std::uint64_t value) noexcept { return value % 2 != 0; }
+
+  /// A value that has seen all but the last.
+  static std::uint64_t before_last(std::uint64_t value) noexcept {
+    return value == 0 ? 0 : value - kOne - (2 * (value % 2));
+  }
+  static bool has_death(std::uint64_t seen, std::uint64_t now) noexcept {
+    return seen % kOne / 2 != now % kOne / 2;
+  }
 };
 
 struct RingBody {
@@ -71,7 +80,7 @@ class Ring {
   void clear_up(std::size_t berth, Departure departure) const noexcept;
 
   /// "the writer of channel 'frames' died".
-  [[nodiscard]] Error departure_of(std::string_view who, std::uint64_t departures) const;
+  [[nodiscard]] Error departure_of(std::string_view who, bool died) const;
 
   NamedObject& object;
   Control& control;

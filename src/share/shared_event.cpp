@@ -22,8 +22,13 @@ void clear_up_event(Control& control, EventBody& body, std::size_t index, Depart
   if (departure == Departure::closed) return;
   const Berth& berth = control.berths[index];
   if (berth.is_pending()) raise_to(body.lost_before, body.count + 1);
-  const bool has_recorded = berth.progress != 0;
-  if (has_recorded || __builtin_popcountll(control.occupied) <= 2) ++body.desertions;
+  // `progress` says that a party has recorded. Until one has, any might have been about to.
+  bool any_has_recorded = false;
+  for_each_berth(control.occupied, [&](std::size_t other) {
+    any_has_recorded |= control.berths[other].progress != 0;
+  });
+  if (berth.progress != 0 || !any_has_recorded || __builtin_popcountll(control.occupied) <= 2)
+    ++body.desertions;
 }
 
 }  // namespace
@@ -83,9 +88,11 @@ class EventState {
     return body_.count;
   }
 
-  [[nodiscard]] bool done() const {
+  [[nodiscard]] bool done() {
     party_.object().require_own();
-    return std::ranges::none_of(party_.control().berths, &Berth::is_pending);
+    if (std::ranges::any_of(party_.control().berths, &Berth::is_pending)) return false;
+    report_loss();
+    return true;
   }
 
  private:

@@ -26,6 +26,7 @@ WriterState::WriterState(const std::shared_ptr<NamedObject>& channel, Wait wait,
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
   term_ = ring.body.writers.word;
+  party_.berth().progress = term_ + 1;
   seen_departures_ = ring.body.readers.word.load();
   last_ = ring.body.newest / kMostSlots;
   if (!ring.is_queue) return;
@@ -74,7 +75,7 @@ std::optional<std::size_t> WriterState::await_slot(const Deadline* deadline) {
     ring.for_writer().await(is_over, waiting_, *deadline);
   if (slot || !deserted) return slot;
   seen_departures_ = ring.body.readers.word.load();
-  throw ring.departure_of("the last reader", seen_departures_);
+  throw ring.departure_of("the last reader", seen_departures_ % 2 != 0);
 }
 
 std::byte* WriterState::borrow(StreamView stream, const Deadline* deadline) {

@@ -59,10 +59,12 @@ def test_a_dead_readers_slots_return(peer):
 
 def test_no_stream_waits_for_ever_for_a_dead_recorder(peer):
     recorder, follower = peer("event e", "stall", "record"), peer("event e")
+    polling = peer("event e")
+    assert polling.ask("done") == "no"
     follower.tell("follow 1")
     assert not follower.has_answered(0.3)
     kill(recorder)
-    assert follower.answer() == "peer_died"
+    assert follower.answer() == polling.ask("done") == "peer_died"
     again = peer("event e", "record")
     assert follower.ask("follow 2") == "ok"
     follower.tell("follow 3")

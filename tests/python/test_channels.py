@@ -128,6 +128,53 @@ def test_an_array_outlives_its_channel():
     assert (array.sum(), names()) == (2, [])
 
 
+def test_an_array_keeps_its_message_and_a_loop_its_last_one():
+    writer = vramp.ChannelWriter.create("c", 1, "I32", "host", slots=1)
+    reader = vramp.ChannelReader.open("c")
+    with pytest.raises(vramp.Error, match="carries I32, and the array is F32"):
+        writer.write(numpy.ones(1, numpy.float32))
+    writer.write(numpy.ones(1, numpy.int32))
+    array = numpy.from_dlpack(reader.borrow())
+    assert writer.try_borrow() is None
+    del array
+    writer.write(b"1234")
+    assert next(iter(reader)).tensor.tobytes() == b"1234"
+    assert (writer.try_borrow(), reader.try_borrow()) == (None, None)
+    assert writer.try_borrow()
+
+
+def test_a_crash_is_a_death_that_no_later_close_hides():
+    barrier, event = vramp.Barrier.create("b", 2), vramp.SharedEvent.create("e")
+    follower = vramp.SharedEvent.open("e")
+    python(
+        "import vramp; b, e = vramp.Barrier.open('b'), vramp.SharedEvent.open('e'); 1/0", status=1
+    )
+    with pytest.raises(ZeroDivisionError), vramp.ChannelWriter.create("c", 1, device="host"):
+        reader = vramp.ChannelReader.open("c")
+        _ = 1 / 0
+    vramp.ChannelWriter.create("c", 1, device="host").close()
+    waits = barrier.wait, lambda: event.synchronize(1), lambda: follower.synchronize(1)
+    for wait in (*waits, lambda: list(reader)):
+        with pytest.raises(vramp.PeerDiedError):
+            wait()
+
+
+def test_closing_ends_the_waits_of_other_threads_and_tasks():
+    async def close_meanwhile(reader):
+        asyncio.get_running_loop().call_later(0.05, reader.close)
+        await reader.borrow_async()
+
+    with vramp.ChannelWriter.create("c", 1, device="host"):
+        with pytest.raises(vramp.Error, match="lifetime"):
+            vramp.ChannelWriter.create("c", 1, device="host", keep=True)
+        with pytest.raises(vramp.Error, match="closed"):
+            asyncio.run(close_meanwhile(vramp.ChannelReader.open("c")))
+        reader = vramp.ChannelReader.open("c")
+        threading.Timer(0.05, reader.close).start()
+        with pytest.raises(vramp.Error, match=r"interrupted|closed"):
+            reader.borrow()
+
+
 def test_poll_and_asyncio():
     writer = vramp.ChannelWriter.create("c", 1, device="host", slots=1)
     reader = vramp.ChannelReader.open("c")

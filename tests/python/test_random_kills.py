@@ -98,4 +98,4 @@ def test_random_kills(program, device, cast):
     assert "vramp-control" not in Path("/proc/self/maps").read_text()
     assert device == "host" or eventually(lambda: gpu_memory_in_use() <= memory)
     print(f"{cast}: noticed in {statistics.median(delays):.3f} s, at most {max(delays):.3f} s")
-    assert statistics.median(delays) < 1
+    assert sum(delay > 1 for delay in delays) <= len(delays) // 100  # A busy machine can stall.

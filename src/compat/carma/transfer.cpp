@@ -1,5 +1,6 @@
 #include "compat/carma/transfer.hpp"
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "share/writer_state.hpp"
 
@@ -22,9 +23,11 @@ Transfer::Transfer(std::shared_ptr<NamedObject> channel)
       seen_deaths_(channel_->control().deaths) {}
 
 void Transfer::write(const void* source, std::size_t bytes) {
-  ChannelWriter(std::make_shared<WriterState>(channel_, Wait::sleep,
-                                              std::chrono::nanoseconds::max(), Deadline()))
-      .write(source, bytes);
+  ChannelWriter writer(std::make_shared<WriterState>(channel_, Wait::sleep,
+                                                     std::chrono::nanoseconds::max(), Deadline()));
+  const auto failure = failure_of([&] { writer.write(source, bytes); });
+  writer = ChannelWriter(nullptr);  // Not while unwinding, which would count as a death.
+  if (failure) std::rethrow_exception(failure);
 }
 
 std::size_t Transfer::content_bytes() const noexcept {

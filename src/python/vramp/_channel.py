@@ -1,11 +1,12 @@
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Literal, NamedTuple, TypeVar
 
 from vramp import _core
 from vramp._arguments import device_name, unsigned
-from vramp._arrays import Array, ElementType, await_producer, extent_of, held
+from vramp._arrays import Array, ElementType, await_producer, element_type, extent_of, held
 from vramp._errors import Error, PeerClosedError
 from vramp._sharing import ArrayLike, Closing, Shape, array_type, expected_type, seconds_to_wait
 from vramp._stream import StreamLike, current_stream, native_stream
@@ -39,7 +40,7 @@ class Draft(ArrayLike):
 
     def discard(self) -> None:
         self._tensor = None
-        self._native.close()
+        self._native.close(False)
 
     def __enter__(self) -> "Draft":
         return self
@@ -56,6 +57,7 @@ class Delivery(ArrayLike):
     """A message that a reader has: of the slot's type, or flat if it is shorter.
 
     Arrays made from it are the slot itself: do not write to them, nor use them after the release.
+    Without one, the slot goes back with the last of them.
     """
 
     def __init__(
@@ -90,14 +92,28 @@ class _End(Closing):
         self._end = native
         self.device = native.device()
         self.slot_bytes = native.slot_bytes()
+        self.dtype = native.dtype()
+        self._sleepers: set[Callable[[], object]] = set()
 
     def fileno(self) -> int:
         """For poll, select and asyncio: readable while `borrow` would not wait."""
         return self._end.descriptor()
 
-    def close(self) -> None:
-        """It takes effect when all that was borrowed is back."""
-        self._end.close()
+    def _close(self, failed: bool) -> None:
+        self._end.close(failed)
+        for wake in list(self._sleepers):
+            wake()
+
+    def _extent_of(self, array: Array, *, writable: bool) -> tuple[int, int]:
+        """Either may be plain bytes; else the types have to agree."""
+        dtype = element_type(getattr(array, "dtype", "U8"))
+        if "U8" not in (dtype, self.dtype) and dtype != self.dtype:
+            error = Error(f"the channel carries {self.dtype}, and the array is {dtype}.")
+            error.code = "wrong_type"
+            raise error
+        extent = extent_of(array, writable=writable)
+        await_producer(array)
+        return extent
 
     def _stream_for(self, stream: StreamLike) -> _core.Stream | int | None:
         if stream is None and self.device != "host":
@@ -112,9 +128,11 @@ class _End(Closing):
             ready.clear()
             own = os.dup(self.fileno())  # A loop has one reader for each descriptor.
             loop.add_reader(own, ready.set)
+            self._sleepers.add(wake := functools.partial(loop.call_soon_threadsafe, ready.set))
             try:
                 await ready.wait()
             finally:
+                self._sleepers.remove(wake)
                 loop.remove_reader(own)
                 os.close(own)
         return loan
@@ -166,11 +184,9 @@ class ChannelWriter(_End):
         return await self._when_ready(lambda: self.try_borrow(stream))
 
     def write(self, array: Array, timeout: float | None = None) -> int:
-        """Publishes a copy of a dense array's bytes, from any device."""
+        """Publishes a copy of a dense array, from any device."""
         _hold = held(array)
-        extent = extent_of(array, writable=False)
-        await_producer(array)
-        return self._native.write(*extent, timeout)
+        return self._native.write(*self._extent_of(array, writable=False), timeout)
 
     @property
     def readers(self) -> int:
@@ -181,11 +197,15 @@ class ChannelWriter(_End):
 
 
 class ChannelReader(_End):
-    """A reader of a channel. Iterating borrows each message in turn, until the writer closes."""
+    """A reader of a channel. Iterating borrows each message in turn, until the writer closes.
+
+    The next turn, borrow or close releases it.
+    """
 
     def __init__(self, native: _core.ChannelReader) -> None:
         super().__init__(native)
         self._native = native
+        self._current: Delivery | None = None
 
     @classmethod
     def open(
@@ -203,11 +223,13 @@ class ChannelReader(_End):
 
     def borrow(self, stream: StreamLike = None, timeout: float | None = None) -> Delivery:
         """Raises PeerDiedError or PeerClosedError, once, after a writer's last message."""
+        self._release_current()
         loan = self._native.borrow(self._stream_for(stream), True, timeout)
         assert loan is not None
         return Delivery(*loan, stream)
 
     def try_borrow(self, stream: StreamLike = None) -> Delivery | None:
+        self._release_current()
         loan = self._native.borrow(self._stream_for(stream), False, None)
         return None if loan is None else Delivery(*loan, stream)
 
@@ -217,18 +239,28 @@ class ChannelReader(_End):
     def read(self, array: Array, timeout: float | None = None) -> MessageInfo:
         """Copies a message into a dense array on any device. One that does not fit stays."""
         _hold = held(array)
-        extent = extent_of(array, writable=True)
-        await_producer(array)
-        return MessageInfo(*self._native.read(*extent, timeout))
+        self._release_current()
+        return MessageInfo(*self._native.read(*self._extent_of(array, writable=True), timeout))
 
     def __iter__(self) -> Iterator[Delivery]:
         with contextlib.suppress(PeerClosedError):
             while True:
-                with self.borrow() as delivery:
-                    yield delivery
+                self._current = self.borrow()
+                yield self._current
 
     async def __aiter__(self) -> AsyncIterator[Delivery]:
         with contextlib.suppress(PeerClosedError):
             while True:
-                with await self.borrow_async() as delivery:
-                    yield delivery
+                self._current = await self.borrow_async()
+                yield self._current
+
+    def _release_current(self) -> None:
+        if self._current is not None:
+            current, self._current = self._current, None
+            current.__exit__()
+
+    def _close(self, failed: bool) -> None:
+        try:
+            self._release_current()
+        finally:
+            super()._close(failed)

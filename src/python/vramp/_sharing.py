@@ -1,5 +1,7 @@
 """Named buffers, events and barriers."""
 
+import atexit
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -27,15 +29,28 @@ def seconds_to_wait(wait: float | None) -> float:
     return float("inf") if wait is None else wait
 
 
+@atexit.register
+def _note_a_crash() -> None:
+    """Python closes what is still open, but after an uncaught exception that is a death."""
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        _core.set_process_failing()
+
+
 class Closing:
-    def close(self) -> None:
+    """If an exception ends its `with` block, its peers are told of a death."""
+
+    def _close(self, failed: bool) -> None:
         raise NotImplementedError
+
+    def close(self) -> None:
+        """It ends other threads' waits, and takes effect when all that was borrowed is back."""
+        self._close(False)
 
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, *details: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(isinstance(error, (Exception, KeyboardInterrupt)))
 
 
 class ArrayLike:
@@ -110,7 +125,7 @@ class SharedBuffer(Closing, ArrayLike):
         """`shape` and `dtype` are what it is expected to have."""
         return cls(_core.open_buffer(name, seconds_to_wait(wait), expected_type(shape, dtype)))
 
-    def close(self) -> None:
+    def _close(self, failed: bool) -> None:
         self._tensor = None
 
 
@@ -155,8 +170,8 @@ class SharedEvent(Closing):
     def done(self) -> bool:
         return self._native.done()
 
-    def close(self) -> None:
-        self._native.close()
+    def _close(self, failed: bool) -> None:
+        self._native.close(failed)
 
 
 class Barrier(Closing):
@@ -190,8 +205,8 @@ class Barrier(Closing):
     def parties(self) -> int:
         return self._native.parties()
 
-    def close(self) -> None:
-        self._native.close()
+    def _close(self, failed: bool) -> None:
+        self._native.close(failed)
 
 
 def drop(name: str) -> None:

@@ -58,7 +58,7 @@ def attach(name: str, copy: bool = False) -> dict[str, torch.Tensor]:
 
 
 def as_tensor(shared: ArrayLike) -> torch.Tensor:
-    """A shared buffer or a borrowed slot, without a copy, and sooner than by `torch.from_dlpack`."""
+    """A shared buffer or a borrowed slot, without a copy; quicker than `torch.from_dlpack`."""
     return _to_state_dict({"": shared.tensor})[""]
 
 

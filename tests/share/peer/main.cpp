@@ -45,6 +45,7 @@ class Peer {
     if (verb == "draft") draft_ = writer_.value().borrow(stream_);
     if (verb == "hold") delivery_ = reader_.value().borrow(stream_);
     if (verb == "record") return std::to_string(event_.value().record(stream_));
+    if (verb == "done") return event_.value().done() ? "yes" : "no";
     if (verb == "follow") follow(std::stoull(name));
     if (verb == "meet") barrier_.value().wait();
     if (verb == "stall") stall();
