@@ -71,6 +71,7 @@ bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	build/release/vramp/bin/vramp bench io --device cuda
 	$(WITH_PACKAGE) $(VENV)/bin/python bench/io_peers.py
 	build/release/vramp/bin/vramp bench suspend --device cuda --python $(VENV)/bin/python
+	PATH="$(CURDIR)/build/release/vramp/bin:$$PATH" $(WITH_PACKAGE) $(VENV)/bin/python bench/rotation.py
 	sh scripts/install-missing.sh bench
 	c++ -O3 -shared -fPIC -I /usr/include/iceoryx/v2* bench/iceoryx_peer.cpp -liceoryx_posh -liceoryx_hoofs -o build/iceoryx.so
 	iox-roudi -l off >/dev/null 2>&1 & roudi=$$!; trap 'kill $$roudi' EXIT; $(WITH_PACKAGE) build/release/vramp/bin/vramp bench ipc \

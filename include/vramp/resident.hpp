@@ -22,6 +22,7 @@ struct BundleInfo {
   std::uint64_t tensors = 0;
   std::uint64_t generation = 0;  ///< 1, and one more each time the name gets other contents.
   std::uint64_t users = 0;       ///< Attached processes.
+  bool parked = false;
 };
 
 struct LoadResult {
@@ -38,6 +39,14 @@ LoadResult load(const std::filesystem::path& path, std::string_view name, Device
 
 /// Maps a resident bundle, read-only, without a copy. Throws Error (not_found, no_device).
 Bundle attach(std::string_view name, const Deadline& deadline = {});
+
+/// Frees a bundle's memory, and keeps its names. Throws Error (refused) if a process has it
+/// attached, and (file_changed) if its files could not give it back.
+BundleInfo park(std::string_view name, const Deadline& deadline = {});
+
+/// Reads a parked bundle from its files again, as attach() also does. Throws Error (file_changed),
+/// and leaves it parked, if they are not as they were.
+BundleInfo wake(std::string_view name, const Deadline& deadline = {});
 
 /// Sorted by name.
 std::vector<BundleInfo> list_bundles(const Deadline& deadline = {});

@@ -18,11 +18,13 @@ namespace {
 // The lock is ours, not the sink's, so that a forked child gets a fresh one.
 struct Log {
   Log() {
-    if (debug_setting()) open(std::make_shared<spdlog::sinks::stderr_sink_st>());
+    if (debug_setting()) open(std::make_shared<spdlog::sinks::stderr_sink_st>(), Echo::none);
   }
 
-  void open(spdlog::sink_ptr sink) {
+  void open(spdlog::sink_ptr sink, Echo echo) {
     logger = std::make_unique<spdlog::logger>("vramp", std::move(sink));
+    if (echo == Echo::to_stderr)
+      logger->sinks().push_back(std::make_shared<spdlog::sinks::stderr_sink_st>());
     logger->set_pattern("%Y-%m-%d %T.%e vramp[%P]: %v");
     logger->flush_on(spdlog::level::info);
   }
@@ -42,10 +44,10 @@ void log(std::string_view message) noexcept {
   }
 }
 
-void log_to_file(const std::filesystem::path& path) {
+void log_to_file(const std::filesystem::path& path, Echo echo) {
   try {
     process_local<Log>().open(
-        std::make_shared<spdlog::sinks::rotating_file_sink_st>(path.native(), kMiB, 1));
+        std::make_shared<spdlog::sinks::rotating_file_sink_st>(path.native(), kMiB, 1), echo);
   } catch (const spdlog::spdlog_ex& error) {
     throw Error(std::make_error_code(std::errc::io_error), path, error.what());
   }

@@ -10,6 +10,7 @@ namespace vramp::detail {
 void log(std::string_view message) noexcept;
 
 /// Sends the log to a file of bounded size instead. For single-threaded programs.
-void log_to_file(const std::filesystem::path& path);
+enum class Echo { none, to_stderr };
+void log_to_file(const std::filesystem::path& path, Echo echo);
 
 }  // namespace vramp::detail

@@ -24,9 +24,11 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
+// Not XDG_RUNTIME_DIR: cron jobs and containers lack it, and logging out removes it.
+std::filesystem::path default_keeper_directory() { return text("/tmp/vramp-{}", geteuid()); }
+
 std::filesystem::path keeper_directory_setting() {
-  // Not XDG_RUNTIME_DIR: cron jobs and containers lack it, and logging out removes it.
-  const auto chosen = environment("VRAMP_DIR").value_or(text("/tmp/vramp-{}", geteuid()));
+  const auto chosen = environment("VRAMP_DIR").value_or(default_keeper_directory());
   std::error_code failure;
   auto absolute = std::filesystem::absolute(chosen, failure);
   if (failure) throw system_error(failure.value(), "find", chosen);

@@ -20,6 +20,7 @@ std::optional<std::string> environment(const char* name);
 
 /// VRAMP_DIR, made absolute.
 std::filesystem::path keeper_directory_setting();
+std::filesystem::path default_keeper_directory();
 
 /// VRAMP_THREADS.
 std::optional<std::size_t> thread_count_setting();

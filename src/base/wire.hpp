@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -9,8 +10,8 @@
 #include <vector>
 
 // The encoding of what vramp's processes on one machine tell each other. Numbers and enums are
-// their bytes in memory; strings and vectors are a 32-bit count and then the items; a struct is
-// what its `static auto fields(auto& self)` ties, in that order.
+// their bytes in memory; strings, vectors and maps are a 32-bit count and then the items; a struct
+// is what its `static auto fields(auto& self)` ties, in that order.
 
 namespace vramp::detail {
 
@@ -36,6 +37,15 @@ class WireWriter {
   void put(const std::vector<T>& values) {
     put(static_cast<std::uint32_t>(values.size()));
     for (const T& value : values) put(value);
+  }
+
+  template <class T>
+  void put(const std::map<std::string, T>& values) {
+    put(static_cast<std::uint32_t>(values.size()));
+    for (const auto& [key, value] : values) {
+      put(key);
+      put(value);
+    }
   }
 
   template <WireStruct T>
@@ -67,6 +77,17 @@ class WireReader {
   void get(std::vector<T>& values) {
     values.clear();
     for (auto left = count(); left > 0 && ok_; --left) get(values.emplace_back());
+  }
+
+  template <class T>
+  void get(std::map<std::string, T>& values) {
+    values.clear();
+    for (auto left = count(); left > 0 && ok_; --left) {
+      std::string key;
+      get(key);
+      ok_ = ok_ && (values.empty() || values.rbegin()->first < key);
+      get(values[key]);
+    }
   }
 
   template <WireStruct T>

@@ -17,6 +17,19 @@ namespace vramp::cli {
 
 using detail::count_of, detail::human_bytes, detail::printable, detail::text;
 
+namespace {
+
+void report_bundle(const BundleInfo& bundle, Format format) {
+  if (format == Format::json) {
+    print_json(bundle_json(bundle));
+  } else {
+    print(text("{}: {} ({} {} {})\n", printable(bundle.name), bundle.parked ? "parked" : "resident",
+               human_bytes(bundle.bytes), bundle.parked ? "off" : "on", bundle.device));
+  }
+}
+
+}  // namespace
+
 void load(const LoadArguments& arguments, Format format) {
   LoadResult result;
   const double seconds = detail::seconds_for([&] {
@@ -55,6 +68,13 @@ void drop(const std::string& name, Format format) {
              bundle.users > 0 ? text("; the memory stays while it is attached ({})",
                                      count_of(bundle.users, "user"))
                               : ""));
+}
+
+void park(const std::string& name, Format format) {
+  report_bundle(vramp::park(name, until_interrupted()), format);
+}
+void wake(const std::string& name, Format format) {
+  report_bundle(vramp::wake(name, until_interrupted()), format);
 }
 
 void cat(const std::string& name, const std::string& tensor_name) {

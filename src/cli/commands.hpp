@@ -8,6 +8,7 @@
 #include "bench/ipc_bench.hpp"
 #include "bench/load_bench.hpp"
 #include "bench/suspend_bench.hpp"
+#include "process/launch.hpp"
 
 // One function for each command. They print results on stdout and throw on failure.
 
@@ -29,6 +30,8 @@ struct LoadArguments {
 void load(const LoadArguments& arguments, Format format);
 void list(Format format);
 void drop(const std::string& name, Format format);
+void park(const std::string& name, Format format);
+void wake(const std::string& name, Format format);
 void cat(const std::string& name, const std::string& tensor_name);
 
 struct ProcessArguments {
@@ -40,9 +43,24 @@ struct ProcessArguments {
   bool keep_copy = false;
 };
 
+[[noreturn]] void run_program(detail::LaunchOptions launch, const ProcessArguments& suspension,
+                              std::optional<double> idle_seconds);
 void suspend(const ProcessArguments& arguments, Format format);
 void resume(const ProcessArguments& arguments, Format format);
 void state(const ProcessArguments& arguments, Format format);
+
+/// Each that is given is set; "none" lifts it.
+struct BudgetArguments {
+  std::string device = "cuda";
+  std::optional<std::optional<std::uint64_t>> gpu;
+  std::optional<std::optional<std::uint64_t>> host;
+  std::optional<std::string> spill;
+};
+
+void budget(const BudgetArguments& arguments, Format format);
+[[noreturn]] void keeper_in_foreground();
+void top(Format format);
+void metrics();
 
 void bench_suspend(const std::string& device_name, detail::SuspendBenchOptions options,
                    Format format);

@@ -51,7 +51,7 @@ void print_bundles(std::span<const BundleInfo> bundles) {
   for (const BundleInfo& bundle : bundles) {
     table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
                std::to_string(bundle.tensors), std::to_string(bundle.generation),
-               std::to_string(bundle.users), bundle.source});
+               bundle.parked ? "parked" : std::to_string(bundle.users), bundle.source});
   }
   table.print();
 }
@@ -95,6 +95,7 @@ Json bundle_json(const BundleInfo& bundle) {
           {"tensors", bundle.tensors},
           {"generation", bundle.generation},
           {"users", bundle.users},
+          {"state", bundle.parked ? "parked" : "resident"},
           {"device_uuid", bundle.device_uuid},
           {"source", bundle.source.native()}};
 }

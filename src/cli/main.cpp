@@ -5,7 +5,7 @@
 #include "base/resources.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
-#include "device/discovery.hpp"
+#include "cli/options.hpp"
 #include "process/launch.hpp"
 #include "process/roster.hpp"
 #include "vramp/error.hpp"
@@ -16,7 +16,6 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
-constexpr const char* kPathHelp = "A safetensors file, an index, or a model folder";
 
 void complain(const std::string& message) {
   std::fputs(detail::text("vramp: {}\n", message).c_str(), stderr);
@@ -27,7 +26,7 @@ bool is_pid(const std::string& word) {
          word.find_first_not_of('0') != std::string::npos;
 }
 
-class CommandLine {
+class CommandLine : CommonOptions {
  public:
   CommandLine() {
     app_.set_version_flag("--version", detail::text("vramp {}", version()));
@@ -36,7 +35,8 @@ class CommandLine {
     add_bundle_commands();
     add_run();
     add_process_commands();
-    add_bench();
+    room_ = add_room_commands(app_);
+    bench_ = add_bench_commands(app_);
   }
 
   int run(int argc, char** argv) {
@@ -54,25 +54,6 @@ class CommandLine {
   }
 
  private:
-  [[nodiscard]] Format format() const { return json_ ? Format::json : Format::text; }
-
-  CLI::App* add_reporting(CLI::App& parent, const char* name, const char* summary) {
-    CLI::App* command = parent.add_subcommand(name, summary);
-    command->add_flag("--json", json_, "Report in JSON");
-    return command;
-  }
-
-  void add_device_option(CLI::App& command) {
-    command
-        .add_option("--device", load_.device,
-                    "auto (the default), cuda, cuda:N, a GPU's UUID, or host")
-        ->check([](const std::string& name) {
-          return detail::is_device_name(name)
-                     ? ""
-                     : name + " is not auto, cuda, cuda:N, a GPU's UUID, or host";
-        });
-  }
-
   void add_doctor_and_inspect() {
     add_reporting(app_, "doctor", "What works on this machine, what does not, and the fix")
         ->callback([this] { status_ = doctor(format()) ? 0 : kFailed; });
@@ -89,7 +70,7 @@ class CommandLine {
     command
         ->add_option("--name", load_.name, "The bundle's name; by default, the file's or folder's")
         ->check([](const std::string& name) { return name.empty() ? "the name is empty" : ""; });
-    add_device_option(*command);
+    add_device_option(*command, load_.device);
     command->callback([this] { load(load_, format()); });
 
     add_reporting(app_, "ls", "List the resident bundles, shared objects and processes")
@@ -98,6 +79,14 @@ class CommandLine {
     command = add_reporting(app_, "drop", "Release a bundle or a shared object");
     command->add_option("NAME", load_.name, "Its name")->required();
     command->callback([this] { drop(load_.name, format()); });
+
+    command = add_reporting(app_, "park", "Take a bundle off its device, and keep its name");
+    command->add_option("NAME", load_.name, "The bundle")->required();
+    command->callback([this] { park(load_.name, format()); });
+
+    command = add_reporting(app_, "wake", "Put a parked bundle back");
+    command->add_option("NAME", load_.name, "The bundle")->required();
+    command->callback([this] { wake(load_.name, format()); });
 
     command = app_.add_subcommand("cat", "Write one tensor's raw bytes to stdout");
     command->add_option("NAME", load_.name, "The bundle")->required();
@@ -119,13 +108,17 @@ class CommandLine {
     return command;
   }
 
-  static void add_time_option(CLI::App& command, const char* name, double& seconds,
-                              const char* help) {
-    const std::map<std::string, double> units{{"ms", 0.001}, {"s", 1}, {"m", 60}, {"h", 3600}};
-    command.add_option(name, seconds, help)
-        ->transform(CLI::AsNumberWithUnit(units).description(""))
-        ->check(CLI::Range(0.0, 1e9).description(""))
-        ->type_name("TIME");
+  void add_suspension_options(CLI::App& command) {
+    command.add_option("--to", process_.folder, "Park it in this folder instead of in host memory")
+        ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; })
+        ->type_name("DIR");
+    command.add_flag("--keep-context", process_.keep_context,
+                     "Leave its context on the GPU, which saves the driver's step");
+    command.add_flag(
+        "--keep-copy", process_.keep_copy,
+        "Keep the copy after the resume, so that the next suspend copies only changes");
+    add_time_option(command, "--timeout", process_.timeout_seconds,
+                    "How long its queued work may take; by default 30s");
   }
 
   void add_run() {
@@ -136,23 +129,23 @@ class CommandLine {
     command->add_flag("--legacy-ipc", launch_.legacy_ipc,
                       "Leave its allocations to the driver, as legacy CUDA IPC needs");
     command->add_flag("--cufile", launch_.cufile, "Give it vramp's libcufile in place of NVIDIA's");
+    CLI::Option* idle = add_time_option(
+        *command, "--idle", idle_seconds_,
+        "Suspend it after this long without GPU work, or sooner if another needs the room");
+    add_size_option(*command, "--need", launch_.need, "Make this much room before it starts");
+    const CLI::Option* pin =
+        command->add_flag("--pin")->description("Never suspend it automatically, even with --idle");
+    add_suspension_options(*command);
     command->add_option("COMMAND", command_word_, "The program and its arguments")->required();
-    command->callback([this] { detail::become_program(launch_); });
+    command->callback([this, idle, pin] {
+      run_program(launch_, process_, *idle && !*pin ? std::optional(idle_seconds_) : std::nullopt);
+    });
   }
 
   void add_process_commands() {
     CLI::App* command =
         add_process_command("suspend", "Move a CUDA process's GPU memory to the host");
-    command->add_option("--to", process_.folder, "Park it in this folder instead of in host memory")
-        ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; })
-        ->type_name("DIR");
-    command->add_flag("--keep-context", process_.keep_context,
-                      "Leave its context on the GPU, which saves the driver's step");
-    command->add_flag(
-        "--keep-copy", process_.keep_copy,
-        "Keep the copy after the resume, so that the next suspend copies only changes");
-    add_time_option(*command, "--timeout", process_.timeout_seconds,
-                    "How long its queued work may take; by default 30s");
+    add_suspension_options(*command);
     command->callback([this] { suspend(process_, format()); });
 
     command = add_process_command("resume", "Put a suspended process back on the GPU");
@@ -183,129 +176,18 @@ class CommandLine {
     return static_cast<int>(first + 1);
   }
 
-  void add_bench() {
-    CLI::App* bench = app_.add_subcommand("bench", "Measure vramp against this machine's limits");
-    bench->require_subcommand(1);
-    add_bench_load(*bench);
-    add_bench_alloc(*bench);
-    add_bench_io(*bench);
-    add_bench_suspend(*bench);
-    add_bench_ipc(*bench);
-  }
-
-  void add_bench_ipc(CLI::App& bench) {
-    CLI::App* command = add_reporting(bench, "ipc", "Channels and barriers between two processes");
-    add_device_option(*command);
-    command
-        ->add_option("--messages", ipc_bench_.messages,
-                     "For the memory's figure; the others scale with it. By default 1000000")
-        ->check(CLI::Range(1, 100'000'000));
-    command
-        ->add_option("--python", ipc_bench_.python,
-                     "One that has PyTorch and vramp; by default python3")
-        ->type_name("PROGRAM");
-    command->add_option("--peer", peers_, "A library with another transport to compare")
-        ->type_name("LIBRARY");
-    const CLI::Option* partner = command->add_flag("--partner")->group("");
-    command->callback([this, partner] {
-      ipc_bench_.peer_library = peers_;
-      if (*partner) {
-        serve_ipc_bench(Device::open(load_.device), ipc_bench_);
-      } else {
-        bench_ipc(load_.device, ipc_bench_, format());
-      }
-    });
-  }
-
-  void add_bench_io(CLI::App& bench) {
-    CLI::App* command = add_reporting(bench, "io", "File I/O, against NVIDIA's libcufile");
-    add_device_option(*command);
-    command->add_option("--size", io_bench_.bytes, "Of the file; by default 4GiB, or what fits")
-        ->transform(CLI::AsSizeValue(true).description(""))
-        ->type_name("SIZE");
-    command->add_option("--dir", scratch_, "Where temporary files go; by default /var/tmp");
-    command->callback([this] {
-      io_bench_.scratch = scratch_;
-      bench_io(load_.device, io_bench_, format());
-    });
-  }
-
-  void add_bench_suspend(CLI::App& bench) {
-    CLI::App* command =
-        add_reporting(bench, "suspend", "Suspending and resuming a PyTorch process");
-    add_device_option(*command);
-    command
-        ->add_option("--size", suspend_bench_.bytes,
-                     "Of its weights; by default 32GiB, or what fits")
-        ->transform(CLI::AsSizeValue(true).description(""))
-        ->type_name("SIZE");
-    command
-        ->add_option("--python", suspend_bench_.python, "One that has PyTorch; by default python3")
-        ->type_name("PROGRAM");
-    command->add_option("--runs", suspend_bench_.runs, "Of each of vramp's cycles; by default 3")
-        ->check(CLI::Range(1, 1000));
-    command->callback([this] { bench_suspend(load_.device, suspend_bench_, format()); });
-  }
-
-  void add_bench_alloc(CLI::App& bench) {
-    CLI::App* command = add_reporting(bench, "alloc", "The memory manager");
-    add_device_option(*command);
-    command
-        ->add_option("--size", alloc_bench_.bytes,
-                     "Of the memory that it parks; by default 16GiB, or what fits")
-        ->transform(CLI::AsSizeValue(true).description(""))
-        ->type_name("SIZE");
-    command->add_option("--peers", peers_, "A library of other allocators to compare")
-        ->type_name("LIBRARY");
-    command->callback([this] {
-      alloc_bench_.peers = peers_;
-      bench_alloc(load_.device, alloc_bench_, format());
-    });
-  }
-
-  void add_bench_load(CLI::App& bench) {
-    CLI::App* command = add_reporting(bench, "load", "Loading and attaching");
-    CLI::Option* path = command->add_option(
-        "PATH", load_.path, "A model; by default, a generated one shaped like Llama 3");
-    add_device_option(*command);
-    command
-        ->add_option("--size", bench_.bytes,
-                     "Of the generated model; by default 16GB, or what fits")
-        ->transform(CLI::AsSizeValue(true).description(""))
-        ->type_name("SIZE")
-        ->excludes(path);
-    command
-        ->add_option("--save", save_to_, "Write the generated model to this folder, and leave it")
-        ->excludes(path);
-    command->add_option("--dir", scratch_, "Where temporary files go; by default /var/tmp");
-    command->add_option("--runs", bench_.runs, "Calls timed after the first; by default 5")
-        ->check(CLI::Range(1, 1000));
-    command->callback([this] {
-      bench_.model = load_.path;
-      bench_.save_to = save_to_;
-      bench_.scratch = scratch_;
-      bench_load(load_.device, bench_, format());
-    });
-  }
-
   CLI::App app_{
       "Load models onto a GPU at the speed of the link, keep them there, and suspend and resume "
       "CUDA processes.",
       "vramp"};
-  bool json_ = false;
   LoadArguments load_;
   std::string tensor_;
-  std::string save_to_;
-  std::string scratch_ = "/var/tmp";  // Unlike /tmp, it is on a disk.
-  detail::LoadBenchOptions bench_;
   detail::LaunchOptions launch_;
   std::string command_word_;
+  double idle_seconds_ = 0;
   ProcessArguments process_;
-  detail::IoBenchOptions io_bench_;
-  detail::IpcBenchOptions ipc_bench_;
-  detail::SuspendBenchOptions suspend_bench_;
-  std::string peers_;
-  detail::AllocBenchOptions alloc_bench_;
+  std::shared_ptr<void> room_;
+  std::shared_ptr<void> bench_;
   int status_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
 #include "process/roster.hpp"
+#include "transfer/source_file.hpp"
 #include "vramp/suspension.hpp"
 
 namespace vramp::cli {
@@ -47,6 +48,17 @@ void report_move(const std::string& process, const char* done, Format format, Mo
 }
 
 }  // namespace
+
+void run_program(detail::LaunchOptions launch, const ProcessArguments& suspension,
+                 std::optional<double> idle_seconds) {
+  detail::RunSettings& rotation = launch.rotation;
+  if (idle_seconds) rotation.idle_ms = in_milliseconds(*idle_seconds).count();
+  rotation.timeout_ms = in_milliseconds(suspension.timeout_seconds).count();
+  rotation.folder = detail::existing_folder(suspension.folder);
+  rotation.keep_context = suspension.keep_context ? 1 : 0;
+  rotation.keep_copy = suspension.keep_copy ? 1 : 0;
+  detail::become_program(launch);
+}
 
 void suspend(const ProcessArguments& arguments, Format format) {
   report_move(arguments.process, arguments.keep_context ? "parked" : "suspended", format,

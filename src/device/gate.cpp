@@ -18,17 +18,21 @@ namespace {
 
 struct Gate {
   std::atomic<std::size_t> tickets{0};
+  std::atomic<void (*)()> knock{nullptr};
 
   // While `closed`, threads enter only under this mutex.
   std::mutex mutex;
   std::condition_variable changed;
   bool closed = false;
+  bool answers_queries = false;
+  std::size_t waiters = 0;
   std::size_t captures = 0;
   std::deque<Seat> seats;
 
   void set_closed(bool value) {
     const std::scoped_lock lock(mutex);
     closed = value;
+    answers_queries = false;
     for (Seat& seat : seats) seat.closed = value;
     changed.notify_all();
   }
@@ -72,15 +76,19 @@ Seat* take_seat() {
   return &seat;
 }
 
-bool wait_at_gate(Seat& seat) {
+bool wait_at_gate(Seat& seat, Errand errand) {
   Gate& gate = process_local<Gate>();
   seat.passes = 0;
   std::unique_lock lock(gate.mutex);
+  const std::size_t knocks = errand == Errand::work ? 1 : 0;
   while (gate.closed && gate.captures == 0) {
-    if (this_visitor.turned_away) return false;
+    if (this_visitor.turned_away || (errand == Errand::query && gate.answers_queries)) return false;
+    gate.waiters += knocks;
+    if (const auto knock = gate.knock.load(); knock != nullptr && knocks > 0) knock();
     gate.changed.wait(lock);
+    gate.waiters -= knocks;
   }
-  seat.passes = 1;
+  seat.passes = static_cast<std::uint32_t>(errand);
   return true;
 }
 
@@ -105,21 +113,35 @@ const char* what_is_inside(Gate& gate) {
 
 }  // namespace
 
-GatePass::GatePass() {
+GatePass::GatePass(Errand errand) {
   Visitor& visitor = this_visitor;
   if (visitor.exempt) return;
   if (visitor.seat == nullptr) visitor.seat = take_seat();
   Seat& seat = *visitor.seat;
-  const std::uint32_t outer = seat.passes.load(std::memory_order_relaxed);
-  seat.passes.store(outer + 1, std::memory_order_relaxed);
+  outer_ = seat.passes.load(std::memory_order_relaxed);
+  seat.passes.store(outer_ > 0 ? outer_ + 1 : static_cast<std::uint32_t>(errand),
+                    std::memory_order_relaxed);
+  if (outer_ == 0 && errand == Errand::work) seat.used.store(true, std::memory_order_relaxed);
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  granted_ = outer > 0 || !seat.closed.load(std::memory_order_acquire) || wait_at_gate(seat);
+  granted_ =
+      outer_ > 0 || !seat.closed.load(std::memory_order_acquire) || wait_at_gate(seat, errand);
   if (granted_) seat_ = &seat;
 }
 
 GatePass::~GatePass() {
+  if (seat_ != nullptr) seat_->passes.store(outer_, std::memory_order_release);
+}
+
+StepOutside::StepOutside() noexcept {
+  if (this_visitor.exempt || this_visitor.seat == nullptr || this_visitor.seat->passes != 1) return;
+  seat_ = this_visitor.seat;
+  seat_->passes = 0;
+}
+
+StepOutside::~StepOutside() {
   if (seat_ == nullptr) return;
-  seat_->passes.store(seat_->passes.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+  seat_->passes = 1;
+  if (seat_->closed) wait_at_gate(*seat_, Errand::work);  // If turned away, its calls will be too.
 }
 
 void copy_seat_to(Seat*& copy) noexcept {
@@ -153,6 +175,34 @@ void close_gate(const Deadline& deadline) {
 }
 
 void open_gate() noexcept { process_local<Gate>().set_closed(false); }
+
+void answer_queries_at_gate() {
+  Gate& gate = process_local<Gate>();
+  const std::scoped_lock lock(gate.mutex);
+  gate.answers_queries = gate.closed;
+  gate.changed.notify_all();
+}
+
+bool gate_was_used() {
+  Gate& gate = process_local<Gate>();
+  const std::scoped_lock lock(gate.mutex);
+  bool used = gate.captures > 0 || gate.tickets > 0;
+  for (Seat& seat : gate.seats) {
+    const std::uint32_t passes = seat.passes;
+    if ((seat.used && seat.used.exchange(false)) ||
+        (passes > 0 && passes < static_cast<std::uint32_t>(Errand::query)))
+      used = true;
+  }
+  return used;
+}
+
+bool gate_has_waiters() {
+  Gate& gate = process_local<Gate>();
+  const std::scoped_lock lock(gate.mutex);
+  return gate.waiters > 0;
+}
+
+void on_knock_at_gate(void (*knock)()) noexcept { process_local<Gate>().knock = knock; }
 
 void set_open_captures(std::size_t count) {
   Gate& gate = process_local<Gate>();

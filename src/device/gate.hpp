@@ -19,23 +19,42 @@ struct alignas(64) Seat {
   std::atomic<std::uint32_t> passes{0};
   std::atomic<bool> closed{false};
   std::atomic<bool> taken{false};
+  std::atomic<bool> used{false};  ///< By more than a query, since gate_was_used().
 };
+
+/// What a thread's outermost pass counts for.
+enum class Errand : std::uint32_t { work = 1, query = 1U << 16U };
 
 /// Waits while the gate is closed, then keeps it from closing. A thread's passes nest.
 class GatePass {
  public:
-  GatePass();
+  explicit GatePass(Errand errand = Errand::work);
   GatePass(const GatePass&) = delete;
   GatePass& operator=(const GatePass&) = delete;
   ~GatePass();
 
   /// False on a thread that turn_this_thread_away() keeps from waiting. It must not call the
-  /// driver.
+  /// driver. Likewise for a query, after answer_queries_at_gate().
   [[nodiscard]] bool granted() const noexcept { return granted_; }
 
  private:
   Seat* seat_ = nullptr;
+  std::uint32_t outer_ = 0;
   bool granted_ = true;
+};
+
+/// Gives up this thread's pass until destruction, if it has exactly one.
+class StepOutside {
+ public:
+  StepOutside() noexcept;
+  StepOutside(const StepOutside&) = delete;
+  StepOutside& operator=(const StepOutside&) = delete;
+  ~StepOutside();
+
+  [[nodiscard]] bool is_outside() const noexcept { return seat_ != nullptr; }
+
+ private:
+  Seat* seat_ = nullptr;
 };
 
 /// Keeps this thread's seat in `copy`, a variable of the thread's, for as long as it has one.
@@ -54,6 +73,17 @@ void turn_this_thread_away() noexcept;
 /// Returns when no pass, ticket or capture is left. If it throws, the gate is open.
 void close_gate(const Deadline& deadline);
 void open_gate() noexcept;
+
+/// Until it opens, queries do not wait at the closed gate.
+void answer_queries_at_gate();
+
+/// Whether there has been more than queries since the last call, or is now.
+bool gate_was_used();
+
+/// Whether a thread waits for the gate to open, with more than a query. `knock` is called as one
+/// begins to, and must not wait.
+bool gate_has_waiters();
+void on_knock_at_gate(void (*knock)()) noexcept;
 
 /// Call with a pass.
 void set_open_captures(std::size_t count);

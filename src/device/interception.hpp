@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,11 +32,21 @@ class ProgramMemory {
   /// Throws OutOfMemory.
   virtual Block allocate(Device& device, std::size_t bytes) = 0;
 
+  /// Whether that would take no more of the device.
+  virtual bool has_small_room(const Device& device, std::size_t bytes) = 0;
+
   /// No queued work may still use the block. It does nothing unless one starts there.
   virtual void free(const std::byte* start) = 0;
 
   virtual std::optional<Block> block_around(const std::byte* address) = 0;
   virtual std::vector<Block> blocks_on(const Device& device) = 0;
+
+  /// The same in the order of a native stream, from one pool on one device. Without a stream, the
+  /// free waits.
+  virtual std::byte* allocate_on(Device& device, std::size_t bytes, void* stream) = 0;
+  virtual void free_on(std::byte* start, std::optional<void*> stream) = 0;
+  virtual std::size_t pooled_bytes() = 0;
+  virtual void trim() = 0;
 };
 
 /// The layers above. Both functions may be called often, and at once.
@@ -53,6 +64,19 @@ std::optional<std::string> obstacle_to_suspension();
 
 /// Those that the program made by itself, and that can be parked.
 std::vector<Mapping> programs_mappings();
+
+/// The bytes of its own virtual memory, mapped or not, by a GPU's ordinal.
+std::map<int, std::size_t> programs_virtual_bytes();
+
+/// Gives back the free memory of the pools that vramp stands in for, unless a graph is being
+/// captured.
+void trim_program_pools();
+
+/// Those on which the process may have a context.
+std::vector<Device*> gpus_in_use();
+
+/// Notes what queries are to be told while it sleeps. Behind the closed gate.
+void prepare_answers();
 
 /// The kinds of memory that the program was seen to take straight from the driver.
 std::vector<std::string> unmanaged_kinds_of_memory();

@@ -3,6 +3,8 @@
 #include <map>
 #include <mutex>
 
+#include "device/admission.hpp"
+#include "device/discovery.hpp"
 #include "device/interception.hpp"
 
 namespace vramp::detail {
@@ -11,7 +13,16 @@ namespace {
 struct MappingRegistry {
   std::mutex mutex;
   std::map<std::byte*, Mapping> by_address;
+  std::map<Device*, std::size_t> evacuated;
 };
+
+void count_evacuated(const Mapping& mapping, bool is_evacuated) {
+  auto& registry = process_local<MappingRegistry>();
+  const std::scoped_lock lock(registry.mutex);
+  std::size_t& bytes = registry.evacuated[mapping.device];
+  if (!mapping.shared)
+    bytes = is_evacuated ? bytes + mapping.addresses.size() : bytes - mapping.addresses.size();
+}
 
 }  // namespace
 
@@ -19,10 +30,12 @@ void Mapping::evacuate() const noexcept {
   device->backend().unmap(addresses);
   if (const auto backing = hold.lock()) *backing = nullptr;
   if (foreign) foreign->release(*device);
+  count_evacuated(*this, true);
 }
 
 void Mapping::reinstate() const {
   Backend& backend = device->backend();
+  if (!shared && admission() != nullptr) admission()->take_again(*device, addresses.size());
   if (foreign) {
     foreign->map_anew(*device, addresses);
   } else {
@@ -31,6 +44,8 @@ void Mapping::reinstate() const {
     memory->map_at(addresses);
     if (const auto backing = hold.lock()) *backing = std::move(memory);
   }
+  count_evacuated(*this, false);
+  if (admission() != nullptr) admission()->settle();
   try {
     backend.set_access(addresses, shared ? access.value_or(Access::read) : Access::read_write);
   } catch (...) {
@@ -41,9 +56,11 @@ void Mapping::reinstate() const {
 
 void register_mapping(Mapping mapping) {
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  std::unique_lock lock(registry.mutex);
   std::byte* const start = mapping.addresses.data();
   registry.by_address.insert_or_assign(start, std::move(mapping));
+  lock.unlock();
+  if (admission() != nullptr) admission()->settle();
 }
 
 void register_access(std::span<std::byte> addresses, Access access) {
@@ -58,6 +75,20 @@ void unregister_mapping(std::byte* start) noexcept {
   auto& registry = process_local<MappingRegistry>();
   const std::scoped_lock lock(registry.mutex);
   registry.by_address.erase(start);
+}
+
+std::map<Device*, HeldBytes> held_bytes() {
+  std::map<Device*, HeldBytes> held;
+  for (const auto& [ordinal, bytes] : programs_virtual_bytes())
+    held[survey_gpus().gpus.at(static_cast<std::size_t>(ordinal))].own = bytes;
+  auto& registry = process_local<MappingRegistry>();
+  const std::scoped_lock lock(registry.mutex);
+  for (const auto& [start, mapping] : registry.by_address) {
+    HeldBytes& on_gpu = held[mapping.device];
+    (mapping.shared ? on_gpu.shared : on_gpu.own) += mapping.addresses.size();
+  }
+  for (const auto& [gpu, bytes] : registry.evacuated) held[gpu].evacuated = bytes;
+  return held;
 }
 
 std::vector<Mapping> usable_mappings() {

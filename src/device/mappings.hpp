@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -49,6 +50,15 @@ struct Mapping {
 void register_mapping(Mapping mapping);
 void register_access(std::span<std::byte> addresses, Access access);
 void unregister_mapping(std::byte* start) noexcept;
+
+struct HeldBytes {
+  std::size_t own = 0;        ///< With the program's virtual memory.
+  std::size_t evacuated = 0;  ///< Of that.
+  std::size_t shared = 0;
+};
+
+/// It calls no driver.
+std::map<Device*, HeldBytes> held_bytes();
 
 /// With those of the program's that can be parked. Any that has no access yet is left out.
 std::vector<Mapping> usable_mappings();

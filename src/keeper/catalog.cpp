@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "model/open_checkpoint.hpp"
 
 namespace vramp::detail {
 
@@ -41,6 +43,7 @@ bool Catalog::awaits_any() const {
 std::shared_ptr<Storage> Catalog::make_storage(StorageRecord record,
                                                std::vector<Descriptor> descriptors) const {
   record.id = Ledger::new_storage_id();
+  record.is_parked = 0;
   descriptors.insert(descriptors.begin(), ledger_.issue_token(record.id));
   return std::make_shared<Storage>(Storage{std::move(record), std::move(descriptors)});
 }
@@ -60,6 +63,22 @@ void Catalog::drop(const std::string& name) {
   const auto dropped = entries_.extract(name);  // Freeing takes a while, so the ledger goes first.
   save();
   log(text("{} is dropped", quote(name)));
+}
+
+bool Catalog::park(Storage& storage) {
+  // Waking goes by the source of whichever name is used.
+  storage.has_lost_its_source = std::ranges::any_of(entries_, [&](const auto& named) {
+    const Entry& entry = named.second;
+    if (entry.storage.get() != &storage) return false;
+    std::string found;
+    failure_of([&] { found = OpenCheckpoint::open(entry.source).fingerprint(); });
+    return found != storage.record.content;
+  });
+  if (storage.has_lost_its_source) return false;
+  storage.record.is_parked = 1;
+  save();
+  storage.descriptors.clear();
+  return true;
 }
 
 void Catalog::forget_abandoned() {

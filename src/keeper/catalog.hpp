@@ -15,9 +15,13 @@ struct Storage {
 
   /// From the last keeper's ledger, so it may have users that this keeper has not heard from.
   bool is_inherited = false;
+  bool has_lost_its_source = false;  ///< So it cannot be parked.
+  Deadline::Clock::time_point last_used = Deadline::Clock::now();
 
   /// Known from the last keeper's ledger, and not handed over yet.
-  [[nodiscard]] bool is_awaited() const noexcept { return descriptors.empty(); }
+  [[nodiscard]] bool is_awaited() const noexcept {
+    return descriptors.empty() && record.is_parked == 0;
+  }
 };
 
 /// The names, and the memory behind them, which goes with its last name. Every change is in the
@@ -47,6 +51,9 @@ class Catalog {
   /// Gives the name to `storage`, as a new generation unless it has it already.
   void bind(const std::string& name, const std::string& source, std::shared_ptr<Storage> storage);
   void drop(const std::string& name);
+
+  /// Frees its memory, unless its files could not give it back.
+  bool park(Storage& storage);
 
   /// Forgets the awaited names whose last holder has gone.
   void forget_abandoned();

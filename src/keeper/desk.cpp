@@ -23,8 +23,11 @@ void require_bounded(const BundleRecord& bundle) {
 
 }  // namespace
 
-Desk::Desk(Catalog& catalog, std::list<Session>& sessions)
-    : catalog_(catalog), sessions_(sessions), grace_end_(Deadline::Clock::now() + kHandoverGrace) {}
+Desk::Desk(Catalog& catalog, Admissions& admissions, std::list<Session>& sessions)
+    : catalog_(catalog),
+      admissions_(admissions),
+      sessions_(sessions),
+      grace_end_(Deadline::Clock::now() + kHandoverGrace) {}
 
 void Desk::serve() {
   drop_deserted_objects();
@@ -46,10 +49,14 @@ void Desk::serve() {
   release_retired_users();
 }
 
-template <class NoRequest>
-bool Desk::answer(Session& /*session*/, const NoRequest& /*reply*/,
+template <class Other>
+bool Desk::answer(Session& session, const Other& message,
                   std::vector<Descriptor>& /*descriptors*/) {
-  require_request(false);
+  if constexpr (requires { admissions_.answer(session, message); }) {
+    admissions_.answer(session, message);
+  } else {
+    require_request(false);
+  }
   return true;
 }
 
@@ -76,13 +83,13 @@ bool Desk::answer(Session& session, const Claim& claim, std::vector<Descriptor>&
     return true;
   }
   auto storage = catalog_.storage_like(wanted.storage);
-  if (storage && !storage->is_awaited()) {
+  if (storage && !storage->descriptors.empty()) {
     require_bounded({wanted.name, wanted.source, 0, 0, storage->record});
     catalog_.bind(wanted.name, wanted.source, std::move(storage));
     session.send(found(wanted.name));
     return true;
   }
-  if (storage && in_grace()) return false;
+  if (storage && storage->is_awaited() && in_grace()) return false;
   session.claim = wanted;
   session.send(Done{});
   return true;
@@ -102,6 +109,10 @@ bool Desk::answer(Session& session, const Publish& publish, std::vector<Descript
   auto storage = catalog_.storage_like(bundle.storage);
   if (!storage || storage->is_awaited()) {
     storage = catalog_.make_storage(bundle.storage, std::move(descriptors));
+  } else if (storage->record.is_parked != 0) {
+    *storage = std::move(*catalog_.make_storage(bundle.storage, std::move(descriptors)));
+    catalog_.save();
+    log(text("{} is awake", quote(bundle.name)));
   }
   catalog_.bind(bundle.name, bundle.source, std::move(storage));
   session.claim.reset();
@@ -116,7 +127,7 @@ bool Desk::answer(Session& session, const Attach& attach,
   if (entry == catalog_.entries().end()) {
     session.send(no_such_bundle(attach.name));
   } else if (const auto& storage = entry->second.storage; !storage->is_awaited()) {
-    session.used_storage = storage->record.id;
+    if (storage->record.is_parked == 0) session.used_storage = storage->record.id;
     session.send(found(attach.name), storage);
   } else if (in_grace()) {
     return false;
@@ -156,7 +167,7 @@ bool Desk::answer(Session& session, const Offer& offer, std::vector<Descriptor>&
 bool Desk::answer(Session& session, const StorageHandover& handover,
                   std::vector<Descriptor>& descriptors) {
   const auto storage = catalog_.storage_with_id(handover.bundle.storage.id);
-  if (!storage) {
+  if (!storage || storage->record.is_parked != 0) {
     session.send(Retired{});
     return true;
   }
@@ -180,6 +191,36 @@ bool Desk::answer(Session& session, const Drop& drop, std::vector<Descriptor>& /
   const Found held = found(drop.name);
   catalog_.drop(drop.name);
   session.send(held);
+  return true;
+}
+
+bool Desk::answer(Session& session, const Park& park, std::vector<Descriptor>& /*descriptors*/) {
+  require_valid_name(park.name);
+  const auto entry = catalog_.entries().find(park.name);
+  if (entry == catalog_.entries().end() ||
+      entry->second.storage->record.traits.kind != Kind::bundle) {
+    session.send(no_such_bundle(park.name));
+    return true;
+  }
+  Storage& storage = *entry->second.storage;
+  if (storage.is_awaited() && in_grace()) return false;
+  const BundleRecord bundle = found(park.name).bundle;
+  if (bundle.users > 0 || storage.is_awaited()) {
+    session.send(Failure{
+        Errc::refused, park.name,
+        text("cannot park {}: {} has it attached", quote(park.name),
+             bundle.user_pids.empty() ? "a process" : text("process {}", bundle.user_pids[0])),
+        "It can be parked once every process has let go of it."});
+  } else if (storage.record.is_parked != 0 || catalog_.park(storage)) {
+    log(text("parking bundle {}: a command asks for it", quote(park.name)));
+    session.send(found(park.name));
+  } else {
+    session.send(Failure{
+        Errc::file_changed, park.name,
+        text("cannot park {}: its files, {}, have changed or gone, so it could not be woken",
+             quote(park.name), quote(bundle.source)),
+        "It is still resident."});
+  }
   return true;
 }
 

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "keeper/admissions.hpp"
 #include "keeper/catalog.hpp"
 #include "keeper/session.hpp"
 
@@ -13,7 +14,7 @@ class Desk {
   /// After a keeper's death, how long a request waits for the holders of what it asks about.
   static constexpr std::chrono::seconds kHandoverGrace{3};
 
-  Desk(Catalog& catalog, std::list<Session>& sessions);
+  Desk(Catalog& catalog, Admissions& admissions, std::list<Session>& sessions);
 
   /// Answers all that can be answered now, oldest connection first.
   void serve();
@@ -30,8 +31,9 @@ class Desk {
               std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Drop& drop, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const List& list, std::vector<Descriptor>& descriptors);
-  template <class NoRequest>
-  bool answer(Session& session, const NoRequest& reply, std::vector<Descriptor>& descriptors);
+  bool answer(Session& session, const Park& park, std::vector<Descriptor>& descriptors);
+  template <class Other>
+  bool answer(Session& session, const Other& message, std::vector<Descriptor>& descriptors);
 
   [[nodiscard]] bool in_grace() const;
   [[nodiscard]] bool is_being_loaded(const BundleRecord& wanted, const Session& asker) const;
@@ -41,6 +43,7 @@ class Desk {
   void release_retired_users();
 
   Catalog& catalog_;
+  Admissions& admissions_;
   std::list<Session>& sessions_;
   Deadline::Clock::time_point grace_end_;
 };

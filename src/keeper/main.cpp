@@ -1,5 +1,5 @@
-// vramp-keeper DIRECTORY. The library starts it, with a pipe as stderr: whatever is written there
-// is a failure to start, and closing it says that clients can connect.
+// vramp-keeper DIRECTORY [--foreground]. The library starts it, with a pipe as stderr: whatever is
+// written there is a failure to start, and closing it says that clients can connect.
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -14,6 +14,7 @@
 #include "base/log.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
+#include "base/text.hpp"
 #include "keeper/server.hpp"
 #include "process/usage_elsewhere.hpp"
 
@@ -31,8 +32,8 @@ void close_inherited_descriptors() {
   }
 }
 
-void run_keeper(const std::filesystem::path& path) {
-  const pid_t child = fork();
+void run_keeper(const std::filesystem::path& path, bool in_foreground) {
+  const pid_t child = in_foreground ? 0 : fork();
   if (child < 0) throw system_error(errno, "fork for", path.native());
   if (child > 0) _exit(0);
 
@@ -45,14 +46,19 @@ void run_keeper(const std::filesystem::path& path) {
 
   // A lock on the directory itself also keeps systemd-tmpfiles from ageing its files away.
   if (flock(directory->descriptor().get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) return;
+    if (errno == EWOULDBLOCK && !in_foreground) return;
+    if (errno == EWOULDBLOCK) {
+      throw Error(
+          Errc::refused, path, text("a keeper is running in {} already", quote(path.native())),
+          "`vramp doctor` gives its pid. Once that is ended, its users turn to the next one.");
+    }
     throw system_error(errno, "lock", path.native());
   }
-  log_to_file(directory->log());
+  log_to_file(directory->log(), in_foreground ? Echo::to_stderr : Echo::none);
   log("the keeper starts");
   Server server(*directory);
-  dup2(STDOUT_FILENO, STDERR_FILENO);
-  server.run();
+  if (!in_foreground) dup2(STDOUT_FILENO, STDERR_FILENO);
+  server.run(in_foreground ? Server::Stay::for_good : Server::Stay::while_needed);
   log("the keeper exits");
 }
 
@@ -62,7 +68,9 @@ void run_keeper(const std::filesystem::path& path) {
 int main(int argc, char** argv) {
   const std::span arguments(argv, static_cast<std::size_t>(argc));
   const bool measures = arguments.size() == 2 && arguments[1] == vramp::detail::kGpuUsageArgument;
-  if (!measures && (arguments.size() != 2 || arguments[1][0] != '/')) {
+  const bool in_foreground =
+      arguments.size() == 3 && arguments[2] == std::string_view("--foreground");
+  if (!measures && (arguments.size() != (in_foreground ? 3 : 2) || arguments[1][0] != '/')) {
     std::fputs("vramp-keeper is started by vramp itself, when it is needed.\n", stderr);
     return 2;
   }
@@ -71,12 +79,12 @@ int main(int argc, char** argv) {
       using namespace vramp::detail;
       write_all(STDOUT_FILENO, bytes_of(encoded_gpu_usage()), "standard output");
     } else {
-      vramp::detail::run_keeper(arguments[1]);
+      vramp::detail::run_keeper(arguments[1], in_foreground);
     }
     return 0;
   } catch (const std::exception& error) {
     vramp::detail::log(error.what());
-    std::fputs(error.what(), stderr);
+    std::fprintf(stderr, in_foreground ? "vramp: %s\n" : "%s", error.what());
     return 1;
   }
 }

@@ -26,7 +26,11 @@ std::ptrdiff_t most_connections_of_a_process() {
 }  // namespace
 
 Server::Server(const KeeperDirectory& directory)
-    : directory_(directory), ledger_(directory), catalog_(ledger_), desk_(catalog_, sessions_) {
+    : directory_(directory),
+      ledger_(directory),
+      catalog_(ledger_),
+      admissions_(directory, catalog_, sessions_),
+      desk_(catalog_, admissions_, sessions_) {
   listen();
 }
 
@@ -35,13 +39,15 @@ void Server::listen() {
   listener_ = listen_at(directory_.socket());
 }
 
-void Server::run() {
+void Server::run(Stay stay) {
   for (auto last_busy = Clock::now(); Clock::now() - last_busy < kLinger;) {
     if (directory_is_removed()) return;  // Nobody could ever reach the memory again.
     poll_once();
     catalog_.forget_abandoned();
     desk_.serve();
-    if (!sessions_.empty() || !catalog_.entries().empty()) last_busy = Clock::now();
+    admissions_.serve();
+    if (stay == Stay::for_good || !sessions_.empty() || !catalog_.entries().empty())
+      last_busy = Clock::now();
     sessions_.remove_if([](const Session& session) { return !session.is_open(); });
   }
   unlink(directory_.socket().c_str());
@@ -55,7 +61,9 @@ void Server::poll_once() {
   watched.push_back({accepting ? listener_.get() : -1, POLLIN, 0});
 
   // Neither the death of a holder nor the removal of a file wakes poll().
-  const bool restless = !accepting || catalog_.awaits_any() || catalog_.entries().empty();
+  const bool restless = !accepting || catalog_.awaits_any() ||
+                        (sessions_.empty() && catalog_.entries().empty()) ||
+                        admissions_.is_restless();
   const int ready =
       retry_on_signal([&] { return poll(watched.data(), watched.size(), restless ? 20 : 1000); });
   if (ready < 0) throw system_error(errno, "wait for clients in", directory_.path().native());

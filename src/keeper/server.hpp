@@ -12,8 +12,9 @@ class Server {
   /// Listens. The caller holds the directory's lock.
   explicit Server(const KeeperDirectory& directory);
 
-  /// Returns once the keeper has held nothing for a moment, or its directory has been removed.
-  void run();
+  /// Returns once its directory has been removed, or, if asked, it has held nothing for a moment.
+  enum class Stay { while_needed, for_good };
+  void run(Stay stay);
 
  private:
   void listen();
@@ -26,6 +27,7 @@ class Server {
   Ledger ledger_;
   Catalog catalog_;
   std::list<Session> sessions_;
+  Admissions admissions_;
   Desk desk_;
   Descriptor listener_;
   Deadline::Clock::time_point accept_again_;

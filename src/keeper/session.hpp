@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "keeper/catalog.hpp"
+#include "keeper/tenancy_record.hpp"
 #include "share/socket.hpp"
 
 namespace vramp::detail {
@@ -37,6 +38,7 @@ class Session {
   std::optional<Request> request;     ///< Read, and not answered yet.
   std::optional<BundleRecord> claim;  ///< What this client is loading.
   std::optional<std::uint64_t> used_storage;
+  std::unique_ptr<TenancyRecord> tenancy;
   bool has_brought_it = false;  ///< By an offer or a handover.
 
  private:

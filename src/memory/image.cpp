@@ -81,29 +81,67 @@ class Remapping {
 
 }  // namespace
 
-std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
-                          const Deadline& deadline) {
+std::vector<CopyRange> Image::plan(std::span<const Mapping> mappings,
+                                   const std::filesystem::path& folder) {
   const std::size_t chunk_bytes = gpu_.backend().granularity();
-  auto copies = std::move(copies_);  // A failure leaves no copy that is half renewed.
-  if (!copies || copies->folder() != folder)
-    copies = std::make_unique<ChunkCopies>(chunk_bytes, folder);
+  if (!std::exchange(is_whole_, false) || copies_->folder() != folder)
+    copies_ = std::make_unique<ChunkCopies>(chunk_bytes, folder);
 
   const std::vector<std::byte*> chunks = private_chunks(mappings, chunk_bytes);
   std::optional<std::vector<Fingerprint>> prints;
   try {
-    prints = fingerprint_chunks(gpu_, chunks, chunk_bytes, copies->key());
+    prints = fingerprint_chunks(gpu_, chunks, chunk_bytes, copies_->key());
   } catch (const Error& error) {
     log(text("every chunk is copied, since none has a fingerprint: {}", error.what()));
   }
-  const std::vector<CopyRange> downloads = copies->renew(chunks, prints);
+  return copies_->renew(chunks, prints);
+}
+
+std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
+                          const Deadline& deadline) {
+  const std::vector<CopyRange> downloads = plan(mappings, folder);
   if (!downloads.empty()) {
     Pipeline(gpu_, PipelineOptions::for_this_process())
-        .copy(Direction::download, *copies, downloads, {.deadline = deadline});
-    copies->commit();
+        .copy(Direction::download, *copies_, downloads, {.deadline = deadline});
+    copies_->commit();
   }
-  copies_ = std::move(copies);
+  is_whole_ = true;
   mappings_ = std::move(mappings);
-  return downloads.size() * chunk_bytes;
+  return downloads.size() * gpu_.backend().granularity();
+}
+
+std::uint64_t Image::depart(std::vector<Mapping> mappings, const std::filesystem::path& folder,
+                            const std::function<void()>& freed) {
+  constexpr std::size_t kParts = 16;
+  const std::vector<CopyRange> downloads = plan(mappings, folder);
+  std::size_t total = 0;
+  for (const Mapping& mapping : mappings) total += mapping.addresses.size();
+  mappings_.reserve(mappings.size());
+  std::optional<Pipeline> pipeline;
+  auto next = downloads.begin();
+  for (auto first = mappings.begin(), last = first; first != mappings.end(); freed()) {
+    const auto start = next;
+    for (std::size_t bytes = 0; last != mappings.end() && bytes <= total / kParts / 2; ++last) {
+      const std::span<std::byte> range = last->addresses;
+      bytes += range.size();
+      while (next != downloads.end() && next->device.data() >= range.data() &&
+             next->device.data() < range.data() + range.size())
+        ++next;
+    }
+    if (next != start) {
+      if (!pipeline) pipeline.emplace(gpu_, PipelineOptions::for_this_process());
+      pipeline->copy(Direction::download, *copies_, {start, next});
+      copies_->commit();
+    }
+    for (; first != last; ++first) mappings_.emplace_back(std::move(*first)).evacuate();
+  }
+  is_whole_ = true;
+  return downloads.size() * gpu_.backend().granularity();
+}
+
+void Image::finish() noexcept {
+  mappings_.clear();
+  if (!is_whole_) copies_ = nullptr;
 }
 
 void Image::evacuate() noexcept {
@@ -111,6 +149,7 @@ void Image::evacuate() noexcept {
 }
 
 std::uint64_t Image::wake() {
+  if (mappings_.empty()) return 0;
   Remapping remapping(gpu_, mappings_);
   Pipeline pipeline(gpu_, PipelineOptions::for_this_process());
   const auto stream = gpu_.backend().create_stream();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -24,11 +25,17 @@ class Image {
 
   void evacuate() noexcept;
 
+  /// Both in one, a part at a time, and calls `freed` after each. If it throws, wake() brings back
+  /// what has left, if anything has.
+  std::uint64_t depart(std::vector<Mapping> mappings, const std::filesystem::path& folder,
+                       const std::function<void()>& freed);
+  [[nodiscard]] bool has_mappings() const noexcept { return !mappings_.empty(); }
+
   /// Returns the bytes that it copied. If it throws, all is off the GPU again and nothing is lost.
   std::uint64_t wake();
 
   /// The copy stays, for the next save() to compare with.
-  void finish() noexcept { mappings_.clear(); }
+  void finish() noexcept;
 
   /// The room that the copy takes.
   [[nodiscard]] std::uint64_t stored_bytes() const noexcept {
@@ -36,11 +43,15 @@ class Image {
   }
 
  private:
+  /// Returns what has to be downloaded, in the order of `mappings`.
+  std::vector<CopyRange> plan(std::span<const Mapping> mappings,
+                              const std::filesystem::path& folder);
   std::uint64_t refill(std::span<const Mapping> batch, Pipeline& pipeline, BackendStream& stream);
 
   Device& gpu_;
   std::vector<Mapping> mappings_;
   std::unique_ptr<ChunkCopies> copies_;
+  bool is_whole_ = false;  // Whether all that the copy has a fingerprint for is in it.
 };
 
 }  // namespace vramp::detail

@@ -9,6 +9,14 @@ namespace {
 constexpr std::size_t kLargestSmallBlock = kMiB;
 constexpr std::size_t kDriversAlignment = 512;
 
+/// A process that is evicted gives its memory to the next in pieces of this size.
+constexpr std::size_t kPieceBytes = kGiB;
+
+/// Its destructor would wait for the device.
+void unmap_pieces(AddressRange& range, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += kPieceBytes) range.unmap(at);
+}
+
 }  // namespace
 
 ProgramMemory::Block ProgramHeap::allocate(Device& device, std::size_t bytes) {
@@ -18,6 +26,9 @@ ProgramMemory::Block ProgramHeap::allocate(Device& device, std::size_t bytes) {
   if (bytes <= kLargestSmallBlock) {
     block = allocate_small(device, bytes);
   } else {
+    // Or a hopeless request would take, for a moment, all that is left.
+    if (bytes > kPieceBytes && bytes > device.memory().free)
+      throw OutOfMemory(device.name(), bytes, device.memory().free);
     block.region = add_region(device, bytes, 0);
     block.bytes = block.region.first(bytes);
   }
@@ -42,12 +53,19 @@ ProgramMemory::Block ProgramHeap::allocate_small(Device& device, std::size_t byt
 }
 
 std::span<std::byte> ProgramHeap::add_region(Device& device, std::size_t bytes, std::size_t gap) {
-  const auto backing =
-      Backing::create(device, round_up(bytes, device.backend().granularity()), Sharing::exclusive);
-  auto range = std::make_unique<AddressRange>(device, backing.size() + gap);
-  range->map(0, backing);
+  const std::size_t size = round_up(bytes, device.backend().granularity());
+  auto range = std::make_unique<AddressRange>(device, size + gap);
+  std::size_t mapped = 0;
+  try {
+    for (; mapped < size; mapped += kPieceBytes)
+      range->map(mapped,
+                 Backing::create(device, std::min(kPieceBytes, size - mapped), Sharing::exclusive));
+  } catch (...) {
+    unmap_pieces(*range, mapped);
+    throw;
+  }
   range->set_access(Access::read_write);
-  const auto region = range->addresses().first(backing.size());
+  const auto region = range->addresses().first(size);
   regions_.emplace(region.data(), std::move(range));
   return region;
 }
@@ -65,7 +83,36 @@ void ProgramHeap::free(const std::byte* start) {
       return;
     }
   }
-  regions_.extract(block.region.data()).mapped()->unmap(0);  // Its destructor would wait again.
+  unmap_pieces(*regions_.extract(block.region.data()).mapped(), block.region.size());
+}
+
+bool ProgramHeap::has_small_room(const Device& device, std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  return small_blocks_[&device].largest_free() >= 2 * round_up(bytes, kDriversAlignment);
+}
+
+std::byte* ProgramHeap::allocate_on(Device& device, std::size_t bytes, void* stream) {
+  if (pool_ == nullptr) {
+    const std::scoped_lock lock(mutex_);
+    if (pool_ == nullptr) pool_ = new Allocator(device);
+  }
+  if (bytes > kLargestBlock) throw OutOfMemory(device.name(), bytes, 0);
+  // Every block is then aligned as the driver's are.
+  return reinterpret_cast<std::byte*>(
+      pool_.load()->allocate(round_up(bytes, kDriversAlignment), StreamView::native(stream), {}));
+}
+
+void ProgramHeap::free_on(std::byte* start, std::optional<void*> stream) {
+  std::ignore = pool_.load()->deallocate(reinterpret_cast<Address>(start),
+                                         stream ? StreamView::native(*stream) : StreamView());
+}
+
+std::size_t ProgramHeap::pooled_bytes() {
+  return pool_ != nullptr ? pool_.load()->statistics().reserved : 0;
+}
+
+void ProgramHeap::trim() {
+  if (pool_ != nullptr) pool_.load()->trim({});
 }
 
 std::optional<ProgramMemory::Block> ProgramHeap::block_around(const std::byte* address) {

@@ -6,6 +6,7 @@
 
 #include "device/address_range.hpp"
 #include "device/interception.hpp"
+#include "memory/allocator.hpp"
 #include "memory/heap.hpp"
 
 namespace vramp::detail {
@@ -15,9 +16,15 @@ namespace vramp::detail {
 class ProgramHeap final : public ProgramMemory {
  public:
   Block allocate(Device& device, std::size_t bytes) override;
+  bool has_small_room(const Device& device, std::size_t bytes) override;
   void free(const std::byte* start) override;
   std::optional<Block> block_around(const std::byte* address) override;
   std::vector<Block> blocks_on(const Device& device) override;
+
+  std::byte* allocate_on(Device& device, std::size_t bytes, void* stream) override;
+  void free_on(std::byte* start, std::optional<void*> stream) override;
+  std::size_t pooled_bytes() override;
+  void trim() override;
 
  private:
   std::span<std::byte> add_region(Device& device, std::size_t bytes, std::size_t gap);
@@ -27,6 +34,7 @@ class ProgramHeap final : public ProgramMemory {
   std::map<const std::byte*, std::unique_ptr<AddressRange>> regions_;
   std::map<const std::byte*, Block> blocks_;
   std::map<const Device*, Heap> small_blocks_;
+  std::atomic<Allocator*> pool_{nullptr};  // Never destroyed.
 };
 
 }  // namespace vramp::detail

@@ -3,9 +3,11 @@
 #include <utility>
 
 #include "base/sizes.hpp"
+#include "device/admission.hpp"
 #include "memory/reserved_bytes.hpp"
 #include "model/loader.hpp"
 #include "model/tensor_memory.hpp"
+#include "share/room.hpp"
 #include "vramp/bundle.hpp"
 
 namespace vramp {
@@ -56,10 +58,32 @@ std::vector<std::shared_ptr<TensorBlock>> allocate_blocks(const CheckpointInfo& 
   return blocks;
 }
 
+/// The pool may have the room already, so the keeper is asked only once it has not.
+std::vector<std::shared_ptr<TensorBlock>> allocate_with_room(const CheckpointInfo& info,
+                                                             const std::filesystem::path& path,
+                                                             Device& device,
+                                                             const LoadOptions& options) {
+  std::optional<RoomClaim> room;
+  try {
+    return allocate_blocks(info, device, options);
+  } catch (const OutOfMemory& error) {
+    if (device.kind() == DeviceKind::host || error.limit() != Limit::device) throw;
+    if (admission() != nullptr) {
+      const GatePass pass;
+      if (!admission()->await_room(device, region_bytes_for(info))) throw;
+    } else if (room = RoomClaim::for_memory("loading " + path.native(), device,
+                                            region_bytes_for(info), options.deadline);
+               !room || !room->is_granted()) {
+      throw;
+    }
+  }
+  return allocate_blocks(info, device, options);
+}
+
 Bundle load_privately(const std::filesystem::path& path, Device& device,
                       const LoadOptions& options) {
   auto checkpoint = OpenCheckpoint::open(path);
-  const auto blocks = allocate_blocks(checkpoint.info, device, options);
+  const auto blocks = allocate_with_room(checkpoint.info, path, device, options);
   const Allocator::KeptAwake awake(Manager::of(device).allocator(), options.tag);
   std::byte* const base = blocks.front()->address();
   const auto table = std::make_shared<TensorTable>(

@@ -4,6 +4,7 @@
 #include <map>
 #include <thread>
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
@@ -13,6 +14,7 @@
 #include "model/tensor_memory.hpp"
 #include "share/client.hpp"
 #include "share/lease.hpp"
+#include "share/room.hpp"
 
 namespace vramp {
 namespace detail {
@@ -25,7 +27,8 @@ BundleInfo describe(const BundleRecord& bundle) {
           .bytes = bundle.storage.bytes,
           .tensors = bundle.storage.tensors,
           .generation = bundle.generation,
-          .users = bundle.users};
+          .users = bundle.users,
+          .parked = bundle.storage.is_parked != 0};
 }
 
 namespace {
@@ -44,12 +47,12 @@ void outwait_clock_tick(const OpenCheckpoint& checkpoint) {
   if (age > -kTwoTicks) std::this_thread::sleep_for(kTwoTicks - age);
 }
 
-LoadResult load_resident(const std::filesystem::path& path, std::string_view name, Device& device,
-                         const LoadOptions& options) {
+LoadResult load_resident(OpenCheckpoint checkpoint, const std::filesystem::path& path,
+                         std::string_view name, Device& device, const LoadOptions& options) {
   if (!options.tag.empty())
     throw Error(Errc::invalid_argument, options.tag,
                 "a resident bundle is the keeper's, and cannot have a tag");
-  auto checkpoint = OpenCheckpoint::open(path);
+
   std::error_code stays_empty;
   BundleRecord wanted;
   wanted.name = name.empty() ? default_bundle_name(path) : name;
@@ -59,16 +62,43 @@ LoadResult load_resident(const std::filesystem::path& path, std::string_view nam
   wanted.storage.bytes = checkpoint.info.bytes;
   wanted.storage.tensors = checkpoint.info.tensors.size();
 
+  std::string errand = "loading " + wanted.name;
+
   // Before any context exists, so that loads which only wait take no GPU memory.
   LoadClaim claim(std::move(wanted), options.deadline);
   if (const auto& resident = claim.resident()) return {describe(*resident), true};
 
+  auto room = RoomClaim::for_memory(std::move(errand), device, region_bytes_for(checkpoint.info),
+                                    options.deadline);
   SharedRegion memory = create_shared_region(device, region_bytes_for(checkpoint.info));
+  if (room) room->note_taken();
   outwait_clock_tick(checkpoint);
   const Manifest manifest =
       read_tensors(std::move(checkpoint), device, memory.region.data(), options);
   memory.descriptors.insert(memory.descriptors.begin(), write_manifest(manifest));
   return {describe(claim.publish(memory.piece_sizes, memory.descriptors, options.deadline)), false};
+}
+
+/// The keeper may park it again, once it has had its time.
+Attachment attach_awake(const std::string& name, const Deadline& deadline) {
+  for (;;) {
+    Attachment attachment = request_attachment(name, deadline);
+    const BundleRecord& bundle = attachment.bundle;
+    if (const Kind kind = bundle.storage.traits.kind; kind != Kind::bundle)
+      throw Error(Errc::wrong_type, name,
+                  text("{} is no bundle, but a shared {}", quote(name), to_string(kind)));
+    if (bundle.storage.is_parked == 0) return attachment;
+    while_trying(text("cannot wake {}", quote(name)), [&] {
+      auto checkpoint = OpenCheckpoint::open(bundle.source);
+      if (checkpoint.fingerprint() != bundle.storage.content) {
+        throw Error(Errc::file_changed, bundle.source,
+                    text("{} has changed since it was loaded", quote(bundle.source)),
+                    "It stays parked. `vramp load` gives the name to what is there now.");
+      }
+      load_resident(std::move(checkpoint), bundle.source, name,
+                    Device::open(bundle.storage.device_uuid), {.deadline = deadline});
+    });
+  }
 }
 
 class AttachedMemory final : public TensorMemory {
@@ -115,18 +145,13 @@ std::shared_ptr<const TensorMemory> map_attachment(Attachment attachment) {
 
 LoadResult load(const std::filesystem::path& path, std::string_view name, Device& device,
                 const LoadOptions& options) {
-  return detail::naming_the_model(
-      path, [&] { return detail::load_resident(path, name, device, options); });
+  return detail::naming_the_model(path, [&] {
+    return detail::load_resident(detail::OpenCheckpoint::open(path), path, name, device, options);
+  });
 }
 
 Bundle attach(std::string_view name, const Deadline& deadline) {
-  auto attachment = detail::request_attachment(std::string(name), deadline);
-  if (const detail::Kind kind = attachment.bundle.storage.traits.kind;
-      kind != detail::Kind::bundle) {
-    throw Error(
-        Errc::wrong_type, std::string(name),
-        detail::text("{} is no bundle, but a shared {}", detail::quote(name), to_string(kind)));
-  }
+  auto attachment = detail::attach_awake(std::string(name), deadline);
   auto& attached = detail::process_local<detail::AttachedStorages>();
   const std::scoped_lock lock(attached.mutex);
   std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });
@@ -141,6 +166,16 @@ std::vector<BundleInfo> list_bundles(const Deadline& deadline) {
   std::vector<BundleInfo> bundles(records.size());
   std::transform(records.begin(), records.end(), bundles.begin(), detail::describe);
   return bundles;
+}
+
+BundleInfo park(std::string_view name, const Deadline& deadline) {
+  return detail::describe(detail::request_park(std::string(name), deadline));
+}
+
+BundleInfo wake(std::string_view name, const Deadline& deadline) {
+  detail::BundleRecord bundle = detail::attach_awake(std::string(name), deadline).bundle;
+  --bundle.users;
+  return detail::describe(bundle);
 }
 
 BundleInfo drop(std::string_view name, const Deadline& deadline) {

@@ -13,6 +13,7 @@
 #include "base/thread.hpp"
 #include "device/waiting.hpp"
 #include "process/suspender.hpp"
+#include "process/tenant.hpp"
 #include "share/socket.hpp"
 #include "vramp/error.hpp"
 
@@ -34,12 +35,6 @@ class Conversation {
   Conversation(const Conversation&) = delete;
   Conversation& operator=(const Conversation&) = delete;
 
-  ~Conversation() {
-    if (!has_claim_) return;
-    suspender_.settle();
-    agent_.claimed = false;
-  }
-
   /// False once the command has gone.
   bool answer_next() {
     wait_for(socket_.get(), POLLIN, {}, "a command");
@@ -48,23 +43,29 @@ class Conversation {
     if (received != SocketStatus::done) return received == SocketStatus::would_block;
     const SentError error = SentError::of(failure_of([&] { serve(packet.bytes); }));
     packet = {};
+    if (Tenant* tenant = Tenant::of_this_process()) tenant->poke();
     AgentStatus status = suspender_.status();
     status.gated = agent_.gates_all ? 1 : 0;
     return send_packet(socket_, versioned(status, error), {}) == SocketStatus::done;
   }
 
  private:
+  [[nodiscard]] bool has_claim() const noexcept { return claim_ && claim_->is_held(); }
+
   void serve(std::string_view bytes) {
     AgentRequest request;
     if (SentError none; !read_versioned(bytes, request, none))
       throw Error(Errc::invalid_argument, "agent", "the agent cannot read that request");
     if (request.step == Step::status) return;
     if (request.step == Step::claim) {
-      poll_until([&] { return has_claim_ = has_claim_ || !agent_.claimed.exchange(true); },
-                 "another command", until_abandoned({}));
+      poll_until([&] { return has_claim() || claim_.emplace().is_held(); }, "another command",
+                 until_abandoned({}));
       return;
     }
-    if (!has_claim_) throw Error(Errc::refused, "agent", "a step needs a claim");
+    if (!has_claim()) throw Error(Errc::refused, "agent", "a step needs a claim");
+    Tenant* const tenant = Tenant::of_this_process();
+    if (request.step == Step::save && request.folder.empty() && tenant != nullptr)
+      request.folder = tenant->places().first;
     suspender_.take(request, until_abandoned(request.step == Step::hold
                                                  ? Deadline::after(patience(request.timeout_ms))
                                                  : Deadline()));
@@ -86,7 +87,7 @@ class Conversation {
   Descriptor socket_;  // It closes last, which tells the command that all is settled.
   Agent& agent_ = process_local<Agent>();
   Suspender& suspender_ = Suspender::of_this_process();
-  bool has_claim_ = false;
+  std::optional<AgentClaim> claim_;
 };
 
 void converse(Descriptor socket) noexcept {
@@ -117,6 +118,14 @@ void admit_command(const Descriptor& listener) {
 }
 
 }  // namespace
+
+AgentClaim::AgentClaim() : is_held_(!process_local<Agent>().claimed.exchange(true)) {}
+
+AgentClaim::~AgentClaim() {
+  if (!is_held_) return;
+  Suspender::of_this_process().settle();
+  process_local<Agent>().claimed = false;
+}
 
 void start_agent(Gated gated) {
   auto& agent = process_local<Agent>();

@@ -9,4 +9,20 @@ enum class Gated { only_vramps, all };
 /// already. Thread-safe.
 void start_agent(Gated gated);
 
+/// The right to take steps on this process, which one thread has at a time. At its end a process
+/// that is held or saved runs again.
+class AgentClaim {
+ public:
+  /// It does not wait.
+  AgentClaim();
+  AgentClaim(const AgentClaim&) = delete;
+  AgentClaim& operator=(const AgentClaim&) = delete;
+  ~AgentClaim();
+
+  [[nodiscard]] bool is_held() const noexcept { return is_held_; }
+
+ private:
+  bool is_held_;
+};
+
 }  // namespace vramp::detail

@@ -41,6 +41,7 @@ enum class Step : std::uint8_t {
   restore,     ///< Checkpointed to parked.
   wake,        ///< Parked to saved.
   release,     ///< Held or saved to running.
+  detain,      ///< A process that is asleep no longer wakes by itself.
 };
 
 struct AgentRequest {
@@ -64,6 +65,7 @@ struct BytesOnGpu {
 struct AgentStatus {
   Stage stage = Stage::running;     ///< Parked at most; the driver knows the rest.
   std::uint8_t gated = 0;           ///< Whether the program's own calls pass the gate.
+  std::uint8_t is_asleep = 0;       ///< Suspended by the keeper, until its next call.
   std::vector<BytesOnGpu> regions;  ///< The private ones, on the GPU or not.
   std::uint64_t copied_bytes = 0;   ///< By the last save or wake.
   std::uint64_t stored_bytes = 0;
@@ -72,8 +74,8 @@ struct AgentStatus {
   std::string obstacle;  ///< Empty if there is none.
 
   static auto fields(auto& self) {
-    return std::tie(self.stage, self.gated, self.regions, self.copied_bytes, self.stored_bytes,
-                    self.folder, self.unmanaged, self.obstacle);
+    return std::tie(self.stage, self.gated, self.is_asleep, self.regions, self.copied_bytes,
+                    self.stored_bytes, self.folder, self.unmanaged, self.obstacle);
   }
 };
 

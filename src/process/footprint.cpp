@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "base/resources.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 
 namespace vramp::detail {
 namespace {
-
-constexpr std::uint64_t kRestoreMargin = 256 * kMiB;
 
 /// A context alone brings several times this to the host.
 constexpr std::uint64_t kLeastContext = 64 * kMiB;
@@ -67,6 +66,15 @@ void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage) {
     const std::uint64_t free = gpu != usage.end() ? gpu->memory.free : 0;
     if (bytes > free) throw no_room_to_resume(local_device_name(uuid), bytes, free);
   }
+}
+
+void require_host_room(pid_t pid, std::uint64_t bytes) {
+  const std::uint64_t free = host_memory("/", std::to_string(pid)).available;
+  if (bytes <= free) return;
+  throw OutOfMemory("host", bytes, free, Limit::device,
+                    text("the driver needs {} of host memory and {} is free", human_bytes(bytes),
+                         human_bytes(free)),
+                    "Nothing is lost.");
 }
 
 OutOfMemory no_room_to_resume(const std::string& device, std::uint64_t needed, std::uint64_t free) {

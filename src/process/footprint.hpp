@@ -14,6 +14,8 @@ namespace vramp::detail {
 
 using BytesByUuid = std::map<std::string, std::uint64_t>;
 
+inline constexpr std::uint64_t kRestoreMargin = std::uint64_t{256} << 20U;
+
 /// What a process had just before its checkpoint, without its parked regions. Afterwards the driver
 /// does not tell, and restoring it without that much room would lose it.
 struct Footprint {
@@ -50,6 +52,9 @@ BytesByUuid room_needed(std::span<const Checkpointed> processes, const BytesByUu
 
 /// Throws no_room_to_resume() unless every GPU has it.
 void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage);
+
+/// For the driver's share of that process. Throws OutOfMemory.
+void require_host_room(pid_t pid, std::uint64_t bytes);
 
 OutOfMemory no_room_to_resume(const std::string& device, std::uint64_t needed, std::uint64_t free);
 

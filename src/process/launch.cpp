@@ -1,16 +1,19 @@
 #include "process/launch.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include <cstdlib>
 
 #include "base/child.hpp"
+#include "base/random.hpp"
 #include "base/settings.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "process/roster.hpp"
 #include "share/launcher.hpp"
+#include "share/room.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -50,6 +53,31 @@ std::filesystem::path installed(const char* name, std::string_view advice) {
   throw Error(Errc::not_found, library, text("{} is missing", quote(library.native())), advice);
 }
 
+/// "python serve.py".
+std::string title_of(const std::vector<std::string>& command) {
+  std::string title;
+  for (const std::string& word : command) {
+    title += (title.empty() ? "" : " ") + std::filesystem::path(word).filename().native();
+    if (title.size() > 40) return title.substr(0, 40);
+  }
+  return title;
+}
+
+/// Its connection stays open in the program.
+RoomClaim reserve_room(const RunSettings& settings, std::uint64_t bytes) {
+  const std::string uuid = Device::open("cuda").uuid();
+  const auto needed = static_cast<std::int64_t>(std::min<std::uint64_t>(bytes, kLargestSize));
+  RoomClaim claim({.tree = settings.tree,
+                   .name = settings.name,
+                   .role = Role::reservation,
+                   .idle_limit_ms = settings.idle_ms,
+                   .want = {.bytes = {{uuid, needed}}}},
+                  StartKeeper::always, {});
+  claim.require_granted();
+  fcntl(claim.socket().get(), F_SETFD, 0);
+  return claim;
+}
+
 }  // namespace
 
 std::filesystem::path preload_library() {
@@ -71,6 +99,12 @@ void become_program(const LaunchOptions& options) {
   if (options.legacy_ipc) set_variable("VRAMP_LEGACY_IPC", "1");
   if (environment("VRAMP_DIR")) set_variable("VRAMP_DIR", keeper_directory_setting());
   enroll_this_process(options.name);
+  RunSettings settings = options.rotation;
+  settings.tree = unpredictable_number();
+  settings.name = options.name.empty() ? title_of(options.command) : options.name;
+  settings.put_in_environment();
+  const auto room =
+      options.need > 0 ? std::optional(reserve_room(settings, options.need)) : std::nullopt;
   const std::string& program = options.command.at(0);
   execvp(program.c_str(), argument_pointers(options.command).data());
   throw system_error(errno, "run", program);

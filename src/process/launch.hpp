@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "process/run_settings.hpp"
+
 namespace vramp::detail {
 
 struct LaunchOptions {
@@ -11,6 +13,12 @@ struct LaunchOptions {
   std::string name;  ///< It may be empty.
   bool legacy_ipc = false;
   bool cufile = false;
+
+  /// The tree and the name are filled in.
+  RunSettings rotation;
+
+  /// Room to make before it starts, on the first GPU that it sees.
+  std::uint64_t need = 0;
 };
 
 /// Both throw Error (not_found) if this installation has none.

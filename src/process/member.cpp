@@ -80,6 +80,12 @@ void Member::take(const AgentRequest& request, const Deadline& deadline, const D
   stage_ = stage_after(request.step);
 }
 
+bool Member::detain() {
+  if (!agent_ || agent_->status().is_asleep == 0 || stage_ < Stage::parked) return false;
+  agent_->ask({Step::detain});
+  return true;
+}
+
 void Member::take_by_driver(const AgentRequest& request) {
   if (request.step == Step::hold) process_.lock(std::chrono::milliseconds(request.timeout_ms));
   if (request.step == Step::checkpoint) process_.checkpoint();

@@ -34,6 +34,9 @@ class Member {
 
   /// `deadline` ends a hold or a save, and it then runs again. `lent` stays open through the step,
   /// even if the caller is killed.
+  /// Keeps it suspended until a command resumes it. Returns whether it was asleep.
+  bool detain();
+
   void take(const AgentRequest& request, const Deadline& deadline, const Descriptor& lent);
 
  private:

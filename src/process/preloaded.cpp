@@ -5,6 +5,7 @@
 #include "device/forwarding.hpp"
 #include "memory/program_heap.hpp"
 #include "process/agent.hpp"
+#include "process/tenant.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -14,6 +15,7 @@ ProgramMemory& program_heap() { return process_local<ProgramHeap>(); }
 void on_driver_start() {
   try {
     start_agent(Gated::all);
+    Tenant::start();
   } catch (const std::exception& error) {
     log(text("there is no agent, so only the driver can suspend this process: {}", error.what()));
   }

@@ -29,6 +29,7 @@ bool starts_from(Step step, Stage stage) {
     case Step::checkpoint:
     case Step::restore:
     case Step::wake:
+    case Step::detain:
       return stage == Stage::parked;
     case Step::release:
       return stage != Stage::parked;
@@ -124,6 +125,11 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
   switch (request.step) {
     case Step::hold:
       hold(deadline);
+      limit_termination();
+      break;
+    case Step::detain:
+      if (status_.is_asleep != 0) limit_termination();
+      publish([](AgentStatus& status) { status.is_asleep = 0; });
       break;
     case Step::save:
       save(request, deadline);
@@ -134,9 +140,11 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
       break;
     case Step::checkpoint:
       checkpoint_this_process(request.timeout_ms);
+      publish([&](AgentStatus& /*status*/) { is_checkpointed_ = true; });
       break;
     case Step::restore:
       driver_restore(getpid(), {});
+      publish([&](AgentStatus& /*status*/) { is_checkpointed_ = false; });
       unlock_this_process();
       break;
     case Step::wake:
@@ -147,10 +155,9 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
   }
 }
 
-void Suspender::hold(const Deadline& deadline) {
+void Suspender::quieten(const Deadline& deadline) {
   refuse_obstacles();
   survey_gpus();  // Later, a thread at the gate could be in the middle of it.
-  prepare_for_exit();
   try {
     close_gate(deadline);
     refuse_obstacles();
@@ -165,17 +172,70 @@ void Suspender::hold(const Deadline& deadline) {
     open_gate();
     throw;
   }
-  limit_termination();
+}
+
+void Suspender::hold(const Deadline& deadline) {
+  prepare_for_exit();
+  quieten(deadline);
+  failure_of(trim_program_pools);
   publish([](AgentStatus& status) { status.stage = Stage::held; });
 }
 
-void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
+void Suspender::require_quiet(const Deadline& deadline) {
+  const std::scoped_lock lock(step_mutex_);
+  if (exiting_ || process_exiting()) return;
+  prepare_for_exit();
+  quieten(deadline);
+  open_gate();
+}
+
+void Suspender::hold_for_sleep(const Deadline& deadline) {
+  const std::scoped_lock lock(step_mutex_);
+  if (exiting_) throw Error(Errc::not_found, std::to_string(getpid()), "the process is exiting");
+  hold(deadline);
+}
+
+void Suspender::fall_asleep(const AgentRequest& request, const std::function<void()>& freed) {
+  const std::scoped_lock lock(step_mutex_);
+  if (status_.stage != Stage::held)
+    throw Error(Errc::refused, std::to_string(getpid()), "the process is not held");
+  keep_copy_ = request.keep_copy != 0;
+  std::uint64_t copied = 0;
+  const auto failure = failure_of([&] {
+    for (auto& [gpu, mappings] : mappings_to_save())
+      copied += images_.try_emplace(gpu, *gpu).first->second.depart(std::move(mappings),
+                                                                    request.folder, freed);
+  });
+  if (!failure ||
+      std::ranges::any_of(images_, [](const auto& image) { return image.second.has_mappings(); })) {
+    publish([&](AgentStatus& status) {
+      status.stage = Stage::parked;
+      status.is_asleep = 1;
+      status.copied_bytes = copied;
+      status.folder = request.folder;
+    });
+    publish_stored_bytes();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+Suspender::Whereabouts Suspender::whereabouts() {
+  const std::scoped_lock lock(status_mutex_);
+  return {is_checkpointed_ ? Stage::checkpointed : status_.stage, status_.is_asleep != 0,
+          !status_.folder.empty(), status_.stored_bytes};
+}
+
+std::map<Device*, std::vector<Mapping>> Suspender::mappings_to_save() {
   std::map<Device*, std::vector<Mapping>> by_gpu;
   for (Mapping& mapping : usable_mappings()) by_gpu[mapping.device].push_back(std::move(mapping));
   std::erase_if(images_, [&](const auto& image) { return !by_gpu.contains(image.first); });
+  return by_gpu;
+}
+
+void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
   keep_copy_ = false;
   std::uint64_t copied = 0;
-  for (auto& [gpu, mappings] : by_gpu) {
+  for (auto& [gpu, mappings] : mappings_to_save()) {
     copied += images_.try_emplace(gpu, *gpu).first->second.save(std::move(mappings), request.folder,
                                                                 deadline);
   }
@@ -190,6 +250,7 @@ void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
 
 void Suspender::wake() {
   unlock_this_process();
+  publish([&](AgentStatus& /*status*/) { is_checkpointed_ = false; });
   auto private_bytes = private_bytes_by_gpu();
   std::uint64_t copied = 0;
   for (auto next = images_.begin(); next != images_.end(); ++next) {
@@ -199,7 +260,9 @@ void Suspender::wake() {
       std::for_each(images_.begin(), next, [](auto& woken) { woken.second.evacuate(); });
     };
     try {
-      if (needed > gpu.memory().free) throw OutOfMemory(gpu.name(), needed, 0);
+      // One that was asleep gets its room piece by piece.
+      if (status_.is_asleep == 0 && needed > gpu.memory().free)
+        throw OutOfMemory(gpu.name(), needed, 0);
       copied += next->second.wake();
     } catch (const OutOfMemory&) {
       undo();
@@ -219,7 +282,10 @@ void Suspender::release() noexcept {
   if (status_.stage == Stage::running) return;
   for (auto& [gpu, image] : images_) image.finish();
   leave_termination_alone();
-  publish([](AgentStatus& status) { status.stage = Stage::running; });
+  publish([](AgentStatus& status) {
+    status.stage = Stage::running;
+    status.is_asleep = 0;
+  });
   open_gate();
 }
 

@@ -27,8 +27,29 @@ class Suspender {
   /// It never waits for a step.
   AgentStatus status();
 
+  /// Nor does this, which is also quick.
+  struct Whereabouts {
+    Stage stage = Stage::running;
+    bool is_asleep = false;
+    bool is_on_disk = false;
+    std::uint64_t stored_bytes = 0;
+  };
+  Whereabouts whereabouts();
+
+  // For a running process that the keeper may suspend. The first two throw Error (timed_out) if it
+  // has work.
+
+  void require_quiet(const Deadline& deadline);
+  void hold_for_sleep(const Deadline& deadline);
+
+  /// Held to parked, giving the memory up piece by piece. If it throws it is still held, or else
+  /// parked in part.
+  void fall_asleep(const AgentRequest& request, const std::function<void()>& freed);
+
  private:
   void hold(const Deadline& deadline);
+  void quieten(const Deadline& deadline);
+  std::map<Device*, std::vector<Mapping>> mappings_to_save();
   void save(const AgentRequest& request, const Deadline& deadline);
   void wake();
   void release() noexcept;
@@ -45,6 +66,7 @@ class Suspender {
 
   std::mutex status_mutex_;  // Changes need both.
   AgentStatus status_;
+  bool is_checkpointed_ = false;
 };
 
 }  // namespace vramp::detail

@@ -7,14 +7,13 @@
 #include <thread>
 
 #include "base/failure.hpp"
-#include "base/resources.hpp"
 #include "base/settings.hpp"
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "process/notes.hpp"
 #include "process/obstacles.hpp"
 #include "process/roster.hpp"
 #include "process/usage_elsewhere.hpp"
+#include "share/policy.hpp"
 #include "transfer/source_file.hpp"
 
 namespace vramp::detail {
@@ -26,16 +25,6 @@ std::chrono::milliseconds since(Clock::time_point start) {
   return std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - start);
 }
 
-/// The agent has a working directory of its own.
-std::string folder_for_agent(const std::filesystem::path& folder) {
-  if (folder.empty()) return {};
-  require_no_nul(folder);
-  std::error_code failure;
-  std::string found = std::filesystem::canonical(folder, failure);
-  if (failure) throw system_error(failure.value(), "find the folder", folder);
-  return found;
-}
-
 void require_agent(const Member& member) {
   if (member.agent() != nullptr) return;
   throw Error(Errc::refused, std::to_string(member.pid()),
@@ -43,15 +32,6 @@ void require_agent(const Member& member) {
                    "driver alone can neither park in a folder nor keep a context or a copy",
                    member.pid()),
               "Leave those options out, or start it with `vramp run`.");
-}
-
-void require_host_room(pid_t pid, std::uint64_t bytes) {
-  const std::uint64_t free = host_memory("/", std::to_string(pid)).available;
-  if (bytes <= free) return;
-  throw OutOfMemory("host", bytes, free, Limit::device,
-                    text("the driver needs {} of host memory and {} is free", human_bytes(bytes),
-                         human_bytes(free)),
-                    "Nothing is lost.");
 }
 
 }  // namespace
@@ -82,6 +62,7 @@ SuspensionReport Transaction::suspend(const SuspendOptions& options) {
   try {
     hold(options);
     leave_gpus(options, gpus);
+    for (Member& member : family_) report_.changed = member.detain() || report_.changed;
   } catch (Error& error) {
     if (!roll_back(before, gpus))
       error.add_context("part of it stays suspended until it is resumed");
@@ -98,7 +79,7 @@ SuspensionReport Transaction::suspend(const SuspendOptions& options) {
 }
 
 void Transaction::hold(const SuspendOptions& options) {
-  const AgentRequest save{Step::save, 0, folder_for_agent(options.folder),
+  const AgentRequest save{Step::save, 0, existing_folder(options.folder),
                           static_cast<std::uint8_t>(options.keep_copy)};
   for (const Member& member : family_) {
     std::ranges::copy(notes_about(member, save.folder, options.keep_context),
@@ -193,9 +174,10 @@ SuspensionReport Transaction::resume(std::chrono::milliseconds wait) {
     deadline_.check("room on the GPU");
     try {
       Turns gpus(directory_);
-      return_to_gpus(gpus);
+      return_to_gpus(gpus, wait - since(start));
       break;
     } catch (const OutOfMemory&) {
+      room_.reset();
       if (since(start) >= wait) throw;
     }
   }
@@ -212,7 +194,25 @@ void Transaction::unenroll() const {
     unenroll_if_only_suspended(directory_, member.process().handle());
 }
 
-void Transaction::return_to_gpus(Turns& gpus) {
+/// The keeper suspends others for it, if need be. It keeps the room until this object goes.
+void Transaction::claim_room(const BytesByUuid& needed, std::span<const Checkpointed> waiting,
+                             std::chrono::milliseconds wait) {
+  Want want{.patience_ms = std::clamp<std::int64_t>(wait.count(), 2 * kLeastRunMs, kLargestSize)};
+  for (const auto& [uuid, bytes] : regions_from(Stage::parked))
+    want.bytes[uuid] = static_cast<std::int64_t>(bytes);
+  for (const Checkpointed& process : waiting) {
+    for (const Footprint::OnGpu& gpu : process.footprint.gpus)
+      want.bytes[gpu.uuid] += static_cast<std::int64_t>(gpu.bytes);
+  }
+  for (const auto& [uuid, bytes] : needed)
+    want.margin[uuid] = static_cast<std::int64_t>(bytes) - want.bytes[uuid];
+  room_.reset();
+  if (total_of(want.bytes) > 0)
+    room_ =
+        RoomClaim::for_errand(text("resuming process {}", root_.pid()), std::move(want), deadline_);
+}
+
+void Transaction::return_to_gpus(Turns& gpus, std::chrono::milliseconds wait) {
   const BytesByUuid parked = regions_from(Stage::parked);
   std::vector<Checkpointed> waiting;
   for (const Member& member : family_) {
@@ -222,6 +222,7 @@ void Transaction::return_to_gpus(Turns& gpus) {
   // A lone agent that has its context sees the room by itself, and sooner.
   const bool ask_nvml = !waiting.empty() || (family_.size() > 1 && !parked.empty());
   const BytesByUuid needed = ask_nvml ? room_needed(waiting, parked, gpu_usage()) : parked;
+  claim_room(needed, waiting, wait);
   for (const auto& [uuid, bytes] : needed) gpus.take_gpu(uuid, deadline_);
   if (ask_nvml) require_room(needed, gpu_usage());
 

@@ -5,6 +5,7 @@
 #include "process/family.hpp"
 #include "process/footprint.hpp"
 #include "process/process_files.hpp"
+#include "share/room.hpp"
 
 namespace vramp::detail {
 
@@ -23,7 +24,9 @@ class Transaction {
   void leave_gpus(const SuspendOptions& options, Turns& gpus);
   void record_footprints(const BytesByUuid& parked);
   bool roll_back(std::span<const Stage> before, const Turns& gpus) noexcept;
-  void return_to_gpus(Turns& gpus);
+  void claim_room(const BytesByUuid& needed, std::span<const Checkpointed> waiting,
+                  std::chrono::milliseconds wait);
+  void return_to_gpus(Turns& gpus, std::chrono::milliseconds wait);
   void unenroll() const;
 
   /// Has each member that is at `from` take the step, then calls `after` with it.
@@ -42,6 +45,7 @@ class Transaction {
   ProcessFiles footprints_;
   Turns turns_;
   std::vector<Member> family_;
+  std::optional<RoomClaim> room_;
   SuspensionReport report_;
 };
 

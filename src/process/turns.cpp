@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "base/resources.hpp"
 #include "base/text.hpp"
 
 namespace vramp::detail {
@@ -13,7 +14,8 @@ Turns::Turns(const KeeperDirectory& directory)
     : file_(Descriptor::open(directory.turns(), O_RDWR | O_CREAT)) {}
 
 void Turns::take_process(pid_t pid, const Deadline& deadline) {
-  take(static_cast<std::uint64_t>(pid), text("another command on process {}", pid), deadline);
+  take(((own_pid_namespace() & UINT32_MAX) << 24U) + static_cast<std::uint64_t>(pid),
+       text("another command on process {}", pid), deadline);
 }
 
 void Turns::take_gpu(const std::string& uuid, const Deadline& deadline) {

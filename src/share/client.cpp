@@ -25,8 +25,9 @@ Attachment attach_by(KeeperConnection connection, const std::string& name, const
   require_valid_name(name);
   auto reply = connection.request(request, descriptors, deadline);
   BundleRecord bundle = found_in(reply, name);
-  if (!reply ||
-      reply->descriptors.size() != kFirstPiecePosition + bundle.storage.piece_sizes.size()) {
+  const std::size_t expected =
+      bundle.storage.is_parked != 0 ? 0 : kFirstPiecePosition + bundle.storage.piece_sizes.size();
+  if (!reply || reply->descriptors.size() != expected) {
     throw unexpected_reply();
   }
   return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
@@ -76,6 +77,11 @@ Attachment request_offer(const BundleRecord& wanted, std::span<const Descriptor>
 BundleRecord request_drop(const std::string& name, const Deadline& deadline) {
   require_valid_name(name);
   return found_in(connection_to_ask().request(Drop{name}, {}, deadline), name);
+}
+
+BundleRecord request_park(const std::string& name, const Deadline& deadline) {
+  require_valid_name(name);
+  return found_in(connection_to_ask().request(Park{name}, {}, deadline), name);
 }
 
 KeeperListing request_listing(const Deadline& deadline, StartKeeper start) {

@@ -48,6 +48,8 @@ Attachment request_offer(const BundleRecord& wanted, std::span<const Descriptor>
 
 BundleRecord request_drop(const std::string& name, const Deadline& deadline);
 
+BundleRecord request_park(const std::string& name, const Deadline& deadline);
+
 struct KeeperListing {
   std::optional<pid_t> pid;  ///< Nothing if no keeper runs.
   std::vector<BundleRecord> bundles;

@@ -39,6 +39,10 @@ std::optional<Reply> KeeperConnection::request(const Message& message,
   throw keeper_trouble(directory_, "keeps hanging up");
 }
 
+bool KeeperConnection::post(const Message& message, const Deadline& deadline) {
+  return (socket_ || connect(deadline)) && send(message, {}, deadline);
+}
+
 std::optional<Reply> KeeperConnection::receive(const Deadline& deadline) {
   Packet packet;
   for (SocketStatus status{}; (status = receive_packet(socket_, packet)) != SocketStatus::done;) {
@@ -68,6 +72,7 @@ bool KeeperConnection::send(const Message& message, std::span<const Descriptor> 
   if (std::holds_alternative<Claim>(message)) awaited_ += ", or another load of this model or name";
   if (const auto* wanted = std::get_if<AwaitName>(&message))
     awaited_ = "a process to create " + quote(wanted->name);
+  if (std::holds_alternative<TenantReport>(message)) awaited_ = "room on the GPU";
   const std::string packet = encode_message(message);
   for (;;) {
     const SocketStatus status = send_packet(socket_, packet, descriptors);

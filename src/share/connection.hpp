@@ -31,6 +31,9 @@ class KeeperConnection {
   std::optional<Reply> request(const Message& message, std::span<const Descriptor> descriptors,
                                const Deadline& deadline);
 
+  /// Sends a message that has no reply. False if the keeper has gone, or none runs.
+  bool post(const Message& message, const Deadline& deadline);
+
   /// The next message; nothing if the keeper has gone.
   std::optional<Reply> receive(const Deadline& deadline);
 

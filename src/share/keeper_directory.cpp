@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 
@@ -15,7 +16,10 @@ void require_owned(const struct stat& status, const std::filesystem::path& path)
   throw Error(Errc::keeper_failure, path,
               text("the keeper's directory {} belongs to user {}, and this is user {}",
                    quote(path.native()), status.st_uid, geteuid()),
-              "Set VRAMP_DIR to a directory of your own.");
+              text("A keeper serves one user. To share its GPUs from a container, run that as user "
+                   "{} (`docker run --user {}`), without a mapping of user ids. Otherwise set "
+                   "VRAMP_DIR to a directory of your own.",
+                   status.st_uid, status.st_uid));
 }
 
 void require_private(const Descriptor& directory, const std::filesystem::path& path) {
@@ -44,7 +48,11 @@ KeeperDirectory::KeeperDirectory(std::filesystem::path path, Descriptor director
 std::optional<KeeperDirectory> KeeperDirectory::open(const std::filesystem::path& path) {
   Descriptor directory(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!directory && errno == ENOENT) return std::nullopt;
-  if (!directory) throw system_error(errno, "open the keeper's directory", path.native());
+  if (!directory) {
+    const int error_number = errno;
+    if (struct stat status{}; stat(path.c_str(), &status) == 0) require_owned(status, path);
+    throw system_error(error_number, "open the keeper's directory", path.native());
+  }
   require_private(directory, path);
   return KeeperDirectory(path, std::move(directory));
 }
@@ -59,6 +67,10 @@ KeeperDirectory KeeperDirectory::create(const std::filesystem::path& path) {
 }
 
 bool KeeperDirectory::has_ledger() const { return access(ledger().c_str(), F_OK) == 0; }
+
+std::filesystem::path KeeperDirectory::of_this_namespace(const char* name) const {
+  return entry(text("{}-{}", name, own_pid_namespace()).c_str());
+}
 
 std::filesystem::path KeeperDirectory::entry(const char* name) const {
   return directory_.self_path() / name;

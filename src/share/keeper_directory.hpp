@@ -24,8 +24,8 @@ class KeeperDirectory {
   [[nodiscard]] std::filesystem::path ledger() const { return entry("ledger"); }
   [[nodiscard]] std::filesystem::path tokens() const { return entry("tokens"); }
   [[nodiscard]] std::filesystem::path turns() const { return entry("turns"); }
-  [[nodiscard]] std::filesystem::path footprints() const { return entry("suspended"); }
-  [[nodiscard]] std::filesystem::path roster() const { return entry("processes"); }
+  [[nodiscard]] std::filesystem::path footprints() const { return of_this_namespace("suspended"); }
+  [[nodiscard]] std::filesystem::path roster() const { return of_this_namespace("processes"); }
 
   /// Whether some keeper, alive or dead, has named bundles.
   [[nodiscard]] bool has_ledger() const;
@@ -33,6 +33,9 @@ class KeeperDirectory {
  private:
   KeeperDirectory(std::filesystem::path path, Descriptor directory);
   [[nodiscard]] std::filesystem::path entry(const char* name) const;
+
+  /// For what goes by pid.
+  [[nodiscard]] std::filesystem::path of_this_namespace(const char* name) const;
 
   std::filesystem::path path_;
   Descriptor directory_;

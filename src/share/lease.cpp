@@ -4,6 +4,8 @@
 #include <sys/eventfd.h>
 
 #include <array>
+#include <mutex>
+#include <set>
 
 #include "base/log.hpp"
 #include "base/system_error.hpp"
@@ -12,6 +14,21 @@
 
 namespace vramp::detail {
 
+namespace {
+
+struct Leased {
+  std::mutex mutex;
+  std::multiset<std::uint64_t> ids;
+};
+
+}  // namespace
+
+std::vector<std::uint64_t> leased_storages() {
+  auto& leased = process_local<Leased>();
+  const std::scoped_lock lock(leased.mutex);
+  return {leased.ids.begin(), leased.ids.end()};
+}
+
 Lease::Lease(KeeperConnection connection, BundleRecord bundle, std::vector<Descriptor> descriptors)
     : connection_(std::move(connection)),
       bundle_(std::move(bundle)),
@@ -19,6 +36,9 @@ Lease::Lease(KeeperConnection connection, BundleRecord bundle, std::vector<Descr
       wake_(eventfd(0, EFD_CLOEXEC)) {
   if (!wake_) throw system_error(errno, "attach to", bundle_.name);
   watcher_ = std::make_unique<std::thread>(start_thread("vramp-lease", [this] { watch(); }));
+  auto& leased = process_local<Leased>();
+  const std::scoped_lock lock(leased.mutex);
+  leased.ids.insert(bundle_.storage.id);
 }
 
 Lease::~Lease() {
@@ -30,6 +50,9 @@ Lease::~Lease() {
   ending_ = true;
   eventfd_write(wake_.get(), 1);
   watcher_->join();
+  auto& leased = process_local<Leased>();
+  const std::scoped_lock lock(leased.mutex);
+  leased.ids.extract(bundle_.storage.id);
 }
 
 void Lease::watch() noexcept {

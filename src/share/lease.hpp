@@ -39,4 +39,7 @@ class Lease {
   std::unique_ptr<std::thread> watcher_;
 };
 
+/// Those that this process has a Lease on.
+std::vector<std::uint64_t> leased_storages();
+
 }  // namespace vramp::detail

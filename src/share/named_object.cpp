@@ -10,6 +10,7 @@
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
+#include "share/room.hpp"
 #include "vramp/stream.hpp"
 
 namespace vramp::detail {
@@ -46,11 +47,14 @@ std::shared_ptr<NamedObject> join_existing(Attachment found, const StorageRecord
 }
 
 /// Adds its pieces to `record` and `descriptors`.
-std::shared_ptr<Payload> make_payload(const Blueprint& blueprint, StorageRecord& record,
+std::shared_ptr<Payload> make_payload(const std::string& name, const Blueprint& blueprint,
+                                      const Deadline& deadline, StorageRecord& record,
                                       std::vector<Descriptor>& descriptors) {
   const Kind kind = blueprint.traits.kind;
   if ((kind != Kind::buffer && kind != Kind::channel) || !blueprint.traits.legacy.handle.empty())
     return nullptr;
+  const auto room =
+      RoomClaim::for_memory("creating " + name, *blueprint.device, blueprint.bytes, deadline);
   SharedRegion memory = create_shared_region(*blueprint.device, blueprint.bytes);
   if (blueprint.device->kind() == DeviceKind::cuda) {
     Stream stream(*blueprint.device);
@@ -81,8 +85,9 @@ std::shared_ptr<NamedObject> NamedObject::create(std::string_view name, const Bl
   std::vector<Descriptor> descriptors;
   descriptors.push_back(create_memory_file(
       "vramp-control", round_up(sizeof(Control) + blueprint.body_bytes, 64 * kKiB)));
-  auto payload = while_trying(text("cannot create {}", quote(name)),
-                              [&] { return make_payload(blueprint, wanted.storage, descriptors); });
+  auto payload = while_trying(text("cannot create {}", quote(name)), [&] {
+    return make_payload(wanted.name, blueprint, options.deadline, wanted.storage, descriptors);
+  });
   Attachment found = request_offer(wanted, descriptors, options.deadline);
   if (found.bundle.storage.content != wanted.storage.content)
     return join_existing(std::move(found), wanted.storage, options);

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "share/tenancy.hpp"
 #include "share/traits.hpp"
 #include "vramp/error.hpp"
 
@@ -33,10 +34,11 @@ struct StorageRecord {
   std::uint64_t tensors = 0;
   std::vector<std::uint64_t> piece_sizes;
   Traits traits{};
+  std::uint8_t is_parked = 0;  ///< It then has no descriptors, and is read from its files again.
 
   static auto fields(auto& self) {
     return std::tie(self.id, self.content, self.device_uuid, self.bytes, self.tensors,
-                    self.piece_sizes, self.traits);
+                    self.piece_sizes, self.traits, self.is_parked);
   }
 };
 
@@ -103,6 +105,16 @@ using StorageHandover = AboutBundle<struct HandoverTag>;
 /// Found, with what the name held.
 using Drop = AboutName<struct DropTag>;
 
+/// Found.
+using Park = AboutName<struct ParkTag>;
+
+/// A TenantView for each, then Overview.
+using AskOverview = Signal<struct AskOverviewTag>;
+
+/// To a tenant: suspend, if still idle; resume, since one of its group does.
+using Eviction = Signal<struct EvictionTag>;
+using Summons = Signal<struct SummonsTag>;
+
 /// Found for each bundle, then Done.
 using List = Signal<struct ListTag>;
 
@@ -124,8 +136,10 @@ struct Failure {
   }
 };
 
-using Message = std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found,
-                             Done, Retired, AwaitName, Offer>;
+using Message =
+    std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found, Done, Retired,
+                 AwaitName, Offer, Park, TenantReport, Grant, Refusal, Eviction, Summons,
+                 AskHeadroom, Headroom, AskPlace, Place, AskOverview, TenantView, Overview>;
 
 std::string encode_message(const Message& message);
 

@@ -61,6 +61,15 @@ Error changed_while_read(const std::filesystem::path& path, const FileStamp& bef
 
 }  // namespace
 
+std::string existing_folder(const std::filesystem::path& folder) {
+  if (folder.empty()) return {};
+  require_no_nul(folder);
+  std::error_code failure;
+  std::string found = std::filesystem::canonical(folder / "", failure);
+  if (failure) throw system_error(failure.value(), "find the folder", folder);
+  return found;
+}
+
 void require_no_nul(const std::filesystem::path& path) {
   if (path.native().find('\0') == std::string::npos) return;
   throw Error(Errc::invalid_argument, path,

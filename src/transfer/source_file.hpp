@@ -29,6 +29,9 @@ struct FileStamp {
 /// Throws Error (invalid_argument) for a path that the system would silently cut short.
 void require_no_nul(const std::filesystem::path& path);
 
+/// As any process can find it; empty stays empty. Throws Error unless it is a folder.
+std::string existing_folder(const std::filesystem::path& folder);
+
 /// A regular file, open for reading through the page cache or around it. Thread-safe.
 class SourceFile {
  public:

@@ -68,7 +68,7 @@ def test_a_round_trip_and_repeating_it(fake, launch, keeper_directory):
     assert report("resume", pid).items() >= {"changed": True, "bytes": 100 * MIB}.items()
     assert not report("resume", pid)["changed"]
     assert fake.steps() == ["lock", "checkpoint", "restore", "unlock"]
-    assert list((keeper_directory / "suspended").iterdir()) == report("ls") == []
+    assert list(keeper_directory.glob("suspended-*/*")) == report("ls") == []
 
 
 @pytest.mark.parametrize("option", ["--keep-copy", "--keep-context", "--to=/"])

@@ -125,6 +125,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUde
   return answer(value, 1);
 }
 
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) { return answer(bytes, capacity()); }
+
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   std::snprintf(name, static_cast<std::size_t>(length), "Fake GPU %d", gpu_of(device));
   return CUDA_SUCCESS;
@@ -165,11 +167,13 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
+  wait_while_locked();
   *context = context_depth > 0 ? context_stack.at(context_depth - 1) : nullptr;
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
+  wait_while_locked();
   if (context_depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
   *device = current_ordinal();
   return CUDA_SUCCESS;

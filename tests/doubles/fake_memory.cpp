@@ -16,11 +16,6 @@
 namespace fake_cuda {
 namespace {
 
-std::size_t capacity() {
-  const char* mebibytes = std::getenv("FAKE_CUDA_MEMORY_MIB");
-  return std::stoul(mebibytes != nullptr ? mebibytes : "1024") << 20U;
-}
-
 CUdeviceptr reserve(std::size_t bytes) {
   // Addresses that no CPU can have, and that are never given twice.
   static CUdeviceptr next = CUdeviceptr{1} << 60U;
@@ -64,6 +59,11 @@ void visit_whole_mappings(CUdeviceptr address, std::size_t bytes, Visit visit) {
 }
 
 }  // namespace
+
+std::size_t capacity() {
+  const char* mebibytes = std::getenv("FAKE_CUDA_MEMORY_MIB");
+  return std::stoul(mebibytes != nullptr ? mebibytes : "1024") << 20U;
+}
 
 std::size_t free_bytes(int gpu) {
   const std::size_t own = capacity() - std::min(capacity(), state().used_by_gpu[gpu]);

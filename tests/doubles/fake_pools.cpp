@@ -54,6 +54,14 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* /*properties*
   });
 }
 
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice /*device*/) {
+  return call(Needs::context, [&] {
+    static auto* const only = new PoolHandle(std::make_shared<DriverPool>());
+    *pool = reinterpret_cast<CUmemoryPool>(only);
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   return call(Needs::context_and_never_fails, [&] {
     pool_of(pool)->keep(pool_of(pool)->threshold = 0);
@@ -101,6 +109,12 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
     pool_blocks()[*address] = pool_of(handle);
     return CUDA_SUCCESS;
   });
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  CUmemoryPool pool = nullptr;
+  const CUresult found = cuDeviceGetDefaultMemPool(&pool, 0);
+  return found != CUDA_SUCCESS ? found : cuMemAllocFromPoolAsync(address, bytes, pool, stream);
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {

@@ -210,7 +210,8 @@ int nvmlDeviceGetUUID(void* gpu, char* uuid, unsigned size) {
 int nvmlDeviceGetMemoryInfo(void* gpu, void* memory) {
   auto* words = static_cast<std::uint64_t*>(memory);
   words[0] = kProcessesGpuBytes;
-  words[1] = gpu == nullptr ? shared_free_bytes() : kProcessesGpuBytes;
+  words[1] = gpu == nullptr && std::getenv("FAKE_CUDA_PROCESSES") != nullptr ? shared_free_bytes()
+                                                                             : kProcessesGpuBytes;
   words[2] = words[0] - words[1];
   return 0;
 }

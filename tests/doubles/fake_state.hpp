@@ -93,6 +93,7 @@ void require_allowed_beside_captures();
 
 /// With the lock held. A null stream is the default one.
 void add_step(CUstream stream, const std::function<void()>& step);
+std::size_t capacity();
 std::size_t free_bytes(int gpu);
 
 // For a process that has joined the others in FAKE_CUDA_PROCESSES; else they do nothing.

@@ -124,7 +124,7 @@ TEST_P(Loads, GiveTensorsThatKeepTheirMemoryAndCheckTheirBounds) {
 TEST_P(Loads, MakeABundleThatAttachesOnceForEachProcess) {
   const LoadResult result = load(file, "", device());
   EXPECT_THAT(result.bundle, testing::FieldsAre("my model", device().name(), device().uuid(), file,
-                                                9'745'163, 9, 1, 0));
+                                                9'745'163, 9, 1, 0, false));
   std::optional bundle = attach("my model");
   EXPECT_TRUE(contents_of(*bundle) == tensors);
   EXPECT_TRUE(bundle->at("é 0").read_only());

@@ -149,8 +149,11 @@ def test_a_crash_is_a_death_that_no_later_close_hides():
     python(
         "import vramp; b, e = vramp.Barrier.open('b'), vramp.SharedEvent.open('e'); 1/0", status=1
     )
-    with pytest.raises(ZeroDivisionError), vramp.ChannelWriter.create("c", 1, device="host"):
-        reader = vramp.ChannelReader.open("c")
+    writer, reader = (
+        vramp.ChannelWriter.create("c", 1, device="host"),
+        vramp.ChannelReader.open("c"),
+    )
+    with pytest.raises(ZeroDivisionError), writer:
         _ = 1 / 0
     vramp.ChannelWriter.create("c", 1, device="host").close()
     waits = barrier.wait, lambda: event.synchronize(1), lambda: follower.synchronize(1)

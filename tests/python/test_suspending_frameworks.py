@@ -126,10 +126,10 @@ def test_expandable_segments_take_the_fast_path(gpu, program):
     assert survives_a_cycle(running)["copied_bytes"] >= 256 * MIB
 
 
-def test_the_async_pool_survives_and_is_reported(gpu, program):
+def test_the_async_pool_takes_the_fast_path(gpu, program):
     setting = "backend:cudaMallocAsync"
     running = program(command=in_python(TORCH + SERVE), PYTORCH_CUDA_ALLOC_CONF=setting)
-    assert "async pools" in survives_a_cycle(running)["notes"][0]
+    assert survives_a_cycle(running)["copied_bytes"] >= 256 * MIB
 
 
 def test_vramps_own_memory_under_torch(gpu, program, tmp_path):

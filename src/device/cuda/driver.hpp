@@ -22,6 +22,8 @@ namespace vramp::detail {
   X(cuDeviceGetCount)                  \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetUuid)                   \
+  X(cuDeviceTotalMem)                  \
+  X(cuDeviceGetDefaultMemPool)         \
   X(cuDeviceGetAttribute)              \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDevicePrimaryCtxGetState)        \

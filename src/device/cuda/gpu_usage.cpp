@@ -49,10 +49,12 @@ GpuUsage usage_of_gpu(unsigned index) {
   auto count = static_cast<unsigned>(processes.size());
   call_nvml("nvmlDeviceGetHandleByIndex_v2", index, &gpu);
   call_nvml("nvmlDeviceGetUUID", gpu, uuid.data(), static_cast<unsigned>(uuid.size()));
-  call_nvml("nvmlDeviceGetMemoryInfo", gpu, static_cast<void*>(&memory));
+
   call_nvml("nvmlDeviceGetComputeRunningProcesses_v3", gpu, &count,
             static_cast<void*>(processes.data()));
   processes.resize(count);
+  // Second, so that what a process frees meanwhile is in one of the two.
+  call_nvml("nvmlDeviceGetMemoryInfo", gpu, static_cast<void*>(&memory));
 
   GpuUsage usage{uuid.data(), {.free = memory.free, .total = memory.total}, {}};
   for (const NvmlProcess& process : processes) {

@@ -43,18 +43,26 @@ struct DriverCall {
 
 /// Runs under a pass of the gate, in place of every version of the function. It may throw.
 struct Hook {
-  std::string_view name;  ///< Without _v2 or _ptsz.
-  CUresult (*run)(const DriverCall&) = nullptr;
+  std::string_view name;                         ///< Without _v2 or _ptsz.
+  CUresult (*run)(const DriverCall&) = nullptr;  ///< Null for a query that needs none.
 
   /// Whether the version from before CUDA 3.2, with its 32-bit addresses, is to be left alone.
   bool wide_only = false;
+
+  /// Makes it a query, which is no sign of activity. While the process sleeps it is called instead,
+  /// without a pass; if it gives nothing, the process is woken.
+  std::optional<CUresult> (*answer)(const DriverCall&) = nullptr;
 };
+
+inline std::optional<CUresult> never_answered(const DriverCall& /*call*/) { return std::nullopt; }
 
 // Each file of hooks has a table.
 std::span<const Hook> capture_hooks();
 std::span<const Hook> context_hooks();
 std::span<const Hook> memory_hooks();
 std::span<const Hook> mapping_hooks();
+std::span<const Hook> pool_hooks();
+std::span<const Hook> query_hooks();
 std::span<const Hook> sharing_hooks();
 
 bool is_intercepting() noexcept;
@@ -68,8 +76,20 @@ const Driver& started_driver();
 /// The GPU whose primary context is current; null if none is.
 Device* gpu_of_current_primary_context();
 
+bool has_own_contexts();
+
+/// After a call that may have changed it.
+void note_current_context();
+
+/// False unless the block is from a pool that vramp stands in for. Without a stream it waits.
+bool free_pooled(Word address, std::optional<void*> stream);
+
 /// Calls `step` unless a graph is being captured, and lets no capture begin meanwhile.
 bool outside_captures(const std::function<void()>& step);
+
+/// For memory that the driver makes for the program.
+CUresult with_admission(CUdevice device, std::size_t bytes,
+                        const std::function<CUresult()>& allocate);
 
 void free_program_memory_on(CUdevice device);
 void let_peer_reach(CUdevice owner, CUdevice peer);

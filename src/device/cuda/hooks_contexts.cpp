@@ -4,6 +4,7 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
+#include "device/admission.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/hook.hpp"
 #include "device/discovery.hpp"
@@ -19,8 +20,24 @@ struct OwnContexts {
   std::set<CUcontext> all;
 };
 
+/// How much a context takes is not known beforehand, so room is asked for only once it has not fit.
+CUresult start_context(const DriverCall& call, Device& gpu) {
+  constexpr std::size_t kLargeContext = std::size_t{768} << 20U;
+  const CUresult result = call.proceed();
+  const bool has_room_now = result == CUDA_ERROR_OUT_OF_MEMORY && admission() != nullptr &&
+                            admission()->await_room(gpu, kLargeContext);
+  return has_room_now ? call.proceed() : result;
+}
+
+CUresult hook_retain_context(const DriverCall& call) {
+  const auto ordinal = call.argument<unsigned>(1);
+  if (admission() == nullptr || ordinal >= survey_gpus().gpus.size()) return call.proceed();
+  return start_context(call, *survey_gpus().gpus[ordinal]);
+}
+
 CUresult hook_create_context(const DriverCall& call) {
   const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS) note_current_context();
   auto& contexts = process_local<OwnContexts>();
   const std::scoped_lock lock(contexts.mutex);
   if (result == CUDA_SUCCESS) contexts.all.insert(call.result<CUcontext>());
@@ -57,6 +74,7 @@ CUresult hook_enable_peer(const DriverCall& call) {
 }
 
 constexpr std::array kContextHooks{
+    Hook{"cuDevicePrimaryCtxRetain", hook_retain_context},
     Hook{"cuCtxCreate", hook_create_context},
     Hook{"cuCtxDestroy", hook_destroy_context},
     Hook{"cuDevicePrimaryCtxReset", hook_reset_context},
@@ -102,6 +120,20 @@ Device* gpu_of_current_primary_context() {
   const std::scoped_lock lock(contexts.mutex);
   return contexts.all.contains(current) ? nullptr
                                         : survey_gpus().gpus.at(static_cast<std::size_t>(device));
+}
+
+bool has_own_contexts() {
+  auto& contexts = process_local<OwnContexts>();
+  const std::scoped_lock lock(contexts.mutex);
+  return !contexts.all.empty();
+}
+
+std::vector<Device*> gpus_in_use() {
+  std::vector<Device*> gpus = survey_gpus().gpus;
+  if (!has_own_contexts())
+    std::erase_if(gpus,
+                  [](Device* gpu) { return context_of(gpu->backend()).if_active() == nullptr; });
+  return gpus;
 }
 
 void await_all_gpu_work(const Deadline& deadline) {

@@ -124,13 +124,21 @@ CUresult after(CUresult result, Note note) {
   return result;
 }
 
-CUresult hook_create(const DriverCall& call) {
+CUresult create_and_note(const DriverCall& call) {
   return after(call.proceed(), [&](VirtualMemory& memory) {
     memory.add_reference(
         std::make_shared<Allocation>(Allocation{
             .bytes = call.argument(1), .properties = *call.argument<CUmemAllocationProp*>(2)}),
         call.result<Handle>());
   });
+}
+
+CUresult hook_create(const DriverCall& call) {
+  const auto* const properties = call.argument<const CUmemAllocationProp*>(2);
+  if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+    return create_and_note(call);
+  return with_admission(properties->location.id, call.argument(1),
+                        [&] { return create_and_note(call); });
 }
 
 void add_obstacle(VirtualMemory& memory, const char* obstacle, Handle& handle) {
@@ -266,6 +274,22 @@ bool has_mappings_for_the_driver() {
                        [](const auto& entry) { return !entry.second.can_be_parked(); }) ||
            std::any_of(memory.by_name.begin(), memory.by_name.end(),
                        [](const auto& entry) { return entry.second->mappings == 0; });
+  });
+}
+
+std::map<int, std::size_t> programs_virtual_bytes() {
+  return with_virtual_memory([](const VirtualMemory& memory) {
+    std::map<int, std::size_t> sums;
+    const auto add = [&](const Allocation& allocation, std::size_t shares) {
+      if (allocation.properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE)
+        sums[allocation.properties.location.id] += allocation.bytes / shares;
+    };
+    for (const auto& [name, allocation] : memory.by_name) {
+      if (allocation->mappings == 0) add(*allocation, 1);
+    }
+    for (const auto& [address, mapping] : memory.by_address)
+      add(*mapping.allocation, mapping.allocation->mappings);
+    return sums;
   });
 }
 

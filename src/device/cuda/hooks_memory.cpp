@@ -8,6 +8,7 @@
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
+#include "device/admission.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/hook.hpp"
 #include "device/discovery.hpp"
@@ -52,6 +53,20 @@ void finish_frees() {
   });
 }
 
+/// As the driver does, it gives back what its pools hold free before it gives up.
+bool await_room_for(std::size_t bytes) {
+  CUdevice device = 0;
+  if (admission() == nullptr || bytes == 0 || bytes > SIZE_MAX / 2 ||
+      started_driver().cuCtxGetDevice(&device) != CUDA_SUCCESS)
+    return true;
+  Device& gpu = *survey_gpus().gpus.at(static_cast<std::size_t>(device));
+  if (bytes <= kMiB && !legacy_ipc_setting() &&
+      interception_client().memory().has_small_room(gpu, bytes))
+    return true;
+  if (bytes >= 64 * kMiB) trim_program_pools();
+  return admission()->await_room(gpu, round_up(bytes, 2 * kMiB));
+}
+
 /// False leaves it to the driver, which has the right answer to whatever is wrong.
 bool allocate_in_region(CUdeviceptr* address, std::size_t bytes) {
   if (address == nullptr || bytes == 0) return false;
@@ -78,16 +93,20 @@ bool allocate_in_region(CUdeviceptr* address, std::size_t bytes) {
   }
 }
 
-CUresult allocate_by_driver(const DriverCall& call) {
-  const CUresult result = call.proceed();
+CUresult allocate_by_driver(const DriverCall& call, std::size_t bytes) {
+  CUdevice device = 0;
+  const bool is_counted = bytes > 0 && started_driver().cuCtxGetDevice(&device) == CUDA_SUCCESS;
+  const CUresult result =
+      is_counted ? with_admission(device, bytes, [&] { return call.proceed(); }) : call.proceed();
   if (result == CUDA_SUCCESS) note_unmanaged_memory("the driver's plain allocations");
   return result;
 }
 
 CUresult hook_allocate(const DriverCall& call) {
+  if (!await_room_for(call.argument(1))) return CUDA_ERROR_OUT_OF_MEMORY;
   return allocate_in_region(call.argument<CUdeviceptr*>(0), call.argument(1))
              ? CUDA_SUCCESS
-             : allocate_by_driver(call);
+             : allocate_by_driver(call, call.argument(1));
 }
 
 CUresult hook_allocate_rows(const DriverCall& call) {
@@ -96,17 +115,13 @@ CUresult hook_allocate_rows(const DriverCall& call) {
   const auto element = call.argument<unsigned>(4);
   std::size_t bytes = 0;
   if (pitch == nullptr || (element != 4 && element != 8 && element != 16) ||
-      __builtin_mul_overflow(width, call.argument(3), &bytes) ||
-      !allocate_in_region(call.argument<CUdeviceptr*>(0), bytes))
-    return allocate_by_driver(call);
+      __builtin_mul_overflow(width, call.argument(3), &bytes))
+    return call.proceed();
+  if (!await_room_for(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!allocate_in_region(call.argument<CUdeviceptr*>(0), bytes))
+    return allocate_by_driver(call, bytes);
   *pitch = width;
   return CUDA_SUCCESS;
-}
-
-CUresult hook_allocate_async(const DriverCall& call) {
-  static std::once_flag noted;
-  std::call_once(noted, note_unmanaged_memory, "the driver's async pools");
-  return call.proceed();
 }
 
 CUresult hook_create_array(const DriverCall& call) {
@@ -116,6 +131,7 @@ CUresult hook_create_array(const DriverCall& call) {
 
 /// Also for cuMemFreeAsync, which takes such memory too.
 CUresult hook_free(const DriverCall& call) {
+  if (free_pooled(call.argument(0), std::nullopt)) return CUDA_SUCCESS;
   const auto block = program_block_around(call.argument(0));
   if (!block) return end_object(call);
   auto& blocks = process_local<ProgramBlocks>();
@@ -129,6 +145,10 @@ CUresult hook_free(const DriverCall& call) {
   forget_obstacles_at(call.argument(0));
   finish_frees();
   return CUDA_SUCCESS;
+}
+
+CUresult hook_free_async(const DriverCall& call) {
+  return free_pooled(call.argument(0), call.argument<void*>(1)) ? CUDA_SUCCESS : hook_free(call);
 }
 
 CUresult hook_address_range(const DriverCall& call) {
@@ -181,14 +201,12 @@ CUresult hook_attributes(const DriverCall& call) {
 constexpr std::array kMemoryHooks{
     Hook{"cuMemAlloc", hook_allocate, true},
     Hook{"cuMemAllocPitch", hook_allocate_rows, true},
-    Hook{"cuMemAllocAsync", hook_allocate_async},
-    Hook{"cuMemAllocFromPoolAsync", hook_allocate_async},
-    Hook{"cuGraphAddMemAllocNode", hook_allocate_async},
+
     Hook{"cuArrayCreate", hook_create_array},
     Hook{"cuArray3DCreate", hook_create_array},
     Hook{"cuMipmappedArrayCreate", hook_create_array},
     Hook{"cuMemFree", hook_free, true},
-    Hook{"cuMemFreeAsync", hook_free},
+    Hook{"cuMemFreeAsync", hook_free_async},
     Hook{"cuMemGetAddressRange", hook_address_range, true},
     Hook{"cuPointerGetAttribute", hook_attribute},
     Hook{"cuPointerGetAttributes", hook_attributes},
@@ -197,6 +215,18 @@ constexpr std::array kMemoryHooks{
 }  // namespace
 
 std::span<const Hook> memory_hooks() { return kMemoryHooks; }
+
+CUresult with_admission(CUdevice device, std::size_t bytes,
+                        const std::function<CUresult()>& allocate) {
+  const std::vector<Device*>& gpus = survey_gpus().gpus;
+  if (admission() == nullptr || static_cast<std::size_t>(device) >= gpus.size()) return allocate();
+  Device& gpu = *gpus[static_cast<std::size_t>(device)];
+  if (!admission()->await_room(gpu, bytes) || failure_of([&] { admission()->take(gpu, bytes); }))
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  const CUresult result = allocate();
+  admission()->settle();
+  return result;
+}
 
 void free_program_memory_on(CUdevice device) {
   finish_frees();

@@ -76,7 +76,7 @@ constexpr std::array kSharingHooks{
     Hook{"cuMemGetHandleForAddressRange", hook_shares_address<kLent>},
     Hook{"cuMemPoolExportToShareableHandle", hook_shares<kExported>},
     Hook{"cuMemPoolImportFromShareableHandle", hook_makes<kImported>},
-    Hook{"cuMemPoolDestroy", end_object},
+
     Hook{"cuImportExternalMemory", hook_makes<kImported>},
     Hook{"cuDestroyExternalMemory", end_object},
     Hook{"cuImportExternalSemaphore", hook_makes<kGraphics>},

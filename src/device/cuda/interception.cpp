@@ -27,9 +27,11 @@ asm(R"(
   test %rax, %rax
   jz 2f
   mov (%rax), %r10d  # Seat::passes
-  or 8(%r11), %r10   # Route::hook
+  or 8(%r11), %r10   # Route::run
   jnz 2f
-  movl $1, (%rax)
+  mov 16(%r11), %r10d  # Route::errand
+  mov %r10d, (%rax)
+  or %r10b, 6(%rax)  # Seat::used
   cmpb $0, 4(%rax)   # Seat::closed
   jne 1f
   push %rax
@@ -60,7 +62,7 @@ vramp_stubs:
     lea vramp_routes + .Lvramp_route(%rip), %r11
     jmp .Lvramp_pass
     .balign 16
-    .set .Lvramp_route, .Lvramp_route + 16
+    .set .Lvramp_route, .Lvramp_route + 32
   .endr
   .popsection
 )");
@@ -77,12 +79,15 @@ constexpr std::size_t kStubs = 4096;  // The driver has about 1,500 functions.
 constexpr std::size_t kStubBytes = 16;
 constexpr int kFirstWideVersion = 3020;
 
-struct Route {
+struct alignas(32) Route {
   AnyDriverFunction target = nullptr;
+  CUresult (*run)(const DriverCall&) = nullptr;
+  Errand errand = Errand::work;
   const Hook* hook = nullptr;
 };
 
-static_assert(sizeof(Route) == 16 && offsetof(Seat, closed) == 4 && sizeof(StackWords) == 96);
+static_assert(sizeof(Route) == 32 && offsetof(Route, errand) == 16 && offsetof(Seat, used) == 6 &&
+              offsetof(Seat, closed) == 4 && sizeof(StackWords) == 96);
 
 // These outlive a fork, as the stubs that the program holds do. Routes are only ever added.
 [[gnu::used]] std::array<Route, kStubs> routes asm("vramp_routes");
@@ -115,8 +120,9 @@ CUresult hook_lookup(const DriverCall& call) {
 constexpr std::array kOwnHooks{Hook{"cuInit", hook_start}, Hook{"cuGetProcAddress", hook_lookup}};
 
 const Hook* find_hook(std::string_view name, bool wide) {
-  for (const auto table : {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(),
-                           memory_hooks(), mapping_hooks(), sharing_hooks()}) {
+  for (const auto table :
+       {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(), memory_hooks(),
+        mapping_hooks(), pool_hooks(), query_hooks(), sharing_hooks()}) {
     for (const Hook& hook : table) {
       if (hook.name == name) return wide || !hook.wide_only ? &hook : nullptr;
     }
@@ -137,7 +143,9 @@ void* stub_for(std::string_view name, bool wide, void* function) {
     note_lasting_obstacle("more of the driver's functions than vramp can follow");
     return function;
   }
-  routes[index] = {reinterpret_cast<AnyDriverFunction>(function), hook};
+  routes[index] = {reinterpret_cast<AnyDriverFunction>(function),
+                   hook != nullptr ? hook->run : nullptr,
+                   hook != nullptr && hook->answer != nullptr ? Errand::query : Errand::work, hook};
   return stub = reinterpret_cast<char*>(&vramp_stubs) + (index * kStubBytes);
 }
 
@@ -159,17 +167,18 @@ extern "C" [[gnu::visibility("hidden"), gnu::used, gnu::no_sanitize("address", "
 vramp_from_stub(Word first, Word second, Word third, Word fourth, Word fifth, Word sixth,
                 double first_float, double second_float, double stub, StackWords stack) {
   const Route& route = *std::bit_cast<const Route*>(stub);
-  const GatePass pass;
-  if (!pass.granted()) return CUDA_ERROR_DEINITIALIZED;
-  copy_seat_to(*reinterpret_cast<Seat**>(thread_pointer() + seat_offset));
-  if (route.hook == nullptr) {
-    return route.target(first, second, third, fourth, fifth, sixth, first_float, second_float, 0,
-                        stack);
+  const DriverCall call{{first, second, third, fourth, fifth, sixth},
+                        {first_float, second_float},
+                        stack,
+                        route.target};
+  std::optional<GatePass> pass(std::in_place, route.errand);
+  if (!pass->granted() && route.errand == Errand::query) {
+    if (const auto answer = route.hook->answer(call)) return *answer;
+    pass.emplace();
   }
-  return run_hook(*route.hook, {{first, second, third, fourth, fifth, sixth},
-                                {first_float, second_float},
-                                stack,
-                                route.target});
+  if (!pass->granted()) return CUDA_ERROR_DEINITIALIZED;
+  copy_seat_to(*reinterpret_cast<Seat**>(thread_pointer() + seat_offset));
+  return route.run != nullptr ? run_hook(*route.hook, call) : call.proceed();
 }
 
 void* intercept(const char* name, void* function, std::ptrdiff_t spare_word,

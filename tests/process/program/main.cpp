@@ -239,6 +239,32 @@ class Program {
          const auto bytes = next(words);
          add(allocate(bytes), varied_bytes(bytes));
        }},
+      {"allocate-async",
+       [&](Words& words) {
+         const auto bytes = next(words);
+         CUdeviceptr address = 0;
+         must(cuMemAllocAsync(&address, bytes, gpu_->stream));
+         must(cuMemFreeAsync(address, gpu_->stream));
+         must(cuMemAllocAsync(&address, bytes, gpu_->stream));
+         add(address, varied_bytes(bytes));
+       }},
+      {"free-memory",
+       [&](Words&) {
+         std::size_t free = 0;
+         std::size_t total = 0;
+         must(cuMemGetInfo(&free, &total));
+         answer_ = std::to_string(free);
+       }},
+      {"query",
+       [&](Words&) {
+         CUdevice device = -1;
+         int value = 0;
+         must(cuCtxGetDevice(&device));
+         must(cuDeviceGetAttribute(&value, CU_DEVICE_ATTRIBUTE_WARP_SIZE, device));
+         answer_ =
+             std::to_string(device) +
+             (cuStreamQuery(gpu_->stream) == CUDA_SUCCESS && value > 0 ? " finished" : " busy");
+       }},
       {"zeros",
        [&](Words& words) {
          const auto bytes = next(words);

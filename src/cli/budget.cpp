@@ -1,0 +1,79 @@
+#include "share/budget.hpp"
+
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+#include "base/child.hpp"
+#include "base/settings.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "cli/commands.hpp"
+#include "cli/terminal.hpp"
+#include "device/discovery.hpp"
+#include "process/turns.hpp"
+#include "share/launcher.hpp"
+#include "transfer/source_file.hpp"
+
+namespace vramp::cli {
+namespace {
+
+void change_budget(detail::Budget& budget, const BudgetArguments& arguments) {
+  if (arguments.gpu) {
+    // One that has been taken out can still be named by its UUID.
+    const std::string uuid = budget.gpus.contains(arguments.device)
+                                 ? arguments.device
+                                 : Device::open(arguments.device).uuid();
+    if (uuid == "host")
+      throw Error(Errc::invalid_argument, uuid, "SIZE is for a GPU",
+                  "Use --host SIZE for host memory.");
+    budget.gpus.erase(uuid);
+    if (const auto& bytes = *arguments.gpu) budget.gpus[uuid] = static_cast<std::int64_t>(*bytes);
+  }
+  if (arguments.host) budget.host = *arguments.host;
+  if (arguments.spill)
+    budget.spill = *arguments.spill == "none" ? "" : detail::existing_folder(*arguments.spill);
+}
+
+}  // namespace
+
+void budget(const BudgetArguments& arguments, Format format) {
+  using namespace detail;
+  const auto directory = KeeperDirectory::create(keeper_directory_setting());
+  Turns turns(directory);
+  turns.take_names();
+  Budget budget = Budget::read(directory);
+  if (arguments.gpu || arguments.host || arguments.spill) {
+    change_budget(budget, arguments);
+    budget.write(directory);
+  }
+  const std::string spill = budget.spill_folder();
+  Json gpus = Json::array();
+  Table table("ll");
+  const auto shown = [](std::int64_t bytes) {
+    return human_bytes(static_cast<std::uint64_t>(bytes));
+  };
+  for (const auto& [uuid, bytes] : budget.gpus) {
+    gpus.push_back({{"device", local_device_name(uuid)}, {"device_uuid", uuid}, {"bytes", bytes}});
+    table.add({local_device_name(uuid), shown(bytes)});
+  }
+  if (format == Format::json) {
+    print_json({{"devices", gpus},
+                {"host_bytes", budget.host ? Json(*budget.host) : Json()},
+                {"spill", spill.empty() ? Json() : Json(spill)}});
+    return;
+  }
+  if (budget.gpus.empty()) table.add({"GPUs", "no limit"});
+  table.add({"host", budget.host ? shown(*budget.host) : "no limit"});
+  table.add({"spill", spill.empty() ? "no folder is on a disk; name one with --spill" : spill});
+  table.print();
+}
+
+void keeper_in_foreground() {
+  using namespace detail;
+  const std::vector<std::string> command{
+      keeper_program(), KeeperDirectory::create(keeper_directory_setting()).path(), "--foreground"};
+  execv(command[0].c_str(), argument_pointers(command).data());
+  throw system_error(errno, "run", command[0]);
+}
+
+}  // namespace vramp::cli

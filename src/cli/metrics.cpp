@@ -1,0 +1,69 @@
+#include "base/text.hpp"
+#include "cli/commands.hpp"
+#include "cli/occupancy.hpp"
+#include "cli/terminal.hpp"
+
+namespace vramp::cli {
+namespace {
+
+using detail::text;
+
+std::string label(const char* key, std::string_view value) {
+  std::string escaped;
+  for (const char byte : detail::printable(value)) {
+    if (byte == '\\' || byte == '"') escaped += '\\';
+    escaped += byte;
+  }
+  return text("{}=\"{}\"", key, escaped);
+}
+
+/// By their labels, since Prometheus refuses two samples with the same.
+using Samples = std::map<std::string, std::int64_t>;
+
+void print_family(std::string_view name, std::string_view help, const Samples& samples) {
+  print(text("# HELP vramp_{0} {1}\n# TYPE vramp_{0} {2}\n", name, help,
+             name.ends_with("_total") ? "counter" : "gauge"));
+  for (const auto& [labels, value] : samples)
+    print(text("vramp_{}{} {}\n", name, labels.empty() ? "" : '{' + labels + '}', value));
+}
+
+}  // namespace
+
+void metrics() {
+  const Occupancy occupancy = Occupancy::read(until_interrupted());
+  std::map<std::string_view, Samples> bytes;
+  for (const Occupancy::Place& place : occupancy.places) {
+    const std::string device = label("device", place.uuid);
+    bytes["used"][device] = place.used;
+    if (place.total > 0) bytes["size"][device] = place.total;
+    if (place.total > 0) bytes["free"][device] = place.free;
+    if (place.budget) bytes["budget"][device] = *place.budget;
+    for (const Occupancy::Holder& holder : place.holders) {
+      bytes["held"][text("{},{},{},pid=\"{}\",{}", device, label("kind", holder.kind),
+                         label("name", holder.name), holder.pid, label("state", holder.state))] +=
+          holder.bytes;
+    }
+  }
+  Samples decisions;
+  for (const char* kind :
+       {"grant", "refuse", "resume", "suspend_idle", "suspend_for_room", "park", "spill"})
+    decisions[label("decision", kind)] = 0;
+  for (const auto& [kind, count] : occupancy.overview.decisions)
+    decisions[label("decision", kind)] = static_cast<std::int64_t>(count);
+
+  print_family("keeper_up", "Whether a keeper is running.", {{"", occupancy.has_keeper ? 1 : 0}});
+  print_family("size_bytes", "The memory of a GPU or of the host.", bytes["size"]);
+  print_family("free_bytes", "What nobody has of that.", bytes["free"]);
+  print_family("used_bytes", "What counts against vramp's budget.", bytes["used"]);
+  print_family("budget_bytes", "What vramp may use.", bytes["budget"]);
+  print_family("held_bytes", "What a process, a bundle or a shared object has.", bytes["held"]);
+  print_family("waiting_requests", "Allocations, loads and resumes that wait for room.",
+               {{"", static_cast<std::int64_t>(occupancy.overview.waiting)}});
+  print_family("decisions_total", "The keeper's decisions since it started.", decisions);
+  print(
+      text("# HELP vramp_waited_seconds_total Time that granted requests have waited.\n# TYPE "
+           "vramp_waited_seconds_total counter\nvramp_waited_seconds_total {:.3f}\n",
+           static_cast<double>(occupancy.overview.waited_ms) / 1000));
+}
+
+}  // namespace vramp::cli

@@ -1,0 +1,66 @@
+#include "cli/occupancy.hpp"
+
+#include "base/failure.hpp"
+#include "base/resources.hpp"
+#include "base/settings.hpp"
+#include "device/gpu_usage.hpp"
+#include "share/budget.hpp"
+#include "share/client.hpp"
+#include "share/room.hpp"
+
+namespace vramp::cli {
+
+Occupancy Occupancy::read(const Deadline& deadline) {
+  using namespace detail;
+  std::map<std::string, Place> places;
+  const auto measure = [&](const std::string& uuid, std::uint64_t total, std::uint64_t free) {
+    places[uuid].total = static_cast<std::int64_t>(total);
+    places[uuid].free = static_cast<std::int64_t>(free);
+  };
+  failure_of([&] {
+    for (const GpuUsage& gpu : read_gpu_usage())
+      measure(gpu.uuid, gpu.memory.total, gpu.memory.free);
+  });
+  measure("host", host_memory().total, host_memory().available);
+  if (const auto directory = KeeperDirectory::open(keeper_directory_setting())) {
+    const Budget budget = Budget::read(*directory);
+    for (const auto& [uuid, bytes] : budget.gpus) places[uuid].budget = bytes;
+    places["host"].budget = budget.host;
+  }
+
+  const auto survey = survey_room(StartKeeper::if_bundles_are_named, deadline);
+  const KeeperListing listing = request_listing(deadline);
+  for (const auto* records : {&listing.bundles, &listing.objects}) {
+    for (const BundleRecord& named : *records) {
+      const StorageRecord& storage = named.storage;
+      const bool is_parked = storage.is_parked != 0;
+      places[storage.device_uuid].holders.push_back(
+          {std::string(to_string(storage.traits.kind)), named.name, 0,
+           is_parked         ? "parked"
+           : named.users > 0 ? "in use"
+                             : "unused",
+           is_parked ? 0 : static_cast<std::int64_t>(storage.bytes)});
+    }
+  }
+  for (const TenantView& tenant : survey ? survey->tenants : std::vector<TenantView>()) {
+    GpuBytes held = tenant.held;
+    for (const auto& [where, bytes] :
+         {std::pair{"host", tenant.host_bytes}, {"disk", tenant.disk_bytes}}) {
+      if (bytes == 0) continue;
+      held[where] = bytes;
+      places[where].used += bytes;
+    }
+    for (const auto& [uuid, bytes] : held)
+      places[uuid].holders.push_back({"process", tenant.name, tenant.pid, tenant.state, bytes});
+  }
+
+  Occupancy all{survey.has_value(), {}, survey ? survey->overview : Overview()};
+  for (auto& [uuid, place] : places) {
+    place.uuid = uuid;
+    place.used += bytes_on(all.overview.used, uuid);
+    all.places.push_back(std::move(place));
+  }
+  return all;
+}
+
+}  // namespace vramp::cli

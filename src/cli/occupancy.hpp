@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "share/tenancy.hpp"
+#include "vramp/deadline.hpp"
+
+namespace vramp::cli {
+
+/// Who has each GPU's memory, for `top` and `metrics`. It starts no keeper.
+struct Occupancy {
+  struct Holder {
+    std::string kind;
+    std::string name;
+    std::int32_t pid = 0;
+    std::string state;
+    std::int64_t bytes = 0;
+  };
+
+  struct Place {
+    std::string uuid;  ///< Or "host", or "disk".
+    std::int64_t total = 0;
+    std::int64_t free = 0;
+    std::int64_t used = 0;  ///< By vramp.
+    std::optional<std::int64_t> budget{};
+    std::vector<Holder> holders{};
+  };
+
+  static Occupancy read(const Deadline& deadline);
+
+  bool has_keeper = false;
+  std::vector<Place> places;
+  detail::Overview overview;
+};
+
+}  // namespace vramp::cli

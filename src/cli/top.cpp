@@ -1,0 +1,89 @@
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+#include <thread>
+
+#include "base/text.hpp"
+#include "cli/commands.hpp"
+#include "cli/occupancy.hpp"
+#include "cli/terminal.hpp"
+#include "device/discovery.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::cli {
+namespace {
+
+std::string size_text(std::int64_t bytes) {
+  return detail::human_bytes(static_cast<std::uint64_t>(bytes));
+}
+
+std::string bar_for(std::int64_t bytes, std::int64_t whole) {
+  constexpr std::int64_t kWidth = 30;
+  const std::int64_t filled = std::min(kWidth, ((bytes * kWidth) + whole - 1) / whole);
+  return '[' + std::string(static_cast<std::size_t>(filled), '#') +
+         std::string(static_cast<std::size_t>(kWidth - filled), ' ') + ']';
+}
+
+void print_place(const Occupancy::Place& place) {
+  std::string heading =
+      detail::text("{}: vramp has {}", detail::printable(detail::local_device_name(place.uuid)),
+                   size_text(place.used));
+  if (place.budget) heading += " of a budget of " + size_text(*place.budget);
+  if (place.total > 0)
+    heading += detail::text("; {} of {} is free", size_text(place.free), size_text(place.total));
+  print(heading + '\n');
+  const std::int64_t whole =
+      std::max({place.budget.value_or(place.total), place.used, std::int64_t{1}});
+  Table table("lrllrl");
+  for (const Occupancy::Holder& holder : place.holders) {
+    table.add({"  " + bar_for(holder.bytes, whole), size_text(holder.bytes), holder.kind,
+               holder.state, holder.pid != 0 ? std::to_string(holder.pid) : "", holder.name});
+  }
+  table.print();
+}
+
+Json places_json(const Occupancy& occupancy) {
+  Json places = Json::array();
+  for (const Occupancy::Place& place : occupancy.places) {
+    Json holders = Json::array();
+    for (const Occupancy::Holder& holder : place.holders) {
+      holders.push_back({{"kind", holder.kind},
+                         {"name", holder.name},
+                         {"pid", holder.pid != 0 ? Json(holder.pid) : Json()},
+                         {"state", holder.state},
+                         {"bytes", holder.bytes}});
+    }
+    places.push_back({{"device", detail::local_device_name(place.uuid)},
+                      {"total_bytes", place.total},
+                      {"free_bytes", place.free},
+                      {"used_bytes", place.used},
+                      {"budget_bytes", place.budget ? Json(*place.budget) : Json()},
+                      {"holders", holders}});
+  }
+  return places;
+}
+
+}  // namespace
+
+void top(Format format) {
+  const Deadline deadline = until_interrupted();
+  if (format == Format::json) {
+    print_json(places_json(Occupancy::read(deadline)));
+    return;
+  }
+  const bool is_live = isatty(STDOUT_FILENO) == 1;
+  try {
+    do {
+      const Occupancy occupancy = Occupancy::read(deadline);
+      if (is_live) print("\x1b[H\x1b[J");
+      for (const Occupancy::Place& place : occupancy.places) print_place(place);
+      for (int tick = 0; is_live && tick < 10;
+           ++tick, std::this_thread::sleep_for(std::chrono::milliseconds(50)))
+        deadline.check("the next view");
+    } while (is_live);
+  } catch (const Error& error) {
+    if (error.code() != Errc::interrupted) throw;
+  }
+}
+
+}  // namespace vramp::cli

@@ -1,0 +1,195 @@
+// The program's questions about memory, devices and finished work. They are no sign of activity,
+// and while the process sleeps they are answered without the driver, which would not return.
+
+#include <map>
+
+#include "base/failure.hpp"
+#include "device/admission.hpp"
+#include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/hook.hpp"
+#include "device/discovery.hpp"
+
+namespace vramp::detail {
+namespace {
+
+using Answer = std::optional<CUresult>;
+
+struct KnownGpu {
+  std::map<CUdevice_attribute, int> attributes;
+  std::array<char, 256> name{};
+  CUuuid uuid{};
+  std::size_t total = 0;
+  unsigned flags = 0;
+  int is_active = 0;
+};
+
+struct Answers {
+  std::mutex mutex;
+  std::vector<KnownGpu> gpus;
+  int version = 0;
+
+  // Null unless just one context is active: the versions of cuCtxGetDevice cannot be told apart.
+  CUcontext context = nullptr;
+  CUdevice device = 0;
+  MemoryInfo memory;
+};
+
+thread_local CUcontext this_threads_context = nullptr;  // Null also if it is not known.
+
+CUresult hook_switch_context(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS) note_current_context();
+  return result;
+}
+
+MemoryInfo shaped(Device& gpu, MemoryInfo by_driver) {
+  return admission() != nullptr ? admission()->memory(gpu, by_driver) : by_driver;
+}
+
+CUresult hook_memory_info(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  auto* const free = call.argument<std::size_t*>(0);
+  auto* const total = call.argument<std::size_t*>(1);
+  CUdevice device = 0;
+  if (result != CUDA_SUCCESS || free == nullptr || total == nullptr ||
+      started_driver().cuCtxGetDevice(&device) != CUDA_SUCCESS)
+    return result;
+  const MemoryInfo told =
+      shaped(*survey_gpus().gpus.at(static_cast<std::size_t>(device)), {*free, *total});
+  *free = told.free;
+  *total = told.total;
+  return result;
+}
+
+template <class T>
+Answer put(const DriverCall& call, std::size_t position, T value) {
+  if (call.argument<T*>(position) == nullptr) return std::nullopt;
+  *call.argument<T*>(position) = value;
+  return CUDA_SUCCESS;
+}
+
+template <Answer (*Give)(const DriverCall&, const Answers&)>
+Answer known(const DriverCall& call) {
+  auto& answers = process_local<Answers>();
+  const std::scoped_lock lock(answers.mutex);
+  return Give(call, answers);
+}
+
+/// For a thread whose current context is the only one.
+template <Answer (*Give)(const DriverCall&, const Answers&)>
+Answer in_context(const DriverCall& call, const Answers& answers) {
+  return answers.context != nullptr && this_threads_context == answers.context ? Give(call, answers)
+                                                                               : std::nullopt;
+}
+
+/// For a GPU, which is the argument at `Position`.
+template <std::size_t Position, Answer (*Give)(const DriverCall&, const KnownGpu&)>
+Answer about_gpu(const DriverCall& call, const Answers& answers) {
+  const auto ordinal = call.argument<unsigned>(Position);
+  return ordinal < answers.gpus.size() ? Give(call, answers.gpus[ordinal]) : std::nullopt;
+}
+
+Answer the_context(const DriverCall& call, const Answers& answers) {
+  return put(call, 0, answers.context);
+}
+Answer the_device(const DriverCall& call, const Answers& answers) {
+  return put(call, 0, answers.device);
+}
+Answer the_version(const DriverCall& call, const Answers& answers) {
+  return put(call, 0, answers.version);
+}
+Answer the_count(const DriverCall& call, const Answers& answers) {
+  return put(call, 0, static_cast<int>(answers.gpus.size()));
+}
+Answer the_same_context(const DriverCall& call, const Answers& answers) {
+  return call.argument<CUcontext>(0) == answers.context ? Answer(CUDA_SUCCESS) : std::nullopt;
+}
+Answer the_memory(const DriverCall& call, const Answers& answers) {
+  return put(call, 0, answers.memory.free) ? put(call, 1, answers.memory.total) : std::nullopt;
+}
+
+Answer its_ordinal(const DriverCall& call, const KnownGpu& /*gpu*/) {
+  return put(call, 0, call.argument<CUdevice>(1));
+}
+Answer its_uuid(const DriverCall& call, const KnownGpu& gpu) { return put(call, 0, gpu.uuid); }
+Answer its_size(const DriverCall& call, const KnownGpu& gpu) { return put(call, 0, gpu.total); }
+Answer its_state(const DriverCall& call, const KnownGpu& gpu) {
+  return put(call, 1, gpu.flags) ? put(call, 2, gpu.is_active) : std::nullopt;
+}
+Answer its_attribute(const DriverCall& call, const KnownGpu& gpu) {
+  const auto found = gpu.attributes.find(call.argument<CUdevice_attribute>(1));
+  return found != gpu.attributes.end() ? put(call, 0, found->second) : std::nullopt;
+}
+Answer its_name(const DriverCall& call, const KnownGpu& gpu) {
+  if (call.argument<char*>(0) == nullptr || call.argument<int>(1) <= 0) return std::nullopt;
+  std::snprintf(call.argument<char*>(0), call.argument<unsigned>(1), "%s", gpu.name.data());
+  return CUDA_SUCCESS;
+}
+
+/// All work had finished before it fell asleep.
+Answer finished(const DriverCall& /*call*/) { return CUDA_SUCCESS; }
+Answer not_capturing(const DriverCall& call) { return put(call, 1, CU_STREAM_CAPTURE_STATUS_NONE); }
+
+constexpr std::array kQueryHooks{
+    Hook{"cuCtxGetCurrent", nullptr, false, known<in_context<the_context>>},
+    Hook{"cuCtxGetDevice", nullptr, false, known<in_context<the_device>>},
+    Hook{"cuCtxSetCurrent", hook_switch_context, false, known<in_context<the_same_context>>},
+    Hook{"cuCtxPushCurrent", hook_switch_context, false, never_answered},
+    Hook{"cuCtxPopCurrent", hook_switch_context, false, never_answered},
+    Hook{"cuMemGetInfo", hook_memory_info, true, known<in_context<the_memory>>},
+    Hook{"cuDriverGetVersion", nullptr, false, known<the_version>},
+    Hook{"cuDeviceGetCount", nullptr, false, known<the_count>},
+    Hook{"cuDeviceGet", nullptr, false, known<about_gpu<1, its_ordinal>>},
+    Hook{"cuDeviceGetUuid", nullptr, false, known<about_gpu<1, its_uuid>>},
+    Hook{"cuDeviceTotalMem", nullptr, true, known<about_gpu<1, its_size>>},
+    Hook{"cuDeviceGetName", nullptr, false, known<about_gpu<2, its_name>>},
+    Hook{"cuDeviceGetAttribute", nullptr, false, known<about_gpu<2, its_attribute>>},
+    Hook{"cuDevicePrimaryCtxGetState", nullptr, false, known<about_gpu<0, its_state>>},
+    Hook{"cuEventQuery", nullptr, false, finished},
+    Hook{"cuStreamQuery", nullptr, false, finished},
+    Hook{"cuStreamIsCapturing", nullptr, false, not_capturing},
+};
+
+KnownGpu describe_gpu(const Driver& driver, CUdevice device) {
+  KnownGpu gpu;
+  for (int number = 1; number < CU_DEVICE_ATTRIBUTE_MAX; ++number) {
+    const auto attribute = static_cast<CUdevice_attribute>(number);
+    if (int value = 0; driver.cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS)
+      gpu.attributes[attribute] = value;
+  }
+  driver.cuDeviceGetName(gpu.name.data(), static_cast<int>(gpu.name.size()) - 1, device);
+  driver.cuDeviceGetUuid(&gpu.uuid, device);
+  driver.cuDeviceTotalMem(&gpu.total, device);
+  return gpu;
+}
+
+}  // namespace
+
+std::span<const Hook> query_hooks() { return kQueryHooks; }
+
+void note_current_context() { started_driver().cuCtxGetCurrent(&this_threads_context); }
+
+void prepare_answers() {
+  const GpuSurvey& survey = survey_gpus();
+  const Driver& driver = started_driver();
+  auto& answers = process_local<Answers>();
+  const std::scoped_lock lock(answers.mutex);
+  answers.version = survey.driver_version;
+  int active = 0;
+  for (Device* gpu : survey.gpus) {
+    Context& context = context_of(gpu->backend());
+    const auto ordinal = static_cast<std::size_t>(gpu->ordinal());
+    if (answers.gpus.size() == ordinal)
+      answers.gpus.push_back(describe_gpu(driver, context.device()));
+    KnownGpu& described = answers.gpus[ordinal];
+    driver.cuDevicePrimaryCtxGetState(context.device(), &described.flags, &described.is_active);
+    if (described.is_active == 0) continue;
+    answers.context = context.if_active();
+    answers.device = context.device();
+    answers.memory = shaped(*gpu, gpu->memory());
+    ++active;
+  }
+  if (active != 1 || has_own_contexts()) answers.context = nullptr;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,384 @@
+#include "keeper/admissions.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+
+namespace vramp::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+Deadline::Clock::time_point time_now() { return Deadline::Clock::now(); }
+
+std::int64_t milliseconds_since(Deadline::Clock::time_point start) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(time_now() - start).count();
+}
+
+std::string shown_bytes(const GpuBytes& bytes) {
+  return human_bytes(static_cast<std::uint64_t>(total_of(bytes)));
+}
+
+/// So that no sum overflows.
+void require_plausible(const TenantReport& report) {
+  const auto is_size = [](std::int64_t number) {
+    return number >= kNever && number <= kLargestSize;
+  };
+  bool plausible = report.id != 0 && report.name.size() <= 1024 &&
+                   (report.want.serial == 0 || !report.want.bytes.empty());
+  for (const GpuBytes* all :
+       {&report.own, &report.context, &report.shared, &report.promised, &report.absent,
+        &report.want.bytes, &report.want.first, &report.want.margin}) {
+    plausible = plausible && all->size() <= 64 && std::ranges::all_of(*all, [&](const auto& on) {
+                  return is_size(on.second) && on.first.size() <= 64;
+                });
+  }
+  for (const std::int64_t number : {report.idle_limit_ms, report.idle_ms, report.running_ms,
+                                    report.host_bytes, report.disk_bytes, report.want.patience_ms})
+    plausible = plausible && is_size(number);
+  if (!plausible) throw Error(Errc::keeper_failure, "keeper", "the report is malformed");
+}
+
+}  // namespace
+
+Admissions::Admissions(const KeeperDirectory& directory, Catalog& catalog,
+                       std::list<Session>& sessions)
+    : directory_(directory), catalog_(catalog), sessions_(sessions) {}
+
+std::vector<Session*> Admissions::tenants() const {
+  std::vector<Session*> all;
+  for (Session& session : sessions_) {
+    if (session.tenancy && session.is_open()) all.push_back(&session);
+  }
+  return all;
+}
+
+Session* Admissions::tenant(std::uint64_t id) const {
+  const auto found = std::ranges::find_if(sessions_, [&](const Session& one) {
+    return one.tenancy && one.is_open() && one.tenancy->report.id == id;
+  });
+  return found != sessions_.end() ? &*found : nullptr;
+}
+
+std::string Admissions::name_of(std::uint64_t occupant) const {
+  if (const Session* session = tenant(occupant))
+    return text("{} ({})", quote(session->tenancy->report.name), session->pid);
+  for (const auto& [name, entry] : catalog_.entries()) {
+    if (entry.storage->record.id == occupant) return "bundle " + quote(name);
+  }
+  return "one that has gone";
+}
+
+// Trees and channels tie tenants together. A group's number is its least member's.
+std::map<std::uint64_t, std::uint64_t> Admissions::groups_by_tenant() const {
+  std::map<std::uint64_t, std::uint64_t> groups;
+  std::map<std::uint64_t, std::uint64_t> member_by_tie;
+  for (const Session* session : tenants()) {
+    const TenantReport& report = session->tenancy->report;
+    std::vector<std::uint64_t> ties{report.tree};
+    std::ranges::copy_if(report.storages, std::back_inserter(ties), [&](std::uint64_t id) {
+      const auto storage = catalog_.storage_with_id(id);
+      return storage && storage->record.traits.kind == Kind::channel;
+    });
+    groups[report.id] = report.id;
+    for (const std::uint64_t tie : ties) {
+      const auto [least, other] = std::minmax(
+          {groups[report.id], groups[member_by_tie.try_emplace(tie, report.id).first->second]});
+      for (auto& [id, group] : groups) group = group == other ? least : group;
+    }
+  }
+  return groups;
+}
+
+std::vector<GpuUsage> Admissions::gpu_usage() {
+  try {
+    return read_gpu_usage();
+  } catch (const Error& error) {
+    if (std::exchange(last_trouble_, error.what()) != error.what()) log(error.what());
+    return {};
+  }
+}
+
+const Budget& Admissions::budget() {
+  try {
+    budget_ = Budget::read(directory_);
+  } catch (const Error& error) {
+    if (std::exchange(last_trouble_, error.what()) != error.what())
+      log(text("the budget stays as it was: {}", error.what()));
+  }
+  return budget_;
+}
+
+Situation Admissions::situation(std::span<const GpuUsage> usage) {
+  const Time now = time_now();
+  Situation found{{}, budget().gpus, {}, {}, now < settling_end_};
+  for (const GpuUsage& gpu : usage)
+    found.free[gpu.uuid] = static_cast<std::int64_t>(gpu.memory.free);
+  const auto groups = groups_by_tenant();
+  std::vector<Session*> all = tenants();
+  std::ranges::stable_sort(all, {}, [](const Session* one) { return one->tenancy->wanting_since; });
+  for (const Session* session : all) {
+    const TenancyRecord& tenancy = *session->tenancy;
+    GpuBytes by_driver;
+    for (const GpuUsage& gpu : usage) {
+      if (gpu.bytes_by_process.contains(session->pid))
+        by_driver[gpu.uuid] = static_cast<std::int64_t>(gpu.bytes_by_process.at(session->pid));
+    }
+    Occupant& occupant = found.occupants.emplace_back(tenancy.as_occupant(by_driver, now));
+    occupant.group = groups.at(occupant.id);
+    if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
+    // Once its tree has a process, that alone says whether they are idle.
+    if (tenancy.report.role == Role::reservation &&
+        std::ranges::count_if(groups,
+                              [&](const auto& one) { return one.second == occupant.group; }) > 1)
+      occupant.idle_ms = kLargestSize;
+  }
+  add_storages(found);
+  return found;
+}
+
+void Admissions::add_storages(Situation& situation) {
+  std::set<std::uint64_t> used;
+  for (const Session& session : sessions_) {
+    if (session.used_storage) used.insert(*session.used_storage);
+  }
+  std::set<const Storage*> seen;
+  for (const auto& [name, entry] : catalog_.entries()) {
+    Storage& storage = *entry.storage;
+    const StorageRecord& record = storage.record;
+    if (record.device_uuid == "host" || record.is_parked != 0 || !seen.insert(&storage).second)
+      continue;
+    GpuBytes bytes;
+    for (const std::uint64_t piece : record.piece_sizes)
+      bytes[record.device_uuid] +=
+          static_cast<std::int64_t>(std::min<std::uint64_t>(piece, kLargestSize));
+    situation.occupants.push_back({.id = record.id,
+                                   .group = record.id,
+                                   .may_go = record.traits.kind == Kind::bundle &&
+                                             !used.contains(record.id) && !storage.is_awaited() &&
+                                             !storage.has_lost_its_source,
+                                   .is_bundle = true,
+                                   .idle_ms = milliseconds_since(storage.last_used),
+                                   .running_ms = milliseconds_since(storage.last_used),
+                                   .held = bytes,
+                                   .frees = bytes});
+  }
+}
+
+void Admissions::answer(Session& session, const TenantReport& report) {
+  require_plausible(report);
+  if (Session* twin = tenant(report.id); twin != nullptr && twin != &session) twin->finish();
+  if (report.has_lost_a_keeper != 0) pause_end_ = started_ + 500ms;
+  if (!session.tenancy) session.tenancy = std::make_unique<TenancyRecord>();
+  TenancyRecord& tenancy = *session.tenancy;
+  const TenantReport before = tenancy.report;
+  const bool wants_anew = tenancy.update(report, time_now());
+  if (report.obstacle != before.obstacle && !report.obstacle.empty())
+    log(text("{} cannot be suspended: {}", name_of(report.id), report.obstacle));
+  if (report.phase != before.phase &&
+      (report.phase == Phase::running || report.phase == Phase::away))
+    log(text("{} is {}", name_of(report.id),
+             report.phase == Phase::running ? "running" : "off the GPU"));
+  if (wants_anew && report.want.resumes == 0) draw_on_reservation(session);
+  if (wants_anew && report.want.resumes != 0 && report.want.is_summoned == 0)
+    summon_group_of(tenancy);
+}
+
+void Admissions::summon_group_of(const TenancyRecord& caller) {
+  const auto groups = groups_by_tenant();
+  for (Session* session : tenants()) {
+    TenancyRecord& other = *session->tenancy;
+    if (groups.at(other.report.id) != groups.at(caller.report.id) ||
+        other.report.role != Role::process ||
+        other.as_occupant({}, time_now()).phase == Phase::running ||
+        other.report.is_detained != 0 || other.open_want(time_now()))
+      continue;
+    other.is_summoned = true;
+    other.wanting_since = caller.wanting_since;
+    session->send(Summons{});
+  }
+}
+
+void Admissions::draw_on_reservation(Session& asker) {
+  const TenantReport& report = asker.tenancy->report;
+  for (Session* session : tenants()) {
+    TenancyRecord& holder = *session->tenancy;
+    if (session == &asker || holder.report.role != Role::reservation ||
+        holder.report.tree != report.tree || holder.unseen_grants.empty())
+      continue;
+    GpuBytes& reserved = holder.unseen_grants.front().bytes;  // It never reports again.
+    add_to(reserved, report.want.bytes, -1);
+    if (std::ranges::all_of(reserved, [](const auto& on) { return on.second >= 0; })) {
+      grant(asker, report.want.bytes);
+      return;
+    }
+    session->finish();
+  }
+}
+
+void Admissions::answer(Session& session, const AskHeadroom& question) {
+  require_plausible(question.report);
+  Session* const asker = tenant(question.report.id);
+  if (asker == nullptr) throw Error(Errc::keeper_failure, "keeper", "there is no such tenant");
+  // Its next report may be a moment away, and what it has been promised it can have anyway.
+  auto as_it_asks = std::make_unique<TenancyRecord>();
+  as_it_asks->update(question.report, time_now());
+  as_it_asks->report.promised.clear();
+  const std::vector<GpuUsage> usage = gpu_usage();
+  std::swap(asker->tenancy, as_it_asks);
+  Situation now = situation(usage);
+  std::swap(asker->tenancy, as_it_asks);
+  // What its tree has reserved is its own to take.
+  std::erase_if(now.occupants, [&](const Occupant& one) {
+    const Session* holder = tenant(one.id);
+    return holder != nullptr && holder->tenancy->report.role == Role::reservation &&
+           holder->tenancy->report.tree == question.report.tree;
+  });
+  Headroom headroom{.ceiling = ceiling_for(now, question.report.id, question.uuid), .is_alone = 1};
+  for (const Occupant& one : now.occupants) {
+    if (one.id == question.report.id) {
+      headroom.used = bytes_on(one.held, question.uuid) - bytes_on(one.promised, question.uuid);
+    } else if (one.may_go || total_of(one.absent) > 0 || one.phase != Phase::running) {
+      headroom.is_alone = 0;
+    }
+    if (one.id != question.report.id &&
+        (one.phase == Phase::leaving || one.phase == Phase::returning))
+      headroom.is_moving = 1;
+  }
+  if (now.budget.contains(question.uuid)) headroom.budget = now.budget.at(question.uuid);
+  if (!now.free.contains(question.uuid)) headroom.is_alone = 1;
+  session.send(headroom);
+}
+
+void Admissions::answer(Session& session, const AskPlace& question) {
+  std::int64_t on_host = std::clamp<std::int64_t>(question.bytes, 0, kLargestSize);
+  const std::int64_t own = on_host;
+  for (const Session* other : tenants()) {
+    if (other->tenancy->report.id != question.id) on_host += other->tenancy->host_bytes(time_now());
+  }
+  const bool fits = on_host <= budget().host.value_or(INT64_MAX);
+  if (Session* asker = tenant(question.id); asker != nullptr && fits) {
+    asker->tenancy->expected_on_host = own;
+    asker->tenancy->expected_until = time_now() + 30s;
+  }
+  const std::string spill = budget_.spill_folder();
+  if (!fits) {
+    ++counts_.decisions["spill"];
+    log(text("{} goes to {}: host memory would pass its budget", name_of(question.id),
+             spill.empty() ? "no disk" : quote(spill)));
+  }
+  session.send(Place{fits, spill});
+}
+
+void Admissions::answer(Session& session, const AskOverview& /*question*/) {
+  const std::vector<GpuUsage> usage = gpu_usage();
+  const Situation now = situation(usage);
+  Overview overview = counts_;
+  overview.free = now.free;
+  overview.waiting = now.queue.size();
+  for (const GpuUsage& gpu : usage)
+    overview.total[gpu.uuid] = static_cast<std::int64_t>(gpu.memory.total);
+  for (const Occupant& one : now.occupants) {
+    add_to(overview.used, one.held);
+    if (const Session* found = tenant(one.id)) {
+      const TenancyRecord& tenancy = *found->tenancy;
+      GpuBytes held = one.held;
+      for (const auto& [uuid, bytes] : one.absent) held.try_emplace(uuid);
+      session.send(TenantView{tenancy.report.name, found->pid, tenancy.state(time_now()), held,
+                              tenancy.report.host_bytes, tenancy.report.disk_bytes});
+    }
+  }
+  session.send(overview);
+}
+
+bool Admissions::is_restless() const {
+  return std::ranges::any_of(tenants(), [](const Session* session) {
+    const TenancyRecord& tenancy = *session->tenancy;
+    return tenancy.open_want(time_now()) ||
+           (tenancy.report.idle_ms != kNever && tenancy.report.phase == Phase::running);
+  });
+}
+
+void Admissions::serve() {
+  for (const Session& session : sessions_) {
+    if (!session.is_open() && session.tenancy && session.tenancy->report.role == Role::process &&
+        total_of(session.tenancy->report.own) > 0)
+      settling_end_ = time_now() + 500ms;
+    if (const auto storage =
+            session.used_storage ? catalog_.storage_with_id(*session.used_storage) : nullptr)
+      storage->last_used = time_now();
+  }
+  if (time_now() < pause_end_) return;
+  const bool any_wants = std::ranges::any_of(tenants(), [](const Session* one) {
+    return one->tenancy->open_want(time_now()).has_value();
+  });
+  for (const Decision& decision :
+       decide(situation(any_wants ? gpu_usage() : std::vector<GpuUsage>()))) {
+    Session* const session = tenant(decision.occupant);
+    if (decision.kind != Decision::Kind::grant && decision.kind != Decision::Kind::refuse) {
+      evict(decision);
+    } else if (session != nullptr && decision.kind == Decision::Kind::grant) {
+      grant(*session, decision.bytes);
+    } else if (session != nullptr) {
+      refuse(*session, decision);
+    }
+  }
+}
+
+void Admissions::grant(Session& session, const GpuBytes& bytes) {
+  TenancyRecord& tenancy = *session.tenancy;
+  const Want& want = tenancy.report.want;
+  const Grant given{want.serial, tenancy.report.role == Role::process ? bytes : want.bytes};
+  tenancy.note_grant(given);
+  session.send(given);
+  if (tenancy.last_answered != want.serial) return;
+  const std::int64_t waited = milliseconds_since(tenancy.wanting_since);
+  ++counts_.decisions[want.resumes != 0 ? "resume" : "grant"];
+  counts_.waited_ms += static_cast<std::uint64_t>(waited);
+  // A program's many allocations that fit would bury the rest.
+  if (want.resumes != 0 || waited >= 20 || tenancy.report.role != Role::process) {
+    log(text("{} has its room{} after {} ms", name_of(tenancy.report.id),
+             want.resumes != 0 ? " to resume" : ", " + shown_bytes(want.bytes) + ",", waited));
+  }
+}
+
+void Admissions::refuse(Session& session, const Decision& decision) {
+  TenancyRecord& tenancy = *session.tenancy;
+  const auto& [uuid, available] = *decision.bytes.begin();
+  tenancy.last_answered = tenancy.report.want.serial;
+  ++counts_.decisions["refuse"];
+  log(text("{} is refused {}: there can be room for {} only", name_of(decision.occupant),
+           shown_bytes(tenancy.report.want.bytes), shown_bytes(decision.bytes)));
+  session.send(Refusal{tenancy.last_answered, uuid, available, decision.binds});
+}
+
+void Admissions::evict(const Decision& decision) {
+  std::string reason = "its idle time has passed";
+  if (decision.kind == Decision::Kind::evict_for_budget)
+    reason = "the budget is exceeded, and it is the least recently used";
+  if (decision.kind == Decision::Kind::evict_for_room)
+    reason =
+        text("{} needs the room, and it is the least recently used", name_of(decision.for_whom));
+  const std::string name = name_of(decision.occupant);
+  if (Session* session = tenant(decision.occupant)) {
+    if (session->tenancy->report.role == Role::reservation) {
+      session->finish();
+      return;
+    }
+    ++session->tenancy->evictions_sent;
+    ++counts_.decisions[decision.kind == Decision::Kind::evict_as_idle ? "suspend_idle"
+                                                                       : "suspend_for_room"];
+    log(text("suspending {}: {}", name, reason));
+    session->send(Eviction{});
+  } else if (const auto storage = catalog_.storage_with_id(decision.occupant)) {
+    const bool is_parked = catalog_.park(*storage);
+    counts_.decisions["park"] += is_parked ? 1 : 0;
+    log(is_parked ? text("parking {}: {}", name, reason)
+                  : text("{} stays, since its files have changed or gone", name));
+  }
+}
+
+}  // namespace vramp::detail

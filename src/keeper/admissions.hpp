@@ -1,0 +1,58 @@
+#pragma once
+
+#include <list>
+
+#include "device/gpu_usage.hpp"
+#include "keeper/catalog.hpp"
+#include "keeper/session.hpp"
+#include "share/budget.hpp"
+
+namespace vramp::detail {
+
+/// Tells the policy what the tenants, the catalog and NVML say, and carries out and logs what it
+/// decides.
+class Admissions {
+ public:
+  Admissions(const KeeperDirectory& directory, Catalog& catalog, std::list<Session>& sessions);
+
+  void answer(Session& session, const TenantReport& report);
+  void answer(Session& session, const AskHeadroom& question);
+  void answer(Session& session, const AskPlace& question);
+  void answer(Session& session, const AskOverview& question);
+
+  /// Before closed sessions are removed.
+  void serve();
+
+  /// Whether time alone may change what it decides.
+  [[nodiscard]] bool is_restless() const;
+
+ private:
+  using Time = Deadline::Clock::time_point;
+
+  [[nodiscard]] std::vector<Session*> tenants() const;
+  [[nodiscard]] Session* tenant(std::uint64_t id) const;
+  [[nodiscard]] std::map<std::uint64_t, std::uint64_t> groups_by_tenant() const;
+  [[nodiscard]] std::string name_of(std::uint64_t occupant) const;
+  Situation situation(std::span<const GpuUsage> usage);
+  void add_storages(Situation& situation);
+  std::vector<GpuUsage> gpu_usage();
+  const Budget& budget();
+
+  void summon_group_of(const TenancyRecord& caller);
+  void draw_on_reservation(Session& asker);
+  void grant(Session& session, const GpuBytes& bytes);
+  void refuse(Session& session, const Decision& decision);
+  void evict(const Decision& decision);
+
+  const KeeperDirectory& directory_;
+  Catalog& catalog_;
+  std::list<Session>& sessions_;
+  Budget budget_;
+  Time started_ = Deadline::Clock::now();
+  Time pause_end_;     // While the last keeper's tenants report.
+  Time settling_end_;  // While a dead tenant's memory comes free.
+  std::string last_trouble_;
+  Overview counts_;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,98 @@
+#include "keeper/tenancy_record.hpp"
+
+#include <algorithm>
+
+namespace vramp::detail {
+namespace {
+
+std::int64_t milliseconds_between(TenancyRecord::Time start, TenancyRecord::Time end) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(end - start).count();
+}
+
+}  // namespace
+
+bool TenancyRecord::update(TenantReport newer, Time now) {
+  const bool wants_anew = newer.want.serial != 0 && newer.want.serial != report.want.serial;
+  if (wants_anew && !is_summoned) wanting_since = now;
+  if (wants_anew || newer.phase != Phase::away) is_summoned = false;
+  if (newer.host_bytes != report.host_bytes) expected_on_host = 0;
+  while (!unseen_grants.empty() && grants_sent - unseen_grants.size() < newer.grants_seen)
+    unseen_grants.pop_front();
+  report = std::move(newer);
+  reported_at = now;
+  return wants_anew;
+}
+
+void TenancyRecord::note_grant(const Grant& grant) {
+  ++grants_sent;
+  unseen_grants.push_back(grant);
+  const auto left = open_want(reported_at);
+  if (left && std::ranges::all_of(left->bytes, [](const auto& on) { return on.second <= 0; }))
+    last_answered = grant.serial;
+}
+
+std::optional<Want> TenancyRecord::open_want(Time now) const {
+  Want want = report.want;
+  if (want.serial <= last_answered || evictions_sent > report.evictions_seen) return std::nullopt;
+  for (const Grant& grant : unseen_grants) {
+    if (grant.serial != want.serial) continue;
+    add_to(want.bytes, grant.bytes, -1);
+    want.first.clear();
+    want.margin.clear();
+    want.is_stalled = 0;
+  }
+  for (auto& [uuid, bytes] : want.bytes) bytes = std::max<std::int64_t>(bytes, 0);
+  if (want.patience_ms != kNever)
+    want.patience_ms =
+        std::max<std::int64_t>(0, want.patience_ms - milliseconds_between(wanting_since, now));
+  return want;
+}
+
+Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, Time now) const {
+  const std::int64_t since = milliseconds_between(reported_at, now);
+  Occupant occupant{.id = report.id,
+                    .may_go = report.idle_limit_ms != kNever && report.obstacle.empty(),
+                    .phase = report.phase,
+                    .idle_ms = report.idle_ms == kNever || !unseen_grants.empty()
+                                   ? kNever
+                                   : report.idle_ms + since,
+                    .idle_limit_ms = report.idle_limit_ms,
+                    .running_ms = report.running_ms + since,
+                    .held = report.own,
+                    .promised = report.promised,
+                    .absent = report.absent};
+  for (const Grant& grant : unseen_grants) add_to(occupant.promised, grant.bytes);
+  if (report.phase == Phase::away && !unseen_grants.empty()) occupant.phase = Phase::returning;
+  if (evictions_sent > report.evictions_seen) occupant.phase = Phase::leaving;
+  add_to(occupant.held, occupant.promised);
+  occupant.frees = occupant.held;
+
+  // The driver also sees contexts and what else vramp does not manage. But it may count what is
+  // shared, and is ahead of the reports by as much as was promised.
+  GpuBytes others = report.context;
+  for (const auto& [uuid, bytes] : report.role == Role::process ? by_driver : GpuBytes()) {
+    const std::int64_t rest = bytes - bytes_on(report.own, uuid);
+    const std::int64_t shared = bytes_on(report.shared, uuid);
+    const std::int64_t least = occupant.phase == Phase::returning ? others[uuid] : 0;
+    others[uuid] = std::max(
+        least, (rest >= shared ? rest - shared : rest) - bytes_on(occupant.promised, uuid));
+  }
+  add_to(occupant.held, others);
+  if (report.keeps_context == 0) occupant.frees = occupant.held;
+  return occupant;
+}
+
+std::int64_t TenancyRecord::host_bytes(Time now) const {
+  return std::max(report.host_bytes, now < expected_until ? expected_on_host : 0);
+}
+
+std::string TenancyRecord::state(Time now) const {
+  if (report.phase == Phase::leaving) return "suspending";
+  if (report.phase == Phase::returning) return "resuming";
+  if (open_want(now)) return "waiting";
+  if (report.phase == Phase::away) return report.is_detained != 0 ? "suspended" : "asleep";
+  if (report.role != Role::process) return "reserved";
+  return report.idle_ms != kNever ? "idle" : "running";
+}
+
+}  // namespace vramp::detail

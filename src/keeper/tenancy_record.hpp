@@ -1,0 +1,42 @@
+#pragma once
+
+#include <deque>
+
+#include "share/policy.hpp"
+#include "vramp/deadline.hpp"
+
+namespace vramp::detail {
+
+/// What the keeper knows of one tenant: its last report, and what has been sent to it since.
+struct TenancyRecord {
+  using Time = Deadline::Clock::time_point;
+
+  /// Returns whether it has a new want.
+  bool update(TenantReport newer, Time now);
+  void note_grant(const Grant& grant);
+
+  /// What is left of its want, if anything.
+  [[nodiscard]] std::optional<Want> open_want(Time now) const;
+
+  /// `by_driver` is what NVML shows of its process. The group is left to the caller.
+  [[nodiscard]] Occupant as_occupant(const GpuBytes& by_driver, Time now) const;
+
+  [[nodiscard]] std::int64_t host_bytes(Time now) const;
+  [[nodiscard]] std::string state(Time now) const;
+
+  TenantReport report;
+  Time reported_at;
+
+  std::deque<Grant> unseen_grants;
+  std::uint64_t grants_sent = 0;
+  std::uint64_t evictions_sent = 0;
+  std::uint64_t last_answered = 0;  ///< A want's serial.
+
+  Time wanting_since;  ///< Its place in the queue.
+  bool is_summoned = false;
+
+  std::int64_t expected_on_host = 0;  ///< Until it reports that.
+  Time expected_until;
+};
+
+}  // namespace vramp::detail
