@@ -145,14 +145,12 @@ def measure(model: Path, allocator: str, requests: int) -> None:
     try:
         trial.warm_up()
         alone = statistics.median(trial.uncontended())
-        print(
-            f"{allocator}: afresh {trial.afresh:.2f} s; uncontended {alone:.2f} s, {trial.afresh / alone:.1f}x sooner",
-            flush=True,
-        )
+        print(f"{allocator}: a server that is started afresh answers in {trial.afresh:.2f} s")
+        print(f"  uncontended: {alone:.2f} s, {trial.afresh / alone:.1f}x sooner", flush=True)
         times = trial.contended(requests)
         median, p99 = statistics.median(times), times[len(times) * 99 // 100]
         print(
-            f"{allocator}: {len(times)} answers, all identical; median {median:.2f} s, p99 {p99:.2f} s",
+            f"  {len(times)} answers, all identical; median {median:.2f} s, p99 {p99:.2f} s",
             flush=True,
         )
     finally:

@@ -119,7 +119,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
     found.free[gpu.uuid] = static_cast<std::int64_t>(gpu.memory.free);
   const auto groups = groups_by_tenant();
   std::vector<Session*> all = tenants();
-  std::ranges::stable_sort(all, {}, [](const Session* one) { return one->tenancy->wanting_since; });
+  std::ranges::stable_sort(all, {},
+                           [](const Session* one) { return one->tenancy->place_in_queue; });
   for (const Session* session : all) {
     const TenancyRecord& tenancy = *session->tenancy;
     GpuBytes by_driver;
@@ -197,7 +198,7 @@ void Admissions::summon_group_of(const TenancyRecord& caller) {
         other.report.is_detained != 0 || other.open_want(time_now()))
       continue;
     other.is_summoned = true;
-    other.wanting_since = caller.wanting_since;
+    other.place_in_queue = caller.place_in_queue;
     session->send(Summons{});
   }
 }
@@ -244,9 +245,12 @@ void Admissions::answer(Session& session, const AskHeadroom& question) {
     } else if (one.may_go || total_of(one.absent) > 0 || one.phase != Phase::running) {
       headroom.is_alone = 0;
     }
-    if (one.id != question.report.id &&
-        (one.phase == Phase::leaving || one.phase == Phase::returning))
+    const Session* const neighbour = one.id != question.report.id ? tenant(one.id) : nullptr;
+    if (neighbour != nullptr && (one.phase == Phase::leaving || one.phase == Phase::returning ||
+                                 neighbour->tenancy->report.is_commanded != 0)) {
       headroom.is_moving = 1;
+      headroom.is_alone = 0;
+    }
   }
   if (now.budget.contains(question.uuid)) headroom.budget = now.budget.at(question.uuid);
   if (!now.free.contains(question.uuid)) headroom.is_alone = 1;

@@ -13,7 +13,13 @@ std::int64_t milliseconds_between(TenancyRecord::Time start, TenancyRecord::Time
 
 bool TenancyRecord::update(TenantReport newer, Time now) {
   const bool wants_anew = newer.want.serial != 0 && newer.want.serial != report.want.serial;
-  if (wants_anew && !is_summoned) wanting_since = now;
+  if (wants_anew) wanting_since = now;
+  // What it allocates just after a resume keeps that place, or it could be evicted again and again
+  // while it waits.
+  const bool keeps_place =
+      is_summoned ||
+      (newer.want.resumes == 0 && newer.running_ms < kLeastRunMs && place_in_queue != Time());
+  if (wants_anew && !keeps_place) place_in_queue = now;
   if (wants_anew || newer.phase != Phase::away) is_summoned = false;
   if (newer.host_bytes != report.host_bytes) expected_on_host = 0;
   while (!unseen_grants.empty() && grants_sent - unseen_grants.size() < newer.grants_seen)

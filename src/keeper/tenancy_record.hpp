@@ -32,7 +32,8 @@ struct TenancyRecord {
   std::uint64_t evictions_sent = 0;
   std::uint64_t last_answered = 0;  ///< A want's serial.
 
-  Time wanting_since;  ///< Its place in the queue.
+  Time wanting_since;
+  Time place_in_queue;
   bool is_summoned = false;
 
   std::int64_t expected_on_host = 0;  ///< Until it reports that.

@@ -8,12 +8,16 @@
 #include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/random.hpp"
+#include "base/settings.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "device/waiting.hpp"
+#include "process/footprint.hpp"
+#include "process/process_files.hpp"
 #include "process/suspender.hpp"
 #include "process/tenant.hpp"
+#include "share/keeper_directory.hpp"
 #include "share/socket.hpp"
 #include "vramp/error.hpp"
 
@@ -35,6 +39,10 @@ class Conversation {
   Conversation(const Conversation&) = delete;
   Conversation& operator=(const Conversation&) = delete;
 
+  ~Conversation() {
+    if (has_claim() && tenant_ != nullptr) tenant_->note_command(false);
+  }
+
   /// False once the command has gone.
   bool answer_next() {
     wait_for(socket_.get(), POLLIN, {}, "a command");
@@ -43,7 +51,7 @@ class Conversation {
     if (received != SocketStatus::done) return received == SocketStatus::would_block;
     const SentError error = SentError::of(failure_of([&] { serve(packet.bytes); }));
     packet = {};
-    if (Tenant* tenant = Tenant::of_this_process()) tenant->poke();
+    if (has_claim() && tenant_ != nullptr) tenant_->note_command(true);
     AgentStatus status = suspender_.status();
     status.gated = agent_.gates_all ? 1 : 0;
     return send_packet(socket_, versioned(status, error), {}) == SocketStatus::done;
@@ -63,12 +71,25 @@ class Conversation {
       return;
     }
     if (!has_claim()) throw Error(Errc::refused, "agent", "a step needs a claim");
-    Tenant* const tenant = Tenant::of_this_process();
-    if (request.step == Step::save && request.folder.empty() && tenant != nullptr)
-      request.folder = tenant->places().first;
+    if (request.step == Step::save && request.folder.empty() && tenant_ != nullptr)
+      request.folder = tenant_->places().first;
+    if (request.step == Step::checkpoint && tenant_ != nullptr)
+      failure_of([&] { note_footprint(); });
     suspender_.take(request, until_abandoned(request.step == Step::hold
                                                  ? Deadline::after(patience(request.timeout_ms))
                                                  : Deadline()));
+  }
+
+  /// The command has just recorded it.
+  void note_footprint() const {
+    const auto directory = KeeperDirectory::create(keeper_directory_setting());
+    const ProcessFiles records(directory.footprints());
+    const Footprint footprint =
+        records.load<Footprint>(ProcessHandle(getpid())).value_or(Footprint());
+    GpuBytes context;
+    for (const Footprint::OnGpu& gpu : footprint.gpus)
+      context[gpu.uuid] = static_cast<std::int64_t>(gpu.bytes);
+    tenant_->note_context(context);
   }
 
   /// Even an idle GPU takes a moment to say so.
@@ -87,6 +108,7 @@ class Conversation {
   Descriptor socket_;  // It closes last, which tells the command that all is settled.
   Agent& agent_ = process_local<Agent>();
   Suspender& suspender_ = Suspender::of_this_process();
+  Tenant* tenant_ = Tenant::of_this_process();
   std::optional<AgentClaim> claim_;
 };
 

@@ -50,6 +50,11 @@ void Tenant::start() {
 
 void Tenant::poke() noexcept { eventfd_write(pokes_.get(), 1); }
 
+void Tenant::note_command(bool is_there) noexcept {
+  is_commanded_ = is_there;
+  poke();
+}
+
 bool Tenant::has_credit(const Device& gpu, std::size_t bytes) const {
   return bytes_on(credit_, gpu.uuid()) >= signed_size(bytes);
 }

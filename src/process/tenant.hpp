@@ -30,6 +30,12 @@ class Tenant final : public Admission {
   /// Has the keeper told of a change soon.
   void poke() noexcept;
 
+  /// A command's claim begins or ends.
+  void note_command(bool is_there) noexcept;
+
+  /// What the driver has just taken off the GPUs.
+  void note_context(GpuBytes bytes);
+
   /// Where a suspension's bytes go: a folder, or for host memory none. Throws OutOfMemory if that
   /// is over its budget and there is no disk.
   struct Places {
@@ -50,7 +56,6 @@ class Tenant final : public Admission {
 
   /// With the gate closed. If it is, the process is leaving.
   [[nodiscard]] bool is_still_idle();
-  void note_context(GpuBytes bytes);
   void end_leaving(std::string trouble);
 
   /// Waits for the first grant. False if there is no need any more.
@@ -100,6 +105,7 @@ class Tenant final : public Admission {
   GpuBytes context_;
 
   std::optional<Phase> move_;  // Leaving or returning.
+  std::atomic<bool> is_commanded_{false};
   bool was_away_ = false;
   bool is_evicted_ = false;
   bool is_summoned_ = false;

@@ -67,6 +67,7 @@ TenantReport Tenant::report() {
       .obstacle = obstacle_.substr(0, 1024),
       .phase = move_.value_or(is_away ? Phase::away : Phase::running),
       .is_detained = is_away && !where.is_asleep,
+      .is_commanded = is_commanded_,
       .idle_ms =
           idle_since_ && where.stage == Stage::running ? milliseconds_from(*idle_since_) : kNever,
       .running_ms = milliseconds_from(running_since_),

@@ -69,7 +69,8 @@ struct TenantReport {
   std::string obstacle{};
 
   Phase phase = Phase::running;
-  std::uint8_t is_detained = 0;  ///< By a command, until another resumes it.
+  std::uint8_t is_detained = 0;   ///< By a command, until another resumes it.
+  std::uint8_t is_commanded = 0;  ///< A command is taking steps on it.
   std::int64_t idle_ms = kNever;
   std::int64_t running_ms = 0;
   std::vector<std::uint64_t> storages{};  ///< Those that it has leases on.
@@ -89,9 +90,10 @@ struct TenantReport {
   static auto fields(auto& self) {
     return std::tie(self.id, self.tree, self.name, self.role, self.idle_limit_ms,
                     self.keeps_context, self.has_lost_a_keeper, self.obstacle, self.phase,
-                    self.is_detained, self.idle_ms, self.running_ms, self.storages, self.own,
-                    self.context, self.shared, self.promised, self.absent, self.host_bytes,
-                    self.disk_bytes, self.grants_seen, self.evictions_seen, self.want);
+                    self.is_detained, self.is_commanded, self.idle_ms, self.running_ms,
+                    self.storages, self.own, self.context, self.shared, self.promised, self.absent,
+                    self.host_bytes, self.disk_bytes, self.grants_seen, self.evictions_seen,
+                    self.want);
   }
 };
 

@@ -170,7 +170,7 @@ def test_a_process_attached_to_a_gpu_bundle_is_refused(fake, launch, tmp_path):
         attached, _ = launch(f"import vramp; w = vramp.attach({device!r}); {WAITS}")
         run("drop", device)
         pids[device] = fake.add(attached.pid)
-    assert "attached to a resident bundle" in failure("suspend", pids["cuda"])
+    assert "has a resident bundle" in failure("suspend", pids["cuda"])
     run("suspend", pids["host"])
     assert fake.states(pids["cuda"], pids["host"]) == [0, 2]
 

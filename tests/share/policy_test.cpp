@@ -152,6 +152,7 @@ class Simulation {
     std::int64_t work = 0;
     std::int64_t asked_at = 0;
     std::int64_t wants_since = 0;
+    std::int64_t place = 0;
     std::int64_t active_at = 0;
     std::int64_t running_since = 0;
 
@@ -183,8 +184,12 @@ class Simulation {
       server.phase = Phase::running;
       server.running_since = now_;
     }
-    if (server.asked_at != 0 && server.lack() > 0 && server.wants_since == 0)
+    if (server.asked_at != 0 && server.lack() > 0 && server.wants_since == 0) {
       server.wants_since = now_;
+      // As the keeper has it.
+      if (server.phase != Phase::running || 50 * (now_ - server.running_since) >= kLeastRunMs)
+        server.place = now_;
+    }
     if (server.asked_at == 0 || server.phase != Phase::running ||
         server.has < server.size + server.growth)
       return;
@@ -197,7 +202,7 @@ class Simulation {
   [[nodiscard]] Situation situation() const {
     Situation made;
     std::vector<Server> by_age = servers_;
-    std::ranges::stable_sort(by_age, {}, &Server::wants_since);
+    std::ranges::stable_sort(by_age, {}, &Server::place);
     std::int64_t free = kRoom;
     for (const Server& server : by_age) {
       free -= server.has;
@@ -247,7 +252,7 @@ class Simulation {
 
 TEST(Policy, NeitherDeadlocksNorStarvesInSimulation) {
   // Seven others may come first, twice, each with its least run and both moves.
-  constexpr std::int64_t kLongestWait = 2 * 7 * 70;
+  constexpr std::int64_t kLongestWait = 2 * 7 * 45;
   for (unsigned seed = 0; seed < 24 && !HasFailure(); ++seed)
     EXPECT_LT(Simulation(seed).run(2500), kLongestWait) << "seed " << seed;
 }
