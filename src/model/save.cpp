@@ -61,7 +61,7 @@ void save_tensors(std::span<const TensorView> tensors, const std::filesystem::pa
     if (bytes == 0) continue;
     while_trying(quote(tensor->name), [&] {
       const BufferExtent buffer = BufferExtent::of_allocation(tensor->data);
-      ranges[&buffer.device()].push_back({buffer.slice(0, bytes), end});
+      ranges[&buffer.device()].push_back({buffer.slice(0, bytes), end, true});
     });
     end += bytes;
   }

@@ -87,8 +87,8 @@ std::vector<CopyRange> plan_copies(std::span<const CopyRange> ranges, std::size_
     for (std::size_t done = 0; done < range.device.size(); done += chunks.back().device.size()) {
       const std::uint64_t offset = range.offset + done;
       const std::size_t most = chunk_bytes - (offset % chunk_bytes);
-      chunks.push_back(
-          {range.device.subspan(done, std::min(most, range.device.size() - done)), offset});
+      chunks.push_back({range.device.subspan(done, std::min(most, range.device.size() - done)),
+                        offset, range.may_begin_allocation && done == 0});
     }
   }
   return chunks;

@@ -22,6 +22,9 @@ struct FileRange {
 struct CopyRange {
   std::span<std::byte> device;
   std::uint64_t offset = 0;  ///< At the host's end.
+
+  /// The driver refuses a copy from one allocation of cudaMalloc into the next, even if they touch.
+  bool may_begin_allocation = false;
 };
 
 /// One read, and one copy to the device.

@@ -37,7 +37,8 @@ void Slot::queue_copies(Stream& stream, Direction direction) {
     const std::size_t at = next->at;
     std::size_t bytes = 0;
     for (; next != held_.end() && next->at == at + bytes &&
-           next->task.on_device().data() == on_device + bytes;
+           next->task.on_device().data() == on_device + bytes &&
+           (bytes == 0 || next->task.may_be_joined());
          ++next) {
       bytes += next->task.on_device().size();
     }

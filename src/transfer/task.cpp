@@ -19,6 +19,11 @@ std::span<std::byte> Task::on_device() const noexcept {
   return copy != nullptr ? copy->range.device : chunk()->target;
 }
 
+bool Task::may_be_joined() const noexcept {
+  const auto* copy = std::get_if<Copy>(&work);
+  return copy == nullptr || !copy->range.may_begin_allocation;
+}
+
 std::size_t Task::bytes() const noexcept {
   return chunk() != nullptr ? chunk()->bytes : on_device().size();
 }

@@ -28,6 +28,9 @@ struct Task {
   [[nodiscard]] Direction direction() const noexcept;
   [[nodiscard]] std::span<std::byte> on_device() const noexcept;
 
+  /// Whether one copy can serve it and what comes before it on the device.
+  [[nodiscard]] bool may_be_joined() const noexcept;
+
   /// What counts as progress: without the padding of a packed read.
   [[nodiscard]] std::size_t bytes() const noexcept;
 

@@ -74,14 +74,15 @@ def test_an_idle_process_sleeps_until_a_real_call_whatever_it_asks(driver, serve
     assert decisions()["resume"] == 2
 
 
-def test_work_in_flight_or_a_pin_or_a_capture_keeps_it_awake(driver, server):
+def test_work_in_flight_or_a_pin_or_a_capture_keeps_it_awake(driver, server, keeper_directory):
     servers = [server(name, idle="100ms") for name in ("spinning", "capturing", "working")]
     server("pinned", 40 * MIB, "--pin", idle="100ms")
     for one, line in zip(servers, ("spin 20000", "capture", "work"), strict=True):
         assert one.ask(line) == "ok"
     before = decisions()["suspend_idle"]
     time.sleep(1)
-    assert (set(states().values()), decisions()["suspend_idle"]) == ({"running"}, before)
+    log = (keeper_directory / "keeper.log").read_text()
+    assert (set(states().values()), decisions()["suspend_idle"]) == ({"running"}, before), log
 
 
 def test_a_manual_suspension_holds_until_the_resume(driver, server):

@@ -277,6 +277,17 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+def test_neighbours_in_separate_allocations_are_saved(gpu, tmp_path):
+    tensors = {"odd": torch.ones(3, dtype=torch.uint8)} | {
+        f"w{i:02}": torch.full((32 * MIB,), i, dtype=torch.uint8, device="cuda") for i in range(8)
+    }
+    by_address = sorted(list(tensors.values())[1:], key=torch.Tensor.data_ptr)
+    tensors = dict(zip(tensors, [tensors["odd"], *by_address], strict=True))
+    vramp.torch.save_file(tensors, tmp_path / "m")
+    loaded = safetensors.torch.load_file(tmp_path / "m")
+    assert all(torch.equal(loaded[name], tensor.cpu()) for name, tensor in tensors.items())
+
+
 def test_a_full_disk_leaves_the_old_file(tmp_path):
     script = """
 import numpy, os, sys, vramp
