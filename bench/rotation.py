@@ -143,9 +143,9 @@ def measure(model: Path, allocator: str, requests: int) -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ALLOCATORS[allocator]
     trial = Trial(model)
     try:
+        print(f"{allocator}: afresh, a server answers in {trial.afresh:.2f} s", flush=True)
         trial.warm_up()
         alone = statistics.median(trial.uncontended())
-        print(f"{allocator}: a server that is started afresh answers in {trial.afresh:.2f} s")
         print(f"  uncontended: {alone:.2f} s, {trial.afresh / alone:.1f}x sooner", flush=True)
         times = trial.contended(requests)
         median, p99 = statistics.median(times), times[len(times) * 99 // 100]

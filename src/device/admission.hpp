@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 
 #include "vramp/device.hpp"
 
@@ -26,6 +27,9 @@ class Admission {
 
   /// Before memory comes back from a suspension.
   virtual void take_again(Device& gpu, std::size_t bytes) = 0;
+
+  /// Runs `step`, which takes an unknown amount, between others' restores.
+  virtual void between_restores(Device& gpu, const std::function<void()>& step) = 0;
 
   /// What the program is told in place of `by_driver`.
   virtual MemoryInfo memory(Device& gpu, MemoryInfo by_driver) = 0;

@@ -196,6 +196,12 @@ bool gate_was_used() {
   return used;
 }
 
+bool gate_has_captures() {
+  Gate& gate = process_local<Gate>();
+  const std::scoped_lock lock(gate.mutex);
+  return gate.captures > 0;
+}
+
 bool gate_has_waiters() {
   Gate& gate = process_local<Gate>();
   const std::scoped_lock lock(gate.mutex);

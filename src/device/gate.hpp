@@ -79,6 +79,7 @@ void answer_queries_at_gate();
 
 /// Whether there has been more than queries since the last call, or is now.
 bool gate_was_used();
+bool gate_has_captures();
 
 /// Whether a thread waits for the gate to open, with more than a query. `knock` is called as one
 /// begins to, and must not wait.

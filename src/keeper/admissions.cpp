@@ -131,11 +131,14 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
     Occupant& occupant = found.occupants.emplace_back(tenancy.as_occupant(by_driver, now));
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
-    // Once its tree has a process, that alone says whether they are idle.
-    if (tenancy.report.role == Role::reservation &&
-        std::ranges::count_if(groups,
-                              [&](const auto& one) { return one.second == occupant.group; }) > 1)
-      occupant.idle_ms = kLargestSize;
+    found.has_errands = found.has_errands || tenancy.report.role == Role::errand;
+    if (tenancy.report.role != Role::reservation) continue;
+    // It goes only with its tree's processes, and they say whether that is idle.
+    occupant.idle_ms = kLargestSize;
+    occupant.busy_ms = 0;
+    if (std::ranges::count_if(groups,
+                              [&](const auto& one) { return one.second == occupant.group; }) == 1)
+      occupant.may_go = false;
   }
   add_storages(found);
   return found;
@@ -373,6 +376,7 @@ void Admissions::evict(const Decision& decision) {
       return;
     }
     ++session->tenancy->evictions_sent;
+    session->tenancy->evicted_at = time_now();
     ++counts_.decisions[decision.kind == Decision::Kind::evict_as_idle ? "suspend_idle"
                                                                        : "suspend_for_room"];
     log(text("suspending {}: {}", name, reason));

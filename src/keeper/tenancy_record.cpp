@@ -14,6 +14,8 @@ std::int64_t milliseconds_between(TenancyRecord::Time start, TenancyRecord::Time
 bool TenancyRecord::update(TenantReport newer, Time now) {
   const bool wants_anew = newer.want.serial != 0 && newer.want.serial != report.want.serial;
   if (wants_anew) wanting_since = now;
+  if (report.id == 0 || report.idle_ms != kNever || report.phase != Phase::running)
+    busy_since = now;
   // What it allocates just after a resume keeps that place, or it could be evicted again and again
   // while it waits.
   const bool keeps_place =
@@ -69,7 +71,14 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, Time now) const {
                     .absent = report.absent};
   for (const Grant& grant : unseen_grants) add_to(occupant.promised, grant.bytes);
   if (report.phase == Phase::away && !unseen_grants.empty()) occupant.phase = Phase::returning;
-  if (evictions_sent > report.evictions_seen) occupant.phase = Phase::leaving;
+  if (occupant.phase == Phase::running && report.idle_ms == kNever)
+    occupant.busy_ms = milliseconds_between(busy_since, now);
+  if (evictions_sent > report.evictions_seen) {
+    constexpr std::int64_t kSilenceMs = 2000;  // It may be stopped.
+    const bool is_silent = milliseconds_between(evicted_at, now) > kSilenceMs;
+    occupant.may_go = !is_silent;
+    if (!is_silent) occupant.phase = Phase::leaving;
+  }
   add_to(occupant.held, occupant.promised);
   occupant.frees = occupant.held;
 

@@ -30,6 +30,8 @@ struct TenancyRecord {
   std::deque<Grant> unseen_grants;
   std::uint64_t grants_sent = 0;
   std::uint64_t evictions_sent = 0;
+  Time evicted_at;
+  Time busy_since;
   std::uint64_t last_answered = 0;  ///< A want's serial.
 
   Time wanting_since;

@@ -73,8 +73,10 @@ class Conversation {
     if (!has_claim()) throw Error(Errc::refused, "agent", "a step needs a claim");
     if (request.step == Step::save && request.folder.empty() && tenant_ != nullptr)
       request.folder = tenant_->places().first;
-    if (request.step == Step::checkpoint && tenant_ != nullptr)
+    if (request.step == Step::checkpoint && tenant_ != nullptr) {
+      suspender_.take({Step::detain}, {});  // Only a command then knows what its restore needs.
       failure_of([&] { note_footprint(); });
+    }
     suspender_.take(request, until_abandoned(request.step == Step::hold
                                                  ? Deadline::after(patience(request.timeout_ms))
                                                  : Deadline()));

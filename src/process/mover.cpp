@@ -102,25 +102,27 @@ class Mover {
 
   void checkpoint() {
     const ProcessHandle self(getpid());
-    usage_ = read_gpu_usage();
-    footprint_ = Footprint::measure(self, usage_, {});
-    for (Footprint::OnGpu& gpu : footprint_.gpus) gpu.free_beside = UINT64_MAX;  // A whole margin.
-    require_host_room(getpid(), footprint_.gpu_bytes());
-    failure_of([&] { ProcessFiles(directory().footprints()).save(self, footprint_); });
+    std::vector<GpuUsage> usage = read_gpu_usage();
+    Footprint footprint = Footprint::measure(self, usage, {});
+    for (Footprint::OnGpu& gpu : footprint.gpus) gpu.free_beside = UINT64_MAX;  // A whole margin.
+    require_host_room(getpid(), footprint.gpu_bytes());
+    failure_of([&] { ProcessFiles(directory().footprints()).save(self, footprint); });
 
-    std::erase_if(usage_, [&](const GpuUsage& gpu) {
+    std::erase_if(usage, [&](const GpuUsage& gpu) {
       return !gpu.bytes_by_process.contains(getpid()) &&
              std::ranges::none_of(gpus_in_use(),
                                   [&](const Device* active) { return active->uuid() == gpu.uuid; });
     });
+    knows_its_needs_ = false;
     suspender_.take({Step::checkpoint, settings_.timeout_ms}, {});
     // Where NVML does not list the process, only now is there an estimate.
 
     with_margin_ =
-        room_needed(std::array{Checkpointed{footprint_, self.private_bytes()}}, {}, usage_);
+        room_needed(std::array{Checkpointed{footprint, self.private_bytes()}}, {}, usage);
     context_.clear();
     for (const auto& [uuid, bytes] : with_margin_)
       context_[uuid] = static_cast<std::int64_t>(bytes - std::min(bytes, kRestoreMargin));
+    knows_its_needs_ = true;
     tenant_.note_context(context_);
   }
 
@@ -145,6 +147,8 @@ class Mover {
 
   /// The keeper's grant is not enough: programs that do not ask it may have taken the room since.
   void restore() {
+    if (!knows_its_needs_)
+      throw Error(Errc::refused, "agent", "only `vramp resume` can restore it");
     std::optional<Turns> turns;
     failure_of([&] { turns.emplace(directory()); });
     for (const auto& [uuid, bytes] : turns ? with_margin_ : BytesByUuid())
@@ -174,10 +178,10 @@ class Mover {
   Tenant& tenant_;
   const RunSettings& settings_;
   Suspender& suspender_ = Suspender::of_this_process();
-  std::vector<GpuUsage> usage_;
-  Footprint footprint_;
+
   BytesByUuid with_margin_;  // Both of the driver's share.
   GpuBytes context_;
+  bool knows_its_needs_ = false;
 };
 
 }  // namespace

@@ -88,8 +88,8 @@ void Suspender::prepare_for_exit() {
 
 void Suspender::meet_exit() noexcept {
   turn_this_thread_away();
+  exiting_ = true;  // First, since a wake that waits for room has the mutex.
   const std::scoped_lock lock(step_mutex_);
-  exiting_ = true;
   if (status_.stage != Stage::parked) release();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -23,6 +24,8 @@ class Suspender {
 
   /// Releases the process unless it is parked, and returns host memory that is not to be kept.
   void settle() noexcept;
+
+  [[nodiscard]] bool is_exiting() const noexcept { return exiting_; }
 
   /// It never waits for a step.
   AgentStatus status();
@@ -62,7 +65,7 @@ class Suspender {
   std::mutex step_mutex_;
   std::map<Device*, Image> images_;
   bool keep_copy_ = false;
-  bool exiting_ = false;
+  std::atomic<bool> exiting_{false};
 
   std::mutex status_mutex_;  // Changes need both.
   AgentStatus status_;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "base/failure.hpp"
 #include "base/random.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
@@ -15,6 +16,7 @@
 #include "device/gate.hpp"
 #include "process/mover.hpp"
 #include "process/suspender.hpp"
+#include "process/turns.hpp"
 #include "share/budget.hpp"
 #include "share/room.hpp"
 
@@ -81,7 +83,11 @@ bool Tenant::await_room(Device& gpu, std::size_t bytes) {
     if (!changed_.wait_for(lock, 100ms, [&] { return want_.serial == 0; }) || move_ || was_away_)
       continue;
     const std::int64_t lack = signed_size(bytes) - bytes_on(credit_, gpu.uuid());
-    const auto refusal = lack > 0 ? ask(lock, {.bytes = {{gpu.uuid(), lack}}}) : std::nullopt;
+    Want want{.bytes = {{gpu.uuid(), lack}}};
+    // Two that capture could wait for each other for ever.
+    want.is_urgent = gate_has_captures() ? 1 : 0;
+    if (want.is_urgent != 0) want.patience_ms = 30'000;
+    const auto refusal = lack > 0 ? ask(lock, std::move(want)) : std::nullopt;
     if (refusal) return refusal->binds == 0;
   }
   return true;
@@ -116,7 +122,8 @@ void Tenant::take_again(Device& gpu, std::size_t bytes) {
   const std::uint64_t serial = last_serial_;
   poke();
   while (!has_credit(gpu, bytes) && want_.serial == serial) {
-    if (process_exiting()) throw Error(Errc::interrupted, gpu.name(), "the process is exiting");
+    if (Suspender::of_this_process().is_exiting())
+      throw Error(Errc::interrupted, gpu.name(), "the process is exiting");
     want_.is_stalled = 1;
     changed_.wait_for(lock, 100ms);
   }
@@ -124,6 +131,14 @@ void Tenant::take_again(Device& gpu, std::size_t bytes) {
   if (refusal_ && refusal_->serial == serial) throw OutOfMemory(gpu.name(), bytes, 0);
   credit_[gpu.uuid()] = std::max<std::int64_t>(0, credit_[gpu.uuid()] - signed_size(bytes));
   in_hand_[std::this_thread::get_id()] = {{gpu.uuid(), signed_size(bytes)}};
+}
+
+void Tenant::between_restores(Device& gpu, const std::function<void()>& step) {
+  std::optional<Turns> turns;
+  failure_of([&] {
+    turns.emplace(KeeperDirectory::create(directory_)).take_gpu(gpu.uuid(), Deadline::after(60s));
+  });
+  step();
 }
 
 MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {

@@ -25,6 +25,7 @@ class Tenant final : public Admission {
   void take(Device& gpu, std::size_t bytes) override;
   void settle() noexcept override;
   void take_again(Device& gpu, std::size_t bytes) override;
+  void between_restores(Device& gpu, const std::function<void()>& step) override;
   MemoryInfo memory(Device& gpu, MemoryInfo by_driver) override;
 
   /// Has the keeper told of a change soon.

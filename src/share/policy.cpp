@@ -18,6 +18,7 @@ struct Group {
   bool is_due = true;
   bool has_run = true;
   bool is_evicted = false;
+  bool is_long_busy = false;
   std::int64_t idle_ms = INT64_MAX;
   GpuBytes frees;  // Without what is on its way already.
   GpuBytes absent;
@@ -31,6 +32,7 @@ struct Group {
     running.push_back(&member);
     is_idle = is_idle && member.phase == Phase::running && member.idle_ms != kNever;
     is_due = is_due && member.idle_limit_ms != kNever && member.idle_ms >= member.idle_limit_ms;
+    is_long_busy = is_long_busy || member.busy_ms >= kLongBusyMs;
     has_run = has_run && member.running_ms >= kLeastRunMs;
     idle_ms = std::min(idle_ms, member.idle_ms);
   }
@@ -51,8 +53,10 @@ class Round {
   }
 
   std::vector<Decision> run() {
-    // One that has begun to return cannot be evicted, so none may wait in front of it.
+    // None may wait in front of one that cannot be evicted meanwhile.
     std::vector<Petition> queue = situation_.queue;
+    std::ranges::stable_partition(queue,
+                                  [](const Petition& one) { return one.want.is_urgent != 0; });
     std::ranges::stable_partition(queue, [&](const Petition& one) { return has_begun(one); });
     for (const Petition& petition : queue) consider(petition);
     for (auto& [id, group] : groups_) {
@@ -62,7 +66,7 @@ class Round {
       if (group.can_go_now() && group.is_due && std::ranges::none_of(queue, waits))
         evict(group, Decision::Kind::evict_as_idle, 0);
     }
-    keep_to_the_budget();
+    if (!situation_.has_errands) keep_to_the_budget();
     return decisions_;
   }
 
@@ -96,6 +100,16 @@ class Round {
     std::int64_t bytes = bytes_on(coming_, uuid);
     for (const auto& [id, group] : groups_) {
       if (group.may_go && id != asking_group) bytes += bytes_on(group.frees, uuid);
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] std::int64_t with_the_long_busy(std::uint64_t asking_group,
+                                                const std::string& uuid) const {
+    std::int64_t bytes = 0;
+    for (const auto& [id, group] : groups_) {
+      if (group.may_go && id != asking_group && group.is_long_busy)
+        bytes += bytes_on(group.frees, uuid);
     }
     return bytes;
   }
@@ -136,6 +150,13 @@ class Round {
     const bool is_under_way = has_begun(petition) && want.is_stalled == 0;
     if (!hopeless.empty() && !is_under_way) {
       if (want.resumes == 0 || has_begun(petition)) refuse(petition, hopeless);
+      return;
+    }
+    const GpuBytes far_off = lack_of(want, [&](const std::string& uuid) {
+      return reclaimable(group, uuid) - with_the_long_busy(group, uuid);
+    });
+    if (!far_off.empty() && !is_under_way) {
+      if (want.patience_ms == 0 || has_begun(petition)) refuse(petition, far_off);
       return;
     }
     GpuBytes lack = lack_of(want, [&](const std::string& uuid) { return bytes_on(coming_, uuid); });

@@ -11,6 +11,9 @@ namespace vramp::detail {
 /// Nothing is evicted for another's sake until it has run this long.
 inline constexpr std::int64_t kLeastRunMs = 1000;
 
+/// Nobody is kept waiting behind a petition that needs one which has been busy for this long.
+inline constexpr std::int64_t kLongBusyMs = 10'000;
+
 /// A process, a reservation, or memory that the keeper holds.
 struct Occupant {
   std::uint64_t id = 0;
@@ -25,6 +28,7 @@ struct Occupant {
   GpuBytes promised{};
   GpuBytes frees{};  ///< By going.
   GpuBytes absent{};
+  std::int64_t busy_ms = 0;
 };
 
 struct Petition {
@@ -40,6 +44,9 @@ struct Situation {
 
   /// Memory is about to come free, so nobody is refused or evicted for the lack of it.
   bool is_settling = false;
+
+  /// The room of a load or a command may be counted twice for now.
+  bool has_errands = false;
 };
 
 struct Decision {

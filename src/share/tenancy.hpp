@@ -49,12 +49,13 @@ struct Want {
   GpuBytes first{};
   std::uint8_t resumes = 0;
   std::uint8_t is_summoned = 0;
+  std::uint8_t is_urgent = 0;         ///< It cannot be suspended while it waits.
   std::uint8_t is_stalled = 0;        ///< It has begun, and has used all that it got.
   std::int64_t patience_ms = kNever;  ///< For a busy process to become idle.
 
   static auto fields(auto& self) {
     return std::tie(self.serial, self.bytes, self.margin, self.first, self.resumes,
-                    self.is_summoned, self.is_stalled, self.patience_ms);
+                    self.is_summoned, self.is_urgent, self.is_stalled, self.patience_ms);
   }
 };
 

@@ -23,7 +23,7 @@ from harness import (
     start,
     write_model,
 )
-from suspension_harness import TEST_PROGRAM
+from suspension_harness import TEST_PROGRAM, Agent
 
 OUT_OF_MEMORY = "CUDA error 2"
 
@@ -75,7 +75,11 @@ def test_an_idle_process_sleeps_until_a_real_call_whatever_it_asks(driver, serve
 
 
 def test_work_in_flight_or_a_pin_or_a_capture_keeps_it_awake(driver, server, keeper_directory):
-    servers = [server(name, idle="100ms") for name in ("spinning", "capturing", "working")]
+    # The driver ends a long kernel of a restored context when another process wants the GPU.
+    servers = [
+        server(name, MIB, "--keep-context", idle="100ms")
+        for name in ("spinning", "capturing", "working")
+    ]
     server("pinned", 40 * MIB, "--pin", idle="100ms")
     for one, line in zip(servers, ("spin 20000", "capture", "work"), strict=True):
         assert one.ask(line) == "ok"
@@ -175,6 +179,27 @@ def test_a_sleeper_is_never_restored_without_room_nor_stuck_without_a_keeper(
     fake.set_free(GIB)
     assert one.answer() == "ok"
     keeper_directory.chmod(0o700)
+
+
+def test_a_sleeper_that_a_dying_command_has_checkpointed_waits_for_a_command(fake, server):
+    one = server("one", 40 * MIB, "--keep-context", idle="100ms")
+    eventually(lambda: states()["one"] == "asleep")
+    with (agent := Agent(one)).socket:
+        agent.take("claim", "checkpoint")
+    one.tell("check")
+    assert not one.has_answered(0.7)
+    run("resume", "one")
+    assert one.answer() == "ok"
+
+
+def test_a_stopped_victim_is_passed_over(fake, server):
+    run("budget", "110MiB")
+    stopped = server("stopped")
+    eventually(lambda: states()["stopped"] == "idle")
+    stopped.process.send_signal(signal.SIGSTOP)
+    server("second")
+    server("third")
+    assert states()["second"] in ("suspending", "asleep")
 
 
 def test_a_command_makes_room_for_its_resume(room_for_two, server):

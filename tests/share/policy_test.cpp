@@ -87,6 +87,15 @@ TEST(Policy, KeepsTheQueueButLetsSmallAllocationsAndNoHopelessResumeHoldItUp) {
   EXPECT_EQ(verdicts(occupants, {resumption(1, 600), resumption(2, 10)}), "grant 2 10");
 }
 
+TEST(Policy, KeepsNobodyBehindAWaitForALongJobAndServesFirstWhatCannotBeSuspended) {
+  std::vector occupants{asleep(1, 60), asleep(2, 10), tenant(3, 80)};
+  occupants[2].busy_ms = kLongBusyMs;
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 60), resumption(2, 10)}), "grant 2 10");
+  Petition capturing = allocation(2, 40);
+  capturing.want.is_urgent = 1;
+  EXPECT_EQ(verdicts({tenant(1, 48, 0), tenant(2, 48)}, {allocation(1, 40), capturing}), "evict 1");
+}
+
 TEST(Policy, GivesAResumeThePiecesAsTheyComeButNeverLessThanItsContext) {
   std::vector occupants{asleep(1, 60), tenant(2, 80, 0)};
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60, 5)}), "evict 2, grant 1 20");

@@ -23,10 +23,14 @@ struct OwnContexts {
 /// How much a context takes is not known beforehand, so room is asked for only once it has not fit.
 CUresult start_context(const DriverCall& call, Device& gpu) {
   constexpr std::size_t kLargeContext = std::size_t{768} << 20U;
-  const CUresult result = call.proceed();
-  const bool has_room_now = result == CUDA_ERROR_OUT_OF_MEMORY && admission() != nullptr &&
-                            admission()->await_room(gpu, kLargeContext);
-  return has_room_now ? call.proceed() : result;
+  if (context_of(gpu.backend()).if_active() != nullptr) return call.proceed();
+  CUresult result{};
+  const auto start = [&] { admission()->between_restores(gpu, [&] { result = call.proceed(); }); };
+  start();
+  const bool has_room_now =
+      result == CUDA_ERROR_OUT_OF_MEMORY && admission()->await_room(gpu, kLargeContext);
+  if (has_room_now) start();
+  return result;
 }
 
 CUresult hook_retain_context(const DriverCall& call) {

@@ -30,6 +30,11 @@ struct ServedPools {
   std::map<CUmemoryPool, PoolUse> pools;
   std::map<Word, std::pair<CUmemoryPool, std::size_t>> blocks;
 
+  std::size_t unused() {
+    const std::size_t reserved = reserved_by(current);
+    return reserved - std::min(reserved, pools.contains(current) ? pools[current].used : 0);
+  }
+
   /// The free memory is common to all, and is shown as the current pool's.
   std::size_t reserved_by(CUmemoryPool pool) {
     std::size_t others = 0;
@@ -76,6 +81,11 @@ CUresult allocate_in_order(const DriverCall& call, CUmemoryPool pool, void* stre
   });
   if (gpu == nullptr || !is_served || call.argument(0) == 0 || bytes == 0)
     return allocate_by_pool(call);
+  // Or it would take piece after piece of what it may not get whole.
+  if (admission() != nullptr && bytes >= 64 * kMiB &&
+      bytes > with_pools([](ServedPools& served) { return served.unused(); }) &&
+      !admission()->await_room(*gpu, bytes))
+    trim_program_pools();
   std::byte* block = nullptr;
   for (int attempt = 0; block == nullptr; ++attempt) {
     try {
