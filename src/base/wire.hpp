@@ -21,6 +21,9 @@ concept WireScalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 template <class T>
 concept WireStruct = requires(T& value) { T::fields(value); };
 
+/// In place of a bool, which not every byte is.
+constexpr std::uint8_t wire_flag(bool value) noexcept { return value ? 1 : 0; }
+
 class WireWriter {
  public:
   template <WireScalar T>

@@ -144,7 +144,9 @@ struct HostChannels : ChannelPair {
   const std::uint64_t* take() {
     return static_cast<const std::uint64_t*>(delivery.emplace(reader.borrow({}, deadline)).data());
   }
-  void publish() { draft.value().publish(kSmallMessage); }
+  void publish() {
+    if (draft) draft->publish(kSmallMessage);
+  }
   void release() { delivery.reset(); }
 
   std::optional<Draft> draft;

@@ -9,10 +9,36 @@
 #include "share/room.hpp"
 
 namespace vramp::cli {
+namespace {
+
+using Places = std::map<std::string, Occupancy::Place>;
+
+void add_named(Places& places, const detail::BundleRecord& named) {
+  const detail::StorageRecord& storage = named.storage;
+  const bool is_parked = storage.is_parked != 0;
+  const char* const use = named.users > 0 ? "in use" : "unused";
+  places[storage.device_uuid].holders.push_back(
+      {std::string(to_string(storage.traits.kind)), named.name, 0, is_parked ? "parked" : use,
+       is_parked ? 0 : static_cast<std::int64_t>(storage.bytes)});
+}
+
+void add_tenant(Places& places, const detail::TenantView& tenant) {
+  detail::GpuBytes held = tenant.held;
+  for (const auto& [where, bytes] :
+       {std::pair{"host", tenant.host_bytes}, {"disk", tenant.disk_bytes}}) {
+    if (bytes == 0) continue;
+    held[where] = bytes;
+    places[where].used += bytes;
+  }
+  for (const auto& [uuid, bytes] : held)
+    places[uuid].holders.push_back({"process", tenant.name, tenant.pid, tenant.state, bytes});
+}
+
+}  // namespace
 
 Occupancy Occupancy::read(const Deadline& deadline) {
   using namespace detail;
-  std::map<std::string, Place> places;
+  Places places;
   const auto measure = [&](const std::string& uuid, std::uint64_t total, std::uint64_t free) {
     places[uuid].total = static_cast<std::int64_t>(total);
     places[uuid].free = static_cast<std::int64_t>(free);
@@ -30,29 +56,10 @@ Occupancy Occupancy::read(const Deadline& deadline) {
 
   const auto survey = survey_room(StartKeeper::if_bundles_are_named, deadline);
   const KeeperListing listing = request_listing(deadline);
-  for (const auto* records : {&listing.bundles, &listing.objects}) {
-    for (const BundleRecord& named : *records) {
-      const StorageRecord& storage = named.storage;
-      const bool is_parked = storage.is_parked != 0;
-      places[storage.device_uuid].holders.push_back(
-          {std::string(to_string(storage.traits.kind)), named.name, 0,
-           is_parked         ? "parked"
-           : named.users > 0 ? "in use"
-                             : "unused",
-           is_parked ? 0 : static_cast<std::int64_t>(storage.bytes)});
-    }
-  }
-  for (const TenantView& tenant : survey ? survey->tenants : std::vector<TenantView>()) {
-    GpuBytes held = tenant.held;
-    for (const auto& [where, bytes] :
-         {std::pair{"host", tenant.host_bytes}, {"disk", tenant.disk_bytes}}) {
-      if (bytes == 0) continue;
-      held[where] = bytes;
-      places[where].used += bytes;
-    }
-    for (const auto& [uuid, bytes] : held)
-      places[uuid].holders.push_back({"process", tenant.name, tenant.pid, tenant.state, bytes});
-  }
+  for (const BundleRecord& named : listing.bundles) add_named(places, named);
+  for (const BundleRecord& named : listing.objects) add_named(places, named);
+  for (const TenantView& tenant : survey ? survey->tenants : std::vector<TenantView>())
+    add_tenant(places, tenant);
 
   Occupancy all{survey.has_value(), {}, survey ? survey->overview : Overview()};
   for (auto& [uuid, place] : places) {

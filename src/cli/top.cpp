@@ -45,6 +45,8 @@ void print_place(const Occupancy::Place& place) {
 Json places_json(const Occupancy& occupancy) {
   Json places = Json::array();
   for (const Occupancy::Place& place : occupancy.places) {
+    Json budget;
+    if (place.budget) budget = *place.budget;
     Json holders = Json::array();
     for (const Occupancy::Holder& holder : place.holders) {
       holders.push_back({{"kind", holder.kind},
@@ -57,7 +59,7 @@ Json places_json(const Occupancy& occupancy) {
                       {"total_bytes", place.total},
                       {"free_bytes", place.free},
                       {"used_bytes", place.used},
-                      {"budget_bytes", place.budget ? Json(*place.budget) : Json()},
+                      {"budget_bytes", budget},
                       {"holders", holders}});
   }
   return places;
@@ -73,14 +75,15 @@ void top(Format format) {
   }
   const bool is_live = isatty(STDOUT_FILENO) == 1;
   try {
-    do {
+    for (;;) {
       const Occupancy occupancy = Occupancy::read(deadline);
       if (is_live) print("\x1b[H\x1b[J");
       for (const Occupancy::Place& place : occupancy.places) print_place(place);
-      for (int tick = 0; is_live && tick < 10;
+      if (!is_live) return;
+      for (int tick = 0; tick < 10;
            ++tick, std::this_thread::sleep_for(std::chrono::milliseconds(50)))
         deadline.check("the next view");
-    } while (is_live);
+    }
   } catch (const Error& error) {
     if (error.code() != Errc::interrupted) throw;
   }

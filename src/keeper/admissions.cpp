@@ -6,6 +6,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "base/wire.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -277,7 +278,7 @@ void Admissions::answer(Session& session, const AskPlace& question) {
     log(text("{} goes to {}: host memory would pass its budget", name_of(question.id),
              spill.empty() ? "no disk" : quote(spill)));
   }
-  session.send(Place{fits, spill});
+  session.send(Place{wire_flag(fits), spill});
 }
 
 void Admissions::answer(Session& session, const AskOverview& /*question*/) {
@@ -359,7 +360,7 @@ void Admissions::refuse(Session& session, const Decision& decision) {
   ++counts_.decisions["refuse"];
   log(text("{} is refused {}: there can be room for {} only", name_of(decision.occupant),
            shown_bytes(tenancy.report.want.bytes), shown_bytes(decision.bytes)));
-  session.send(Refusal{tenancy.last_answered, uuid, available, decision.binds});
+  session.send(Refusal{tenancy.last_answered, uuid, available, wire_flag(decision.binds)});
 }
 
 void Admissions::evict(const Decision& decision) {

@@ -151,8 +151,9 @@ class Mover {
       throw Error(Errc::refused, "agent", "only `vramp resume` can restore it");
     std::optional<Turns> turns;
     failure_of([&] { turns.emplace(directory()); });
-    for (const auto& [uuid, bytes] : turns ? with_margin_ : BytesByUuid())
-      turns->take_gpu(uuid, {});
+    for (const auto& on_gpu : with_margin_) {
+      if (turns) turns->take_gpu(on_gpu.first, {});
+    }
     const ProcessHandle self(getpid());
     self.require_spare_descriptors(64);
     require_room(with_margin_, present_usage());

@@ -51,7 +51,7 @@ class Suspender {
 
  private:
   void hold(const Deadline& deadline);
-  void quieten(const Deadline& deadline);
+  static void quieten(const Deadline& deadline);
   std::map<Device*, std::vector<Mapping>> mappings_to_save();
   void save(const AgentRequest& request, const Deadline& deadline);
   void wake();

@@ -8,6 +8,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "base/wire.hpp"
 #include "device/gate.hpp"
 #include "device/mappings.hpp"
 #include "process/suspender.hpp"
@@ -63,11 +64,11 @@ TenantReport Tenant::report() {
       .name = settings_.name.substr(0, kNameLimit),
       .idle_limit_ms = settings_.idle_ms,
       .keeps_context = settings_.keep_context,
-      .has_lost_a_keeper = has_lost_a_keeper_,
+      .has_lost_a_keeper = wire_flag(has_lost_a_keeper_),
       .obstacle = obstacle_.substr(0, 1024),
       .phase = move_.value_or(is_away ? Phase::away : Phase::running),
-      .is_detained = is_away && !where.is_asleep,
-      .is_commanded = is_commanded_,
+      .is_detained = wire_flag(is_away && !where.is_asleep),
+      .is_commanded = wire_flag(is_commanded_),
       .idle_ms =
           idle_since_ && where.stage == Stage::running ? milliseconds_from(*idle_since_) : kNever,
       .running_ms = milliseconds_from(running_since_),
@@ -131,7 +132,8 @@ void Tenant::converse(KeeperConnection& keeper) {
 void Tenant::await_news(int socket) {
   std::array<pollfd, 2> watched{{{socket, POLLIN, 0}, {pokes_.get(), POLLIN, 0}}};
   Lock lock(mutex_);
-  const int pause_ms = was_away_ && !move_ ? 1000 : settings_.idle_ms != kNever ? 25 : 100;
+  const int while_running_ms = settings_.idle_ms != kNever ? 25 : 100;
+  const int pause_ms = was_away_ && !move_ ? 1000 : while_running_ms;
   lock.unlock();
   poll(watched.data(), watched.size(), pause_ms);
   eventfd_t count = 0;

@@ -61,7 +61,7 @@ class Held {
 
   /// Returns `work(T&, deadline)`, without the GIL.
   template <class Work>
-  auto use(Seconds timeout, Work work) const {
+  auto use(Seconds timeout, Work work) const {  // NOLINT(modernize-use-nodiscard): it may be void.
     std::shared_ptr<T> kept = get();
     return timed(timeout, [&](const Deadline& deadline) {
       try {

@@ -135,7 +135,7 @@ void bind_barrier(nb::module_& module) {
           },
           nb::arg().none(), nb::arg())
       .def("cancel", [](const Self& self) { self.get()->cancel(); })
-      .def("reset", [](const Self& self) { self.get()->reset(); })
+      .def("reset", [](const Self& self) { (*self.get()).reset(); })
       .def("parties", [](const Self& self) { return self.get()->parties(); })
       .def("close", &Self::close);
 }

@@ -6,6 +6,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "base/replacement.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
@@ -83,7 +85,7 @@ std::string Budget::spill_folder() const {
   for (const std::string& folder : {std::string("/var/tmp"), environment("HOME").value_or("")}) {
     struct statfs disk{};
     if (access(folder.c_str(), W_OK) == 0 && statfs(folder.c_str(), &disk) == 0 &&
-        disk.f_type != TMPFS_MAGIC && disk.f_type != RAMFS_MAGIC)
+        disk.f_type != TMPFS_MAGIC && std::cmp_not_equal(disk.f_type, RAMFS_MAGIC))
       return folder;
   }
   return {};

@@ -159,6 +159,13 @@ class Round {
       if (want.patience_ms == 0 || has_begun(petition)) refuse(petition, far_off);
       return;
     }
+    make_room_for(petition, is_under_way);
+  }
+
+  void make_room_for(const Petition& petition, bool is_under_way) {
+    const Want& want = petition.want;
+    const std::uint64_t group = by_id_.at(petition.occupant)->group;
+    const bool is_first = !has_head_;
     GpuBytes lack = lack_of(want, [&](const std::string& uuid) { return bytes_on(coming_, uuid); });
     const std::vector<Group*> victims =
         is_first && !is_under_way ? choose_victims(group, lack) : std::vector<Group*>();

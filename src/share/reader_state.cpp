@@ -190,8 +190,9 @@ bool ReaderState::release(const Delivery& delivery, const Deadline& deadline) {
   await_settled(header, deadline);
   const bool is_whole = stream.empty() || header.torn == 0;
   // Only the oldest of a queue can be left to a stream, since progress is one number.
-  if (!stream.empty() &&
-      !(ring.is_stream_ordered && (!ring.is_queue || sequence == released_ + 1))) {
+  const bool is_left_to_stream =
+      ring.is_stream_ordered && (!ring.is_queue || sequence == released_ + 1);
+  if (!stream.empty() && !is_left_to_stream) {
     await_stream(ring.prepare_for(stream), stream, deadline);
     stream = {};
   }

@@ -2,6 +2,7 @@
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "base/wire.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -43,7 +44,7 @@ Blueprint Ring::blueprint(Device& device, const ArrayType& slot, const ChannelOp
            .type = slot,
            .count = options.slots,
            .mode = options.mode,
-           .stream_ordered = options.stream_ordered},
+           .stream_ordered = wire_flag(options.stream_ordered)},
           ring_body_bytes(options.slots),
           &device,
           bytes};

@@ -75,7 +75,7 @@ class Ring {
   [[nodiscard]] std::uint64_t raise_floor() const noexcept;
 
   /// The device of `stream`, with the slots usable there. Throws Error (invalid_argument).
-  Device& prepare_for(StreamView stream) const;
+  [[nodiscard]] Device& prepare_for(StreamView stream) const;
 
   void clear_up(std::size_t berth, Departure departure) const noexcept;
 

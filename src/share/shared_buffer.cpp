@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
+#include "base/wire.hpp"
 #include "share/publication.hpp"
 
 namespace vramp {
@@ -20,7 +21,7 @@ struct BufferState {
 namespace {
 
 Traits buffer_traits(const ArrayType& type, Others others) {
-  return {.kind = Kind::buffer, .type = type, .read_only = others == Others::read};
+  return {.kind = Kind::buffer, .type = type, .read_only = wire_flag(others == Others::read)};
 }
 
 std::shared_ptr<BufferState> map_buffer(std::shared_ptr<NamedObject> object) {

@@ -10,6 +10,7 @@
 namespace vramp {
 namespace detail {
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): EventState has it.
 struct EventBody {
   SharedWord count;
   SharedWord lost_before;  ///< One more than the count when a record was last lost.

@@ -32,9 +32,8 @@ void SlotCopier::copy(End target, End source, std::size_t bytes) {
     std::memcpy(target.address, source.address, bytes);
     return;
   }
-  Device& gpu = ring_.device.kind() == DeviceKind::cuda ? ring_.device
-                : target.gpu != nullptr                 ? *target.gpu
-                                                        : *source.gpu;
+  Device& outer = target.gpu != nullptr ? *target.gpu : *source.gpu;
+  Device& gpu = ring_.device.kind() == DeviceKind::cuda ? ring_.device : outer;
   party_.note_use_of(gpu);
   const bool uploads = source.gpu == nullptr;
   const bool crosses_link = uploads || target.gpu == nullptr;

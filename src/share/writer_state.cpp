@@ -64,14 +64,14 @@ bool WriterState::is_deserted() const noexcept {
 }
 
 std::optional<std::size_t> WriterState::await_slot(const Deadline* deadline) {
-  std::optional<std::size_t> slot;
+  std::optional<std::size_t> slot = free_slot();
   bool deserted = false;
   const auto is_over = [&] {
     deserted = is_deserted();  // First, since a reader may make room and then leave.
     slot = free_slot();
     return slot || deserted;
   };
-  if (!(slot = free_slot()) && !is_over() && deadline != nullptr)
+  if (!slot && !is_over() && deadline != nullptr)
     ring.for_writer().await(is_over, waiting_, *deadline);
   if (slot || !deserted) return slot;
   seen_departures_ = ring.body.readers.word.load();

@@ -11,7 +11,7 @@ import numpy
 import pytest
 
 import vramp
-from harness import PEER, eventually, gpu_memory_in_use, keepers, names
+from harness import PEER, eventually, gpu_memory_in_use, keepers, names, report
 
 CASTS = {
     **{
@@ -65,6 +65,7 @@ def test_random_kills(program, device, cast):
     chance, delays = random.Random(cast), []
     # Its keeper's descriptors are counted while this holds it.
     with vramp.SharedEvent.create("anchor"):
+        report("top")  # It opens NVML's files now, and not with the first channel.
         held = len(os.listdir(f"/proc/{keepers()[0]}/fd"))
         memory = device != "host" and gpu_memory_in_use()
         parties = [Party(f"tally{i}", start, *role) for i, role in enumerate(CASTS[cast])]

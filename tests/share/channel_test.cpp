@@ -254,8 +254,8 @@ TEST_P(Channels, TakeNativeStreamsUnlessCapturedAndRefuseThoseOfOtherDevices) {
   const Stream stream(device());
   Draft draft = writer.borrow(StreamView::native(stream.native_handle()));
   const CurrentContext context;
-  CapturedGraph(stream.native_handle(),
-                [&] { message_of(Errc::refused, [&] { draft.publish(0); }); });
+  const CapturedGraph graph(stream.native_handle(),
+                            [&] { message_of(Errc::refused, [&] { draft.publish(0); }); });
   EXPECT_EQ(draft.publish(0), 1U);
 }
 

@@ -44,9 +44,9 @@ std::string verdicts(const std::vector<Occupant>& occupants, const std::vector<P
   std::string all;
   for (const Decision& one : decide({free, on_gpu(100), occupants, queue})) {
     all += all.empty() ? "" : ", ";
-    all += one.kind == Verdict::grant    ? text("grant {} {}", one.occupant, total_of(one.bytes))
-           : one.kind == Verdict::refuse ? text("refuse {}", one.occupant)
-                                         : text("evict {}", one.occupant);
+    const char* const verb = one.kind == Verdict::refuse ? "refuse" : "evict";
+    all += one.kind == Verdict::grant ? text("grant {} {}", one.occupant, total_of(one.bytes))
+                                      : text("{} {}", verb, one.occupant);
   }
   return all;
 }
@@ -261,7 +261,7 @@ class Simulation {
 
 TEST(Policy, NeitherDeadlocksNorStarvesInSimulation) {
   // Seven others may come first, twice, each with its least run and both moves.
-  constexpr std::int64_t kLongestWait = 2 * 7 * 45;
+  constexpr std::int64_t kLongestWait = 2L * 7 * 45;
   for (unsigned seed = 0; seed < 24 && !HasFailure(); ++seed)
     EXPECT_LT(Simulation(seed).run(2500), kLongestWait) << "seed " << seed;
 }

@@ -74,6 +74,8 @@ void follow_default_stream(const void* address, bool on_gpu) {
 
 }  // namespace
 
+// NOLINTBEGIN(misc-use-internal-linkage): CarmaIPCS::State has them.
+
 /// Either end of a legacy handle.
 struct HandleEnd {
   explicit HandleEnd(std::shared_ptr<NamedObject> opened)
@@ -138,6 +140,8 @@ class Ids {
   std::mutex mutex_;
   std::map<unsigned, std::shared_ptr<End>> open_;
 };
+
+// NOLINTEND(misc-use-internal-linkage)
 
 namespace {
 

@@ -100,7 +100,7 @@ class CudaBackend final : public Backend {
 
   void pin(std::span<std::byte> memory) override {
     context_.call("pin host memory", &Driver::cuMemHostRegister, memory.data(), memory.size(),
-                  CU_MEMHOSTREGISTER_PORTABLE);
+                  unsigned{CU_MEMHOSTREGISTER_PORTABLE});
   }
 
   void unpin(std::span<std::byte> memory) noexcept override {

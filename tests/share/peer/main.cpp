@@ -17,37 +17,33 @@ namespace vramp::test {
 
 constexpr std::size_t kMessageBytes = 64 << 10;
 
+template <class T>
+T& opened(std::optional<T>& object) {
+  if (!object) throw std::logic_error("that is not open");
+  return *object;
+}
+
 class Peer {
  public:
   explicit Peer(Device& device)
       : device_(device), stream_(device), copy_(Region::create(device, kMessageBytes)) {}
 
   std::string obey(const std::string& verb, const std::string& name, const std::string& style) {
-    if (verb == "writer") {
-      writer_ = ChannelWriter::create(
-          name, device_, {DType::u8, {kMessageBytes}},
-          {.slots = 4,
-           .mode = style.starts_with("latest") ? ChannelMode::latest : ChannelMode::queue,
-           .stream_ordered = style.ends_with("ordered")});
-      next_ = 1;
-      for (const SlotHeader& header : writer_->state().ring.headers)
-        next_ = std::max(next_, header.sequence + 1);
-      if (style.starts_with("latest")) next_ = (writer_->state().ring.body.newest / kMostSlots) + 1;
-    }
+    if (verb == "writer") open_writer(name, style);
     if (verb == "reader") reader_ = ChannelReader::open(name, {.await_name = true});
     if (verb == "event") event_ = SharedEvent::create(name, {.exist_ok = true});
     if (verb == "barrier") barrier_ = Barrier::create(name, std::stoul(style), {.exist_ok = true});
     if (verb == "buffer") buffer_ = SharedBuffer::open(name);
     if (verb == "publish") return publish(name);
-    if (verb == "peek") return std::to_string(bytes_at(buffer_.value().data(), 1)[0]);
+    if (verb == "peek") return std::to_string(bytes_at(opened(buffer_).data(), 1)[0]);
     if (verb == "write") return std::to_string(write());
     if (verb == "read") return std::to_string(read());
-    if (verb == "draft") draft_ = writer_.value().borrow(stream_);
-    if (verb == "hold") delivery_ = reader_.value().borrow(stream_);
-    if (verb == "record") return std::to_string(event_.value().record(stream_));
-    if (verb == "done") return event_.value().done() ? "yes" : "no";
+    if (verb == "draft") draft_ = opened(writer_).borrow(stream_);
+    if (verb == "hold") delivery_ = opened(reader_).borrow(stream_);
+    if (verb == "record") return std::to_string(opened(event_).record(stream_));
+    if (verb == "done") return opened(event_).done() ? "yes" : "no";
     if (verb == "follow") follow(std::stoull(name));
-    if (verb == "meet") barrier_.value().wait();
+    if (verb == "meet") opened(barrier_).wait();
     if (verb == "stall") stall();
     if (verb == "loop") loop(name);
     if (verb == "close") close();
@@ -55,6 +51,19 @@ class Peer {
   }
 
  private:
+  void open_writer(const std::string& name, const std::string& style) {
+    writer_ = ChannelWriter::create(
+        name, device_, {DType::u8, {kMessageBytes}},
+        {.slots = 4,
+         .mode = style.starts_with("latest") ? ChannelMode::latest : ChannelMode::queue,
+         .stream_ordered = style.ends_with("ordered")});
+    next_ = 1;
+    for (const SlotHeader& header : opened(writer_).state().ring.headers)
+      next_ = std::max(next_, header.sequence + 1);
+    if (style.starts_with("latest"))
+      next_ = (opened(writer_).state().ring.body.newest / kMostSlots) + 1;
+  }
+
   std::vector<unsigned char> bytes_at(const void* address, std::size_t count) {
     std::vector<unsigned char> bytes(count);
     stream_.download(std::as_writable_bytes(std::span(bytes)), address);
@@ -75,7 +84,7 @@ class Peer {
   }
 
   std::uint64_t write() {
-    Draft draft = writer_.value().borrow(stream_);
+    Draft draft = opened(writer_).borrow(stream_);
     for (std::size_t at = 0; at < kMessageBytes; at += kMessageBytes / 4)
       stream_.fill(static_cast<std::byte*>(draft.data()) + at, static_cast<std::byte>(next_ % 251),
                    kMessageBytes / 4);
@@ -84,12 +93,12 @@ class Peer {
   }
 
   std::uint64_t read() {
-    Delivery delivery = reader_.value().borrow(stream_);
+    Delivery delivery = opened(reader_).borrow(stream_);
     const MessageInfo info = delivery.info();
     stream_.copy(copy_.data(), delivery.data(), info.bytes);
     delivery.release();
     if (std::ranges::count(bytes_at(copy_.data(), info.bytes), info.sequence % 251) !=
-        kMessageBytes)
+        std::ptrdiff_t{kMessageBytes})
       throw std::logic_error("a torn message passed for whole");
     if (last_read_ != 0 && info.sequence <= last_read_)
       throw std::logic_error("a message is out of order");
@@ -97,9 +106,9 @@ class Peer {
   }
 
   void follow(std::uint64_t number) {
-    event_.value().wait(stream_, number);
+    opened(event_).wait(stream_, number);
     stream_.synchronize();
-    event_.value().synchronize();
+    opened(event_).synchronize();
   }
 
   /// The stream's later work never runs.
@@ -111,16 +120,16 @@ class Peer {
 
   /// For ever. It notes each success, and each death that it hears of, in the buffer.
   [[noreturn]] void loop(const std::string& role) {
-    auto* const tally = static_cast<SharedWord*>(buffer_.value().data());
+    auto* const tally = static_cast<SharedWord*>(opened(buffer_).data());
     for (;;) {
       try {
         if (role == "write") write();
         if (role == "read") read();
-        if (role == "meet") barrier_.value().wait();
-        if (role == "follow") follow(event_.value().count() + 1);
+        if (role == "meet") opened(barrier_).wait();
+        if (role == "follow") follow(opened(event_).count() + 1);
         if (role == "record") {
           stream_.fill(copy_.data(), std::byte{}, kMessageBytes);
-          event_.value().record(stream_);
+          opened(event_).record(stream_);
           stream_.synchronize();
         }
         ++tally[0];
