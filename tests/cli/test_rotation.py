@@ -63,15 +63,18 @@ def room_for_two(request, fake):
 
 @pytest.mark.parametrize("options", [[], ["--keep-context"], ["--keep-copy"]])
 def test_an_idle_process_sleeps_until_a_real_call_whatever_it_asks(driver, server, options):
-    one = server("one", 40 * MIB, *options, idle="300ms")
+    one = server("one", 4 * MIB, *options, idle="300ms")
     for _ in range(2):
+        # Counted between commands: a slow one can be idle for that long between two of its calls.
+        resumes = decisions()["resume"]
         answers = set()
         eventually(lambda seen=answers: seen.add(one.ask("query")) or states()["one"] == "asleep")
         assert answers | {one.ask("query")} == {"0 finished"}
         assert int(one.ask("free-memory")) > 0
         assert one.state() == ("parked" if "--keep-context" in options else "checkpointed")
+        assert decisions()["resume"] == resumes
         assert one.ask("check") == "ok"
-    assert decisions()["resume"] == 2
+        assert decisions()["resume"] > resumes
 
 
 def test_work_in_flight_or_a_pin_or_a_capture_keeps_it_awake(driver, server, keeper_directory):

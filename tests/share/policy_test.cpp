@@ -262,7 +262,12 @@ class Simulation {
 TEST(Policy, NeitherDeadlocksNorStarvesInSimulation) {
   // Seven others may come first, twice, each with its least run and both moves.
   constexpr std::int64_t kLongestWait = 2L * 7 * 45;
-  for (unsigned seed = 0; seed < 24 && !HasFailure(); ++seed)
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  constexpr unsigned kSeeds = 2;  // A seed takes many times as long there.
+#else
+  constexpr unsigned kSeeds = 24;
+#endif
+  for (unsigned seed = 0; seed < kSeeds && !HasFailure(); ++seed)
     EXPECT_LT(Simulation(seed).run(2500), kLongestWait) << "seed " << seed;
 }
 

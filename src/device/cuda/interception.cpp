@@ -171,8 +171,10 @@ vramp_from_stub(Word first, Word second, Word third, Word fourth, Word fifth, Wo
                         {first_float, second_float},
                         stack,
                         route.target};
-  std::optional<GatePass> pass(std::in_place, route.errand);
-  if (!pass->granted() && route.errand == Errand::query) {
+  // Read here: ThreadSanitizer cannot see the jump that orders this after the route's making.
+  const Errand errand = route.errand;
+  std::optional<GatePass> pass(std::in_place, errand);
+  if (!pass->granted() && errand == Errand::query) {
     if (const auto answer = route.hook->answer(call)) return *answer;
     pass.emplace();
   }
