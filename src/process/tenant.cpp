@@ -36,6 +36,8 @@ std::int64_t signed_size(std::size_t bytes) {
 
 void Tenant::start() {
   auto& tenant = process_local<Tenant>();
+  // A survey of the GPUs comes here with its own lock, which holders of ours also take.
+  if (tenant.has_started_) return;
   const std::scoped_lock lock(tenant.mutex_);
   if (tenant.pokes_) return;
   tenant.pokes_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -48,6 +50,7 @@ void Tenant::start() {
   start_thread("vramp-tenant", [&tenant] { tenant.keep_line(); }).detach();
   set_admission(tenant);
   on_knock_at_gate([] { process_local<Tenant>().poke(); });
+  tenant.has_started_ = true;
 }
 
 void Tenant::poke() noexcept { eventfd_write(pokes_.get(), 1); }

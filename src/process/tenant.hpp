@@ -86,6 +86,7 @@ class Tenant final : public Admission {
   std::uint64_t id_ = 0;
   Descriptor pokes_;
 
+  std::atomic<bool> has_started_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   GpuBytes credit_;

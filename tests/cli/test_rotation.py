@@ -173,12 +173,13 @@ def test_a_sleeper_is_never_restored_without_room_nor_stuck_without_a_keeper(
 ):
     one = server("one", idle="100ms")
     eventually(lambda: states()["one"] == "asleep")
+    restores = fake.steps().count("restore")
     fake.set_free(4 * MIB)
     keeper_directory.chmod(0o777)  # No keeper can start.
     os.kill(*keepers(), signal.SIGKILL)
     one.tell("check")
     assert not one.has_answered(1)
-    assert "restore" not in fake.steps()
+    assert fake.steps().count("restore") == restores
     fake.set_free(GIB)
     assert one.answer() == "ok"
     keeper_directory.chmod(0o700)
