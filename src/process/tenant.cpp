@@ -36,9 +36,7 @@ std::int64_t signed_size(std::size_t bytes) {
 
 void Tenant::start() {
   auto& tenant = process_local<Tenant>();
-  // A survey of the GPUs comes here with its own lock, which holders of ours also take.
-  if (tenant.has_started_) return;
-  const std::scoped_lock lock(tenant.mutex_);
+  const std::scoped_lock lock(tenant.starting_);
   if (tenant.pokes_) return;
   tenant.pokes_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!tenant.pokes_) throw system_error(errno, "start", "the line to the keeper");
@@ -50,7 +48,6 @@ void Tenant::start() {
   start_thread("vramp-tenant", [&tenant] { tenant.keep_line(); }).detach();
   set_admission(tenant);
   on_knock_at_gate([] { process_local<Tenant>().poke(); });
-  tenant.has_started_ = true;
 }
 
 void Tenant::poke() noexcept { eventfd_write(pokes_.get(), 1); }
@@ -62,6 +59,15 @@ void Tenant::note_command(bool is_there) noexcept {
 
 bool Tenant::has_credit(const Device& gpu, std::size_t bytes) const {
   return bytes_on(credit_, gpu.uuid()) >= signed_size(bytes);
+}
+
+void Tenant::spend(const std::string& uuid, std::int64_t bytes) {
+  credit_[uuid] = std::max<std::int64_t>(0, credit_[uuid] - bytes);
+}
+
+void Tenant::take_in_hand(const Device& gpu, std::size_t bytes) {
+  spend(gpu.uuid(), signed_size(bytes));
+  in_hand_[std::this_thread::get_id()] = {{gpu.uuid(), signed_size(bytes)}};
 }
 
 std::optional<Refusal> Tenant::ask(Lock& lock, Want want) {
@@ -83,7 +89,7 @@ bool Tenant::await_room(Device& gpu, std::size_t bytes) {
     const StepOutside outside;
     if (!outside.is_outside()) return true;
     Lock lock(mutex_);
-    if (!changed_.wait_for(lock, 100ms, [&] { return want_.serial == 0; }) || move_ || was_away_)
+    if (!changed_.wait_for(lock, 100ms, [&] { return !is_wanting(); }) || move_ || was_away_)
       continue;
     const std::int64_t lack = signed_size(bytes) - bytes_on(credit_, gpu.uuid());
     Want want{.bytes = {{gpu.uuid(), lack}}};
@@ -99,9 +105,10 @@ bool Tenant::await_room(Device& gpu, std::size_t bytes) {
 void Tenant::take(Device& gpu, std::size_t bytes) {
   Lock lock(mutex_);
   for (int attempt = 0; !has_credit(gpu, bytes); ++attempt) {
-    // Another thread's want may last until this one is out of the gate.
+    // The caller may hold the pool's lock, so nothing here waits for a victim. Another thread's
+    // want may last until this one is out of the gate.
     if (attempt == 10 ||
-        !changed_.wait_for(lock, 2s, [&] { return want_.serial == 0 || has_credit(gpu, bytes); }))
+        !changed_.wait_for(lock, 2s, [&] { return !is_wanting() || has_credit(gpu, bytes); }))
       throw no_room_from_keeper({0, gpu.uuid(), 0}, signed_size(bytes));
     const std::int64_t lack = signed_size(bytes) - bytes_on(credit_, gpu.uuid());
     const auto refusal =
@@ -109,8 +116,7 @@ void Tenant::take(Device& gpu, std::size_t bytes) {
     if (refusal && refusal->binds != 0) throw no_room_from_keeper(*refusal, signed_size(bytes));
     if (refusal) return;
   }
-  credit_[gpu.uuid()] -= signed_size(bytes);
-  in_hand_[std::this_thread::get_id()] = {{gpu.uuid(), signed_size(bytes)}};
+  take_in_hand(gpu, bytes);
   last_dealing_ = Clock::now();
 }
 
@@ -132,8 +138,7 @@ void Tenant::take_again(Device& gpu, std::size_t bytes) {
   }
   want_.is_stalled = 0;
   if (refusal_ && refusal_->serial == serial) throw OutOfMemory(gpu.name(), bytes, 0);
-  credit_[gpu.uuid()] = std::max<std::int64_t>(0, credit_[gpu.uuid()] - signed_size(bytes));
-  in_hand_[std::this_thread::get_id()] = {{gpu.uuid(), signed_size(bytes)}};
+  take_in_hand(gpu, bytes);
 }
 
 void Tenant::between_restores(Device& gpu, const std::function<void()>& step) {
@@ -253,8 +258,7 @@ bool Tenant::await_return(Want want) {
 
 void Tenant::note_restored(const GpuBytes& context) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [uuid, bytes] : context)
-    credit_[uuid] = std::max<std::int64_t>(0, credit_[uuid] - bytes);
+  for (const auto& [uuid, bytes] : context) spend(uuid, bytes);
 }
 
 void Tenant::end_returning(bool has_failed) {

@@ -71,6 +71,9 @@ class Tenant final : public Admission {
   /// Posts `want`, and waits until it is answered or withdrawn.
   std::optional<Refusal> ask(Lock& lock, Want want);
   [[nodiscard]] bool has_credit(const Device& gpu, std::size_t bytes) const;
+  [[nodiscard]] bool is_wanting() const noexcept { return want_.serial != 0; }
+  void spend(const std::string& uuid, std::int64_t bytes);
+  void take_in_hand(const Device& gpu, std::size_t bytes);
   void observe();
   TenantReport report();
 
@@ -86,7 +89,8 @@ class Tenant final : public Admission {
   std::uint64_t id_ = 0;
   Descriptor pokes_;
 
-  std::atomic<bool> has_started_ = false;
+  // A survey of the GPUs may start the driver, and holders of `mutex_` may wait for that survey.
+  std::mutex starting_;
   std::mutex mutex_;
   std::condition_variable changed_;
   GpuBytes credit_;

@@ -47,7 +47,7 @@ void Tenant::observe() {
     obstacle_end_.reset();
     obstacle_.clear();
   }
-  if (!move_ && want_.serial == 0 && now - last_dealing_ > 500ms) {
+  if (!move_ && !is_wanting() && now - last_dealing_ > 500ms) {
     credit_.clear();
     in_hand_.clear();
   }
@@ -175,7 +175,7 @@ void Tenant::do_without_keeper(Clock::time_point until) {
   for (; Clock::now() < until; await_news(-1)) {
     const std::scoped_lock lock(mutex_);
     has_reported_ = true;
-    if (want_.serial != 0) receive({want_.serial, want_.bytes});
+    if (is_wanting()) receive({want_.serial, want_.bytes});
     observe();
   }
 }
