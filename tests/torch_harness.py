@@ -1,5 +1,7 @@
 import torch
 
+import vramp
+
 
 def torch_device(device):
     return "cpu" if device == "host" else device
@@ -11,3 +13,26 @@ def assert_identical(tensors, expected):
         got = tensors[name]
         assert (got.dtype, got.shape, got.device) == (wanted.dtype, wanted.shape, wanted.device)
         assert torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (got, wanted))), name
+
+
+def is_all_in(module, bundle):
+    """Whether all that the module would save is the bundle's own memory."""
+    attached = {tensor.data_ptr() for tensor in vramp.attach(bundle).values()}
+    return all(tensor.data_ptr() in attached for tensor in module.state_dict().values())
+
+
+def ties(module):
+    by_tensor = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        by_tensor.setdefault(id(parameter), []).append(name)
+    return sorted(by_tensor.values())
+
+
+def assert_same_model(model, reference):
+    assert type(model) is type(reference)
+    assert_identical(model.state_dict(), reference.state_dict())
+    assert_identical(dict(model.named_buffers()), dict(reference.named_buffers()))
+    assert ties(model) == ties(reference)
+    assert not model.training
+    assert model.config.to_diff_dict() == reference.config.to_diff_dict()
+    assert not model.can_generate() or model.generation_config == reference.generation_config

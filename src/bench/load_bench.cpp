@@ -130,7 +130,8 @@ class LoadBench {
     std::vector<Tensor> tensors;
     const double seconds = seconds_for([&] { tensors = bundle.emplace(open()).tensors(); });
     const auto peak = process_bytes("VmHWM:");
-    const auto tensors_own = device_.kind() == DeviceKind::host ? region_bytes_for(model) : 0;
+    const auto tensors_own =
+        device_.kind() == DeviceKind::host ? region_bytes_for(model.tensors) : 0;
     const auto not_ours = baseline_bytes_ + tensors_own;
     report_.host_memory_bytes =
         std::max(report_.host_memory_bytes, peak - std::min(peak, not_ours));

@@ -21,30 +21,32 @@ void require_room_for_the_rest(const Device& host, std::uint64_t done, std::uint
 
 }  // namespace
 
-std::size_t region_bytes_for(const CheckpointInfo& info) {
+std::size_t region_bytes_for(std::span<const TensorInfo> tensors) {
   std::size_t bytes = 0;
-  for (const TensorInfo& tensor : info.tensors) bytes += round_up(tensor.bytes, kTensorAlignment);
+  for (const TensorInfo& tensor : tensors) bytes += round_up(tensor.bytes, kTensorAlignment);
   return bytes;
 }
 
-Manifest read_tensors(OpenCheckpoint checkpoint, Device& device, std::byte* base,
-                      const LoadOptions& options) {
-  const TraceRange range("load");
-  Manifest manifest;
-  std::vector<FileRange> ranges;
-  manifest.reserve(checkpoint.info.tensors.size());
-  ranges.reserve(checkpoint.info.tensors.size());
+Layout lay_out(const OpenCheckpoint& checkpoint, std::vector<TensorInfo> tensors, std::byte* base) {
+  Layout layout{base, {}, {}};
+  layout.manifest.reserve(tensors.size());
+  layout.ranges.reserve(tensors.size());
   std::size_t offset = 0;
-  for (TensorInfo& tensor : checkpoint.info.tensors) {
+  for (TensorInfo& tensor : tensors) {
     const std::size_t padded = round_up(tensor.bytes, kTensorAlignment);
-    ranges.push_back({checkpoint.files[tensor.file].get(), tensor.offset, tensor.bytes,
-                      base + offset, padded - tensor.bytes});
+    layout.ranges.push_back({checkpoint.files[tensor.file].get(), tensor.offset, tensor.bytes,
+                             base + offset, padded - tensor.bytes});
     // An empty tensor could otherwise point just past the region, at no device's memory.
-    manifest.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape), tensor.bytes,
-                        tensor.bytes == 0 ? 0 : offset});
+    layout.manifest.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape),
+                               tensor.bytes, tensor.bytes == 0 ? 0 : offset});
     offset += padded;
   }
+  return layout;
+}
 
+void read_ranges(const OpenCheckpoint& checkpoint, std::span<const FileRange> ranges,
+                 Device& device, const LoadOptions& options) {
+  const TraceRange range("load");
   const auto watch = [&](std::uint64_t done, std::uint64_t total) {
     if (device.kind() == DeviceKind::host) require_room_for_the_rest(device, done, total);
     if (options.progress) options.progress(done, total);
@@ -59,7 +61,6 @@ Manifest read_tensors(OpenCheckpoint checkpoint, Device& device, std::byte* base
   }
   for (const auto& file : checkpoint.files) file->require_unchanged();
   options.deadline.check("the load to finish");
-  return manifest;
 }
 
 void name_the_model(Error& error, const std::filesystem::path& path) {

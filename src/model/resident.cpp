@@ -11,6 +11,7 @@
 #include "model/description.hpp"
 #include "model/folder.hpp"
 #include "model/loader.hpp"
+#include "model/resident_model.hpp"
 #include "model/tensor_memory.hpp"
 #include "share/client.hpp"
 #include "share/lease.hpp"
@@ -47,16 +48,20 @@ void outwait_clock_tick(const OpenCheckpoint& checkpoint) {
   if (age > -kTwoTicks) std::this_thread::sleep_for(kTwoTicks - age);
 }
 
+std::string source_of(const std::filesystem::path& path) {
+  std::error_code stays_empty;
+  return std::filesystem::absolute(path, stays_empty).lexically_normal();
+}
+
 LoadResult load_resident(OpenCheckpoint checkpoint, const std::filesystem::path& path,
                          std::string_view name, Device& device, const LoadOptions& options) {
   if (!options.tag.empty())
     throw Error(Errc::invalid_argument, options.tag,
                 "a resident bundle is the keeper's, and cannot have a tag");
 
-  std::error_code stays_empty;
   BundleRecord wanted;
   wanted.name = name.empty() ? default_bundle_name(path) : name;
-  wanted.source = std::filesystem::absolute(path, stays_empty).lexically_normal();
+  wanted.source = source_of(path);
   wanted.storage.content = checkpoint.fingerprint();
   wanted.storage.device_uuid = device.uuid();
   wanted.storage.bytes = checkpoint.info.bytes;
@@ -68,14 +73,15 @@ LoadResult load_resident(OpenCheckpoint checkpoint, const std::filesystem::path&
   LoadClaim claim(std::move(wanted), options.deadline);
   if (const auto& resident = claim.resident()) return {describe(*resident), true};
 
-  auto room = RoomClaim::for_memory(std::move(errand), device, region_bytes_for(checkpoint.info),
-                                    options.deadline);
-  SharedRegion memory = create_shared_region(device, region_bytes_for(checkpoint.info));
+  const std::size_t bytes = region_bytes_for(checkpoint.info.tensors);
+  auto room = RoomClaim::for_memory(std::move(errand), device, bytes, options.deadline);
+  SharedRegion memory = create_shared_region(device, bytes);
   if (room) room->note_taken();
   outwait_clock_tick(checkpoint);
-  const Manifest manifest =
-      read_tensors(std::move(checkpoint), device, memory.region.data(), options);
-  memory.descriptors.insert(memory.descriptors.begin(), write_manifest(manifest));
+  std::vector<TensorInfo> tensors = std::move(checkpoint.info.tensors);
+  const Layout layout = lay_out(checkpoint, std::move(tensors), memory.region.data());
+  read_ranges(checkpoint, layout.ranges, device, options);
+  memory.descriptors.insert(memory.descriptors.begin(), write_manifest(layout.manifest));
   return {describe(claim.publish(memory.piece_sizes, memory.descriptors, options.deadline)), false};
 }
 
@@ -140,7 +146,73 @@ std::shared_ptr<const TensorMemory> map_attachment(Attachment attachment) {
   }
 }
 
+Bundle bundle_of(Attachment attachment) {
+  auto& attached = process_local<AttachedStorages>();
+  const std::scoped_lock lock(attached.mutex);
+  std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });
+  auto& known = attached.by_id[attachment.bundle.storage.id];
+  auto contents = known.lock();
+  if (!contents) known = contents = map_attachment(std::move(attachment));
+  return Bundle({std::move(contents)});
+}
+
+StorageRecord storage_for(const OpenCheckpoint& checkpoint, const Device& device) {
+  return {.content = checkpoint.fingerprint(), .device_uuid = device.uuid(), .piece_sizes = {}};
+}
+
+/// A name can be given to something else at any moment, so what counts is what was attached.
+std::optional<Bundle> attach_if_it_has(const std::string& name, const StorageRecord& wanted,
+                                       const Deadline& deadline) {
+  auto attachment = request_attachment_if_any(name, deadline);
+  if (!attachment || !same_content(attachment->bundle.storage, wanted) ||
+      attachment->bundle.storage.is_parked != 0)
+    return std::nullopt;
+  return bundle_of(std::move(*attachment));
+}
+
+/// The name of the same files, else that of an earlier version of them, else an unused one.
+std::string name_for(const std::filesystem::path& path, const StorageRecord& wanted,
+                     const Deadline& deadline) {
+  const KeeperListing listing = request_listing(deadline);
+  std::map<std::string, bool> is_replaceable;
+  for (const BundleRecord& object : listing.objects) is_replaceable[object.name] = false;
+  for (const BundleRecord& bundle : listing.bundles) {
+    if (same_content(bundle.storage, wanted)) return bundle.name;
+    is_replaceable[bundle.name] =
+        bundle.source == source_of(path) && bundle.storage.device_uuid == wanted.device_uuid;
+  }
+  const std::string stem = default_bundle_name(path);
+  for (int number = 1;; ++number) {
+    std::string name = number == 1 ? stem : text("{}-{}", stem, number);
+    const auto found = is_replaceable.find(name);
+    if (found == is_replaceable.end() || found->second) return name;
+  }
+}
+
 }  // namespace
+
+std::optional<Bundle> attach_if_resident(const std::filesystem::path& path, Device& device,
+                                         const Deadline& deadline) {
+  return naming_the_model(path, [&] {
+    const StorageRecord wanted = storage_for(OpenCheckpoint::open(path), device);
+    return attach_if_it_has(name_for(path, wanted, deadline), wanted, deadline);
+  });
+}
+
+Bundle load_and_attach(const std::filesystem::path& path, Device& device,
+                       const Deadline& deadline) {
+  return naming_the_model(path, [&] {
+    for (;;) {
+      OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
+      const StorageRecord wanted = storage_for(checkpoint, device);
+      const std::string name = name_for(path, wanted, deadline);
+      if (auto bundle = attach_if_it_has(name, wanted, deadline)) return *bundle;
+      load_resident(std::move(checkpoint), path, name, device, {.deadline = deadline});
+      if (auto bundle = attach_if_it_has(name, wanted, deadline)) return *bundle;
+    }
+  });
+}
+
 }  // namespace detail
 
 LoadResult load(const std::filesystem::path& path, std::string_view name, Device& device,
@@ -151,14 +223,7 @@ LoadResult load(const std::filesystem::path& path, std::string_view name, Device
 }
 
 Bundle attach(std::string_view name, const Deadline& deadline) {
-  auto attachment = detail::attach_awake(std::string(name), deadline);
-  auto& attached = detail::process_local<detail::AttachedStorages>();
-  const std::scoped_lock lock(attached.mutex);
-  std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });
-  auto& known = attached.by_id[attachment.bundle.storage.id];
-  auto contents = known.lock();
-  if (!contents) known = contents = detail::map_attachment(std::move(attachment));
-  return Bundle({std::move(contents)});
+  return detail::bundle_of(detail::attach_awake(std::string(name), deadline));
 }
 
 std::vector<BundleInfo> list_bundles(const Deadline& deadline) {

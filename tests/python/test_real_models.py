@@ -1,4 +1,4 @@
-"""Checkpoints that others wrote. The loader is a process that has exited before any attach."""
+"""Checkpoints that others wrote."""
 
 import os
 from pathlib import Path
@@ -10,14 +10,22 @@ import torch
 import transformers
 
 import vramp.torch
-from harness import run
-from torch_harness import assert_identical, torch_device
+from harness import names, run
+from torch_harness import assert_identical, assert_same_model, is_all_in, torch_device
+
+MODELS = {
+    "openai-community/gpt2": "GPT2LMHeadModel",
+    "google-bert/bert-base-uncased": "BertForMaskedLM",
+    "google-t5/t5-small": "T5ForConditionalGeneration",
+    "openai/whisper-tiny": "WhisperForConditionalGeneration",
+}
 
 
 def snapshot(repository):
     """The model's folder in the Hugging Face cache, where its files are symbolic links."""
+    generates = repository in MODELS and "bert" not in repository
     try:
-        for name in ("config.json", "model.safetensors"):
+        for name in ["config.json", "model.safetensors"] + ["generation_config.json"] * generates:
             file = huggingface_hub.hf_hub_download(repository, name)
     except OSError as error:
         give_up = pytest.fail if os.environ.get("VRAMP_REQUIRE_GPU") else pytest.skip
@@ -35,37 +43,65 @@ def attach_checked(folder, device):
     return weights
 
 
-def assert_same_logits(folder, weights, device):
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device).eval()
-    model = transformers.AutoModelForCausalLM.from_config(reference.config).to(device).eval()
-    model.load_state_dict(weights, strict=False, assign=True)
-    model.tie_weights()
-    attached = {tensor.data_ptr() for tensor in weights.values()}
-    assert all(parameter.data_ptr() in attached for parameter in model.parameters())
+def inputs_of(repository, device):
     tokens = torch.tensor([[464, 262, 318, 257, 13, 290]], device=device)
+    if "whisper" in repository:
+        sound = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0))
+        return {"input_features": sound.to(device), "decoder_input_ids": tokens}
+    return {"input_ids": tokens, **({"decoder_input_ids": tokens} if "t5" in repository else {})}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=["stored", "float16"])
+@pytest.mark.parametrize("repository", MODELS)
+def test_from_pretrained_matches_transformers(repository, dtype, device):
+    folder = snapshot(repository)
+    target = torch_device(device)
+    model = vramp.torch.from_pretrained(repository, device, dtype=dtype)
+    reference = getattr(transformers, MODELS[repository]).from_pretrained(folder, dtype=dtype)
+    assert_same_model(model, reference.to(target))
+    [name] = names()
+    assert name == repository.partition("/")[2]
+    assert model.name_or_path == repository
+    if dtype is not None:
+        return
+
+    # transformers makes a new bias for a tied output layer.
+    assert is_all_in(model.bert if "bert" in repository else model, name)
+    inputs = inputs_of(repository, target)
     with torch.no_grad():
-        assert torch.equal(model(tokens).logits, reference(tokens).logits)
+        assert torch.equal(model(**inputs).logits, reference(**inputs).logits)
+    if model.can_generate():
+        inputs.pop("decoder_input_ids", None)
+        said = [one.generate(**inputs, max_new_tokens=4) for one in (model, reference)]
+        assert torch.equal(*said)
 
 
-def test_gpt2(device):
-    folder = snapshot("openai-community/gpt2")
-    weights = {f"transformer.{name}": w for name, w in attach_checked(folder, device).items()}
-    assert_same_logits(folder, weights, torch_device(device))
-
-
-def test_a_sharded_checkpoint_written_by_transformers(tmp_path, device):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=8000,
-        hidden_size=256,
-        intermediate_size=700,
-        num_hidden_layers=4,
-        num_attention_heads=4,
+def test_a_hub_id_with_another_head_and_a_copy(device):
+    snapshot("google-bert/bert-base-uncased")
+    model, report = vramp.torch.from_pretrained(
+        "google-bert/bert-base-uncased",
+        device,
+        copy=True,
+        model_class=transformers.AutoModelForSequenceClassification,
+        num_labels=3,
+        output_loading_info=True,
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(tmp_path, max_shard_size="3MB")
-    assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert_same_logits(tmp_path, attach_checked(tmp_path, device), torch_device(device))
+    assert set(report["missing_keys"]) == {"classifier.weight", "classifier.bias"}
+    assert model(**inputs_of("bert", torch_device(device))).logits.shape == (1, 3)
+    assert names() == []
+
+
+def test_gpt2_by_assign(device):
+    folder = snapshot("openai-community/gpt2")
+    attach_checked(folder, device)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder).to(torch_device(device))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(reference.config).eval()
+    vramp.torch.assign(model, "model", rename="transformer.{}".format, strict=False)
+    assert is_all_in(model, "model")
+    assert model.lm_head.weight is model.transformer.wte.weight
+    inputs = inputs_of("gpt2", torch_device(device))
+    assert torch.equal(model(**inputs).logits, reference(**inputs).logits)
 
 
 def test_resnet18(device):
@@ -73,8 +109,9 @@ def test_resnet18(device):
 
     folder = snapshot("timm/resnet18.a1_in1k")
     target = torch_device(device)
-    model = timm.create_model("resnet18").to(target).eval()
-    model.load_state_dict(attach_checked(folder, device), assign=True)
+    attach_checked(folder, device)
+    model = vramp.torch.assign(timm.create_model("resnet18").eval(), "model")
+    assert is_all_in(model, "model")
     reference = timm.create_model("resnet18", checkpoint_path=folder / "model.safetensors")
     images = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0)).to(target)
     with torch.no_grad():

@@ -61,11 +61,11 @@ def test_memory_outlives_the_kernels_that_were_queued_on_it(tmp_path, gpu):
 def test_a_write_to_attached_gpu_memory_harms_only_the_writer(model, gpu):
     run("load", model, "--device", "cuda")
     script = """
-import vramp.torch
+import torch, vramp.torch
 w = vramp.torch.attach("m")["scalar"]
 print(w.item())
 try:
-    print(w.add_(1).item())
+    print(torch.add(w, 1, out=w).item())
 except RuntimeError as error:
     print("CUDA error" in str(error))
 """

@@ -3,13 +3,10 @@
 PyTorch users want `vramp.torch`, which has the same functions and returns torch tensors.
 """
 
-import os
-
-from vramp import _core
-from vramp._arguments import device_name as _device_name
 from vramp._batch import Batch, BatchEntry, BatchEvent
 from vramp._buffer import Buffer
 from vramp._channel import ChannelReader, ChannelWriter, Delivery, Draft, MessageInfo
+from vramp._checkpoint import iter_weights, safe_open
 from vramp._core import Tensor, __version__
 from vramp._errors import (
     Error,
@@ -19,6 +16,7 @@ from vramp._errors import (
     OutOfMemoryError,
     PeerClosedError,
     PeerDiedError,
+    ReadOnlyError,
     TimedOutError,
 )
 from vramp._file import File, Future, deregister_buffer, library_path, register_buffer
@@ -39,6 +37,7 @@ from vramp._installation import (
     installation_state,
 )
 from vramp._manager import Manager, Reservation, Statistics, TagStatistics
+from vramp._models import attach, load, load_file
 from vramp._native import min_cuda_version, native_handle, ptx_version
 from vramp._op_error import (
     BatchMode,
@@ -103,6 +102,7 @@ __all__ = [
     "PeerDiedError",
     "Process",
     "ProcessState",
+    "ReadOnlyError",
     "Reservation",
     "Resource",
     "SharedBuffer",
@@ -123,7 +123,9 @@ __all__ = [
     "drop",
     "install",
     "installation_state",
+    "iter_weights",
     "library_path",
+    "load",
     "load_file",
     "min_cuda_version",
     "native_handle",
@@ -131,23 +133,8 @@ __all__ = [
     "ptx_version",
     "register_buffer",
     "resume",
+    "safe_open",
     "save_file",
     "set_current_resource",
     "suspend",
 ]
-
-
-def load_file(
-    path: str | os.PathLike[str], device: str | int = "auto", *, tag: str | None = None
-) -> dict[str, Tensor]:
-    """Read a safetensors file, an index or a model folder into blocks of the device's manager.
-
-    `device` is "auto", "cuda", "cuda:N" or N, a GPU's UUID, or "host" ("cpu" too). The tensors are
-    writable, and usable from any stream on return. Under a `tag` they can be parked.
-    """
-    return _core.load_file(os.fsencode(path), _device_name(device), tag or "")
-
-
-def attach(name: str) -> dict[str, Tensor]:
-    """Map a bundle that `vramp load` made resident: read-only, and without a copy."""
-    return _core.attach(name)

@@ -20,6 +20,7 @@ class Error(Exception):
 class NotFoundError(Error, FileNotFoundError):
     """There is no such file, bundle or shared object."""
 
+    code = "not_found"
     errno = errno.ENOENT
 
 
@@ -34,9 +35,17 @@ class TimedOutError(Error, TimeoutError):
 class PeerDiedError(Error):
     """Another user of a shared object has died. The object stays usable."""
 
+    code = "peer_died"
+
 
 class PeerClosedError(Error, EOFError):
     """The other end of a channel has closed it. A new one may come."""
+
+
+class ReadOnlyError(Error, RuntimeError):
+    """A write to attached weights was refused, before it could end the CUDA context."""
+
+    code = "refused"
 
 
 class Limit(enum.Enum):
@@ -60,6 +69,11 @@ class OutOfMemoryError(Error, MemoryError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def about(subject: str, error: Error) -> Error:
+    error.subject = subject
+    return error
 
 
 # Tracebacks then show the names that users import.

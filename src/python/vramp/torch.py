@@ -1,95 +1,145 @@
-"""vramp for PyTorch: state dicts, and memory pools."""
+"""vramp for PyTorch: state dicts, modules, transformers models, and memory pools."""
 
 import os
-
-import vramp
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
 try:
     import torch
-    from torch.utils.dlpack import from_dlpack
 except ModuleNotFoundError as missing:
     missing.msg += ". vramp.torch needs PyTorch (pip install torch); vramp itself does not."
     raise
 
+from vramp import _arguments, _checkpoint, _core, _errors, _models, _sharing, _torch_tensors
 from vramp._save import save_file
-from vramp._sharing import ArrayLike
+from vramp._torch_assign import assign_weights as _assign_weights
 from vramp._torch_pool import current_tag as _current_tag
 from vramp._torch_pool import empty_cache, pool
+from vramp._torch_ranks import load_together as _load_together
+from vramp._torch_tensors import Device as _Device
+from vramp._torch_tensors import current_device as _current_device
 
-__all__ = ["as_tensor", "attach", "empty_cache", "load_file", "pool", "save_file"]
+__all__ = [
+    "as_tensor",
+    "assign",
+    "attach",
+    "empty_cache",
+    "from_pretrained",
+    "iter_weights",
+    "load_file",
+    "pool",
+    "safe_open",
+    "save_file",
+]
 
-# Older releases of PyTorch have these types, but do not take them by DLPack.
-_VIEWED_TYPES = {
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F4": "float4_e2m1fn_x2",
-    "F6_E2M3": "float6_e2m3fn",
-    "F6_E3M2": "float6_e3m2fn",
-}
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 
 def load_file(
     path: str | os.PathLike[str],
-    device: str | int | torch.device = "cuda",
+    device: _Device = "cuda",
     *,
     tag: str | None = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> dict[str, torch.Tensor]:
     """As `safetensors.torch.load_file`, but it also takes an index or a model folder.
 
     `device` is anything that PyTorch or `vramp.load_file` takes for a GPU or the CPU. Inside
     `pool`, `tag` defaults to the pool's.
+
+    With a `group`, all of its ranks must call this. Each reads a share, and they exchange the rest.
+    If one fails, all raise its error.
     """
-    return _to_state_dict(
-        vramp.load_file(path, _device_name(device), tag=tag or _current_tag.get())
+    device, tag = _current_device(device), tag or _current_tag.get()
+    if group is not None:
+        return _load_together(path, device, tag or "", group)
+    return _torch_tensors.to_state_dict(_models.load_file(path, device, tag=tag))
+
+
+def safe_open(
+    path: str | os.PathLike[str],
+    framework: _Device | None = None,
+    device: _Device = "auto",
+    *,
+    tag: str | None = None,
+) -> _checkpoint.Checkpoint[torch.Tensor]:
+    """As `vramp.safe_open` with the framework "pt"."""
+    framework, device = _checkpoint.framework_and_device(framework, device)
+    if framework == "np":
+        raise _errors.Error("vramp.torch gives PyTorch's tensors; vramp.safe_open has NumPy's.")
+    return _checkpoint.Checkpoint(
+        path, _current_device(device), _torch_tensors.to_state_dict, tag or _current_tag.get()
     )
 
 
+def iter_weights(
+    path: str | os.PathLike[str], device: _Device = "auto", *, max_bytes: int | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """As `vramp.iter_weights`."""
+    return _checkpoint.in_batches(safe_open(path, device=device), max_bytes)
+
+
 def attach(name: str, copy: bool = False) -> dict[str, torch.Tensor]:
-    """Map a bundle that `vramp load` made resident, without a copy.
+    """Map a resident bundle, without a copy.
 
-    The memory is read-only, which PyTorch cannot express: a write ends the CUDA context, or, on
-    the host, the process. With `copy=True` the tensors are a private, writable copy.
+    The tensors are read-only. The usual ways of writing raise ReadOnlyError; any other ends the
+    CUDA context, or, on the host, the process. With `copy=True` they are a private, writable copy.
     """
-    tensors = _to_state_dict(vramp.attach(name))
-    return {key: tensor.clone() for key, tensor in tensors.items()} if copy else tensors
+    if copy:
+        return _torch_tensors.to_copied_state_dict(_models.attach(name))
+    return _torch_tensors.to_read_only_state_dict(_models.attach(name))
 
 
-def as_tensor(shared: ArrayLike) -> torch.Tensor:
+def assign(
+    module: _Module,
+    name: str,
+    copy: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    rename: Callable[[str], str] | None = None,
+    strict: bool = True,
+) -> _Module:
+    """Make the tensors of a resident bundle the module's parameters and buffers, as by `attach`.
+
+    The module may be on the meta device, and ends up on the bundle's. Tied weights stay tied.
+    `dtype` converts the floating-point tensors that have another, into private memory. `rename`
+    turns a name in the bundle into the module's. Unless `strict` is false, every name must match.
+    """
+    _assign_weights(module, attach(name, copy), name, rename, dtype, strict)
+    return module
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    device: _Device = "auto",
+    *,
+    copy: bool = False,
+    model_class: type | None = None,
+    **options: Any,
+) -> Any:
+    """A transformers model over resident weights, which are loaded first if need be.
+
+    `path` is a folder, or a Hub id in the local cache. The class is the one that its config names,
+    unless `model_class` gives another or an Auto class. `options`, `dtype` among them, are those of
+    transformers' from_pretrained. The weights are read-only, as by `attach`; with `copy=True` they
+    are private and writable, and nothing is made resident.
+    """
+    from vramp._transformers import build_model
+
+    target, tag = _arguments.device_name(_current_device(device)), _current_tag.get()
+
+    def load(source: Path) -> dict[str, torch.Tensor]:
+        encoded = os.fsencode(source)
+        if not copy:
+            return _torch_tensors.to_read_only_state_dict(_core.load_and_attach(encoded, target))
+        if (resident := _core.attach_if_resident(encoded, target)) is not None:
+            return _torch_tensors.to_copied_state_dict(resident)
+        return load_file(source, target, tag=tag)
+
+    return build_model(path, load, model_class, options)
+
+
+def as_tensor(shared: _sharing.ArrayLike) -> torch.Tensor:
     """A shared buffer or a borrowed slot, without a copy; quicker than `torch.from_dlpack`."""
-    return _to_state_dict({"": shared.tensor})[""]
-
-
-def _device_name(device: str | int | torch.device) -> str | int:
-    if str(device) == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return f"cuda:{torch.cuda.current_device()}"
-    return device if isinstance(device, int) else str(device)
-
-
-def _to_state_dict(tensors: dict[str, vramp.Tensor]) -> dict[str, torch.Tensor]:
-    if tensors and next(iter(tensors.values())).device != "host":
-        torch.cuda.init()  # type: ignore[no-untyped-call]
-    # A bare capsule spares each tensor the protocol's negotiation of versions and streams.
-    return {
-        name: _view_bytes(name, tensor)
-        if tensor.dtype in _VIEWED_TYPES
-        else from_dlpack(tensor._capsule())
-        for name, tensor in tensors.items()
-    }
-
-
-def _view_bytes(name: str, tensor: vramp.Tensor) -> torch.Tensor:
-    dtype = getattr(torch, _VIEWED_TYPES[tensor.dtype], None)
-    shape = tensor.shape
-    paired = tensor.dtype == "F4"  # PyTorch's element is two of them.
-    if dtype is None or (paired and shape[-1] % 2 != 0):
-        raise vramp.Error(
-            f"PyTorch {torch.__version__} cannot hold tensor {name!r}, "
-            f"{tensor.dtype} {list(shape)}.\n"
-            "Use vramp.load_file or vramp.attach, and take its bytes with .raw()."
-        )
-    if paired:
-        shape = (*shape[:-1], shape[-1] // 2)
-    return from_dlpack(tensor.raw()._capsule()).view(dtype).view(shape)
+    return _torch_tensors.to_state_dict({"": shared.tensor})[""]

@@ -1,0 +1,96 @@
+#include "model/checkpoint_reader.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "base/sizes.hpp"
+#include "base/text.hpp"
+#include "format/safetensors.hpp"
+#include "model/loader.hpp"
+#include "model/private_load.hpp"
+#include "transfer/pipeline.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// The parts of the ranges whose targets are in `share`.
+std::vector<FileRange> clipped(const std::vector<FileRange>& ranges, std::span<std::byte> share) {
+  std::vector<FileRange> inside;
+  for (const FileRange& range : ranges) {
+    std::byte* const begin = std::max(range.target, share.data());
+    std::byte* const end = std::min(range.target + range.bytes, share.data() + share.size());
+    if (begin >= end) continue;
+    inside.push_back({range.file, range.offset + static_cast<std::size_t>(begin - range.target),
+                      static_cast<std::size_t>(end - begin), begin, range.padding});
+  }
+  return inside;
+}
+
+}  // namespace
+
+CheckpointReader::CheckpointReader(std::filesystem::path path, Device& device)
+    : path_(std::move(path)),
+      device_(device),
+      checkpoint_(naming_the_model(path_, [&] { return OpenCheckpoint::open(path_); })) {}
+
+std::vector<TensorInfo> CheckpointReader::tensors_at(std::size_t first, std::size_t end) const {
+  const std::span all(info().tensors);
+  if (first > end || end > all.size())
+    throw Error(Errc::invalid_argument, path_, text("there are only {} tensors", all.size()));
+  const auto chosen = all.subspan(first, end - first);
+  return {chosen.begin(), chosen.end()};
+}
+
+Bundle CheckpointReader::read(std::size_t first, std::size_t end,
+                              const LoadOptions& options) const {
+  return make_private_bundle(
+      checkpoint_, tensors_at(first, end), path_, device_, options,
+      [&](const Layout& layout) { read_ranges(checkpoint_, layout.ranges, device_, options); });
+}
+
+Bundle CheckpointReader::read_slice(std::size_t position, std::span<const AxisRange> ranges,
+                                    std::vector<std::int64_t> shape,
+                                    const LoadOptions& options) const {
+  TensorInfo slice = tensors_at(position, position + 1).front();
+  const Runs runs = runs_of_slice(slice, ranges);
+  slice.offset = runs.offset;
+  slice.bytes = runs.run_bytes;
+  for (const Runs::Axis& axis : runs.axes) slice.bytes *= axis.count;
+  slice.shape = std::move(shape);
+  if (tensor_bytes(slice.dtype, slice.shape) != slice.bytes)
+    throw Error(Errc::invalid_argument, slice.name, "the shape is not that of the slice");
+
+  const auto gather = [&](const Layout& layout) {
+    if (runs.axes.empty()) {
+      read_ranges(checkpoint_, layout.ranges, device_, options);
+      return;
+    }
+    const FileRange& whole = layout.ranges.front();
+    StridedBytes source(*whole.file, runs);
+    const std::array target{CopyRange{{whole.target, whole.bytes}}};
+    Pipeline::of(device_).copy(Direction::upload, source, target, {.deadline = options.deadline});
+    whole.file->require_unchanged();
+  };
+  return make_private_bundle(checkpoint_, {slice}, path_, device_, options, gather);
+}
+
+CheckpointReader::Share CheckpointReader::read_share(std::size_t index, std::size_t count,
+                                                     const LoadOptions& options) const {
+  if (index >= count)
+    throw Error(Errc::invalid_argument, path_, text("there is no share {} of {}", index, count));
+  const std::size_t bytes = region_bytes_for(info().tensors);
+  const std::size_t share = round_up((bytes + count - 1) / count, kTensorAlignment);
+  std::vector<std::size_t> bounds;
+  for (std::size_t i = 0; i <= count; ++i) bounds.push_back(std::min(bytes, i * share));
+
+  std::span<std::byte> memory;
+  Bundle bundle = make_private_bundle(
+      checkpoint_, info().tensors, path_, device_, options, [&](const Layout& layout) {
+        memory = {layout.base, bytes};
+        const auto own = memory.subspan(bounds[index], bounds[index + 1] - bounds[index]);
+        read_ranges(checkpoint_, clipped(layout.ranges, own), device_, options);
+      });
+  return {std::move(bundle), memory, std::move(bounds)};
+}
+
+}  // namespace vramp::detail

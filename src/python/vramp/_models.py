@@ -1,0 +1,30 @@
+"""Whole models: private, or resident."""
+
+import os
+
+from vramp import _core
+from vramp._arguments import device_name
+from vramp._core import Tensor
+
+
+def load_file(
+    path: str | os.PathLike[str], device: str | int = "auto", *, tag: str | None = None
+) -> dict[str, Tensor]:
+    """Read a safetensors file, an index or a model folder into blocks of the device's manager.
+
+    `device` is "auto", "cuda", "cuda:N" or N, a GPU's UUID, or "host" ("cpu" too). The tensors are
+    writable, and usable from any stream on return. Under a `tag` they can be parked.
+    """
+    return _core.load_file(os.fsencode(path), device_name(device), tag or "")
+
+
+def load(
+    path: str | os.PathLike[str], device: str | int = "auto", *, name: str | None = None
+) -> str:
+    """Make a model resident, as `vramp load` does, and return its name."""
+    return _core.load(os.fsencode(path), device_name(device), name or "")
+
+
+def attach(name: str) -> dict[str, Tensor]:
+    """Map a resident bundle: read-only, and without a copy."""
+    return _core.attach(name)

@@ -1,0 +1,189 @@
+"""A transformers model over given tensors.
+
+transformers does the renaming, tying and converting, so that every architecture comes out as from
+its own from_pretrained. It is handed the tensors as a state dict.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from vramp._errors import Error, NotFoundError, about
+from vramp._torch_guard import guard_module
+
+_PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "state_dict", "gguf_file")
+
+
+class _StaysWhereItIs(torch.Tensor):
+    """transformers takes each weight by `weight[...].to(device, dtype)`, and without a device_map
+    the device is the CPU. With one it would need accelerate, and allocate the model's size."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    weight: torch.Tensor
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self if index is ... else self.weight[index]
+
+    def to(self, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> torch.Tensor:
+        return self.weight.to(dtype=dtype)
+
+
+class _ArrivingWeights(Mapping[str, torch.Tensor]):
+    """Loads while transformers builds the modules, and waits at its first use."""
+
+    def __init__(self, load: Callable[[], dict[str, torch.Tensor]]) -> None:
+        self._arrival: Future[dict[str, torch.Tensor]] = Future()
+        # Not an executor's thread, which would hold up the exit after Ctrl-C.
+        Thread(target=self._load, args=(load,), name="vramp-load", daemon=True).start()
+
+    def _load(self, load: Callable[[], dict[str, torch.Tensor]]) -> None:
+        try:
+            self._arrival.set_result(load())
+        except BaseException as failure:
+            self._arrival.set_exception(failure)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        weight = self._arrival.result()[name]
+        standing_in = weight.as_subclass(_StaysWhereItIs)
+        standing_in.weight = weight
+        return standing_in
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrival.result())
+
+    def __len__(self) -> int:
+        return len(self._arrival.result())
+
+    def let_go(self) -> torch.device | None:
+        """Returns where they were. transformers' cycles could keep this for long."""
+        weights = self._arrival.result()
+        device = next((weight.device for weight in weights.values()), None)
+        weights.clear()
+        return device
+
+
+def build_model(
+    path: str | os.PathLike[str],
+    load: Callable[[Path], dict[str, torch.Tensor]],
+    model_class: Any,
+    options: dict[str, Any],
+) -> Any:
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise Error(
+            f"from_pretrained needs transformers 5, and this is {transformers.__version__}."
+        )
+    if given := [option for option in _PLACEMENTS if options.pop(option, None) is not None]:
+        raise Error(f"from_pretrained puts all weights on `device`, and takes no {given[0]}.")
+    folder = _find_folder(os.fspath(path), options)
+    trusts = bool(options.pop("trust_remote_code", False))
+    config = _read_config(folder, trusts, options)
+    model_class = _choose_class(model_class, config, folder, trusts)
+    source = _weights_in(folder, config, options.pop("variant", None))
+    if model_class.config_class is type(config.get_text_config()):
+        config = config.get_text_config()  # Of a multimodal model, only that part is asked for.
+
+    weights = _ArrivingWeights(lambda: load(source))
+    built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+    model = built[0] if options.get("output_loading_info") else built
+    if (device := weights.let_go()) is not None:
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.device != device:  # It was not in the checkpoint.
+                tensor.data = tensor.data.to(device)
+    guard_module(model)
+    model.name_or_path = model.config.name_or_path = os.fspath(path)
+    if model.can_generate() and options.get("generation_config") is None:
+        model.generation_config = _read_generation_config(folder)
+    return built
+
+
+def _find_folder(path: str, options: dict[str, Any]) -> Path:
+    place = {key: options.pop(key, None) for key in ("cache_dir", "revision")}
+    subfolder = options.pop("subfolder", "")
+    for for_downloads in ("local_files_only", "token", "use_safetensors"):
+        options.pop(for_downloads, None)
+    config = None
+    with contextlib.suppress(OSError, ValueError):
+        config = transformers.utils.cached_file(
+            path, "config.json", subfolder=subfolder, local_files_only=True, **place
+        )
+    if config is None and options.get("config") is not None and os.path.isdir(path):
+        return Path(path, subfolder)
+    if config is None:
+        missing = (
+            f"{path!r} has no config.json."
+            if os.path.isdir(path)
+            else f"{path!r} is neither a folder nor a model in the Hugging Face cache.\n"
+            "vramp downloads nothing; `hf download` does."
+        )
+        raise about(path, NotFoundError(missing))
+    folder = Path(config).parent
+    if (folder / "adapter_config.json").exists():
+        raise Error(
+            f"{path!r} has a PEFT adapter, which would be left out.\n"
+            "Load its base model, then call that model's load_adapter."
+        )
+    return folder
+
+
+def _read_config(folder: Path, trusts: bool, options: dict[str, Any]) -> Any:
+    """Takes from `options` those that are settings of the config."""
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config
+    for_the_model = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+    config, unused = transformers.AutoConfig.from_pretrained(
+        config or folder, return_unused_kwargs=True, trust_remote_code=trusts, **options
+    )
+    kept = {key: value for key, value in options.items() if key in unused}
+    options.clear()
+    options.update(kept, **for_the_model)
+    return config
+
+
+def _choose_class(asked: Any, config: Any, folder: Path, trusts: bool) -> Any:
+    if asked is not None and issubclass(asked, transformers.PreTrainedModel):
+        return asked
+    architecture = (config.architectures or ["AutoModel"])[0]
+    for auto_class, reference in getattr(config, "auto_map", {}).items() if trusts else ():
+        wanted = asked.__name__ if asked is not None else architecture
+        if wanted in (auto_class, str(reference).rpartition(".")[2]):
+            return get_class_from_dynamic_module(reference, folder)
+    if asked is None and not hasattr(transformers, architecture):
+        raise Error(
+            f"transformers {transformers.__version__} has no {architecture!r}, which the model's "
+            "config names.\nPass model_class, or trust_remote_code=True if the model has its own."
+        )
+    chosen = asked or getattr(transformers, architecture)
+    if issubclass(chosen, transformers.PreTrainedModel):
+        return chosen
+    # An Auto class's from_pretrained insists on a path, which excludes a state dict.
+    if (found := chosen._model_mapping.get(type(config), None)) is None:
+        raise Error(f"{chosen.__name__} has no class for a {type(config).__name__}.")
+    candidates = found if isinstance(found, tuple) else (found,)
+    return next((one for one in candidates if one.__name__ == architecture), candidates[0])
+
+
+def _weights_in(folder: Path, config: Any, variant: str | None) -> Path:
+    """What transformers would choose, else the folder, whose load then says what is amiss."""
+    if named := getattr(config, "transformers_weights", None):
+        if Path(named).is_absolute() or ".." in Path(named).parts:
+            raise Error(f"the config names weights outside {str(folder)!r}: {named!r}.")
+        return folder / str(named)
+    infix = f".{variant}" if variant else ""
+    files = [folder / f"model{infix}.safetensors", folder / f"model.safetensors.index{infix}.json"]
+    return next((file for file in files if file.exists()), files[0] if variant else folder)
+
+
+def _read_generation_config(folder: Path) -> Any:
+    read = transformers.GenerationConfig.from_pretrained
+    if (folder / "generation_config.json").exists():
+        return read(folder)
+    return read(folder, config_file_name="config.json", _from_model_config=True)

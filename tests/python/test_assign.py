@@ -1,0 +1,110 @@
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import vramp.torch
+from torch_harness import assert_identical, is_all_in, ties, torch_device
+
+
+class Net(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.embed = nn.Embedding(10, width)
+        self.norm = nn.BatchNorm1d(width)
+        self.head = nn.Linear(width, 10)
+        self.head.weight = self.embed.weight
+        self.register_buffer("scale", torch.tensor(2.0, device="cpu"), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.embed(tokens))) * self.scale
+
+
+@pytest.fixture
+def load(tmp_path, device):
+    def load(weights):
+        safetensors.torch.save_file(weights, tmp_path / "net.safetensors")
+        vramp.load(tmp_path / "net.safetensors", device)
+
+    return load
+
+
+def without(weights, *names):
+    return {name: tensor for name, tensor in weights.items() if name not in names}
+
+
+@pytest.mark.parametrize("start", ["meta", "cpu"])
+@pytest.mark.parametrize("left_out", ["head.weight", "embed.weight"])
+def test_ties_and_buffers(load, device, start, left_out):
+    reference = Net().eval()
+    load(without(reference.state_dict(), left_out))
+    with torch.device(start):
+        net = Net().eval()
+    net.head.bias.requires_grad_(False)
+    assert vramp.torch.assign(net, "net") is net
+    assert is_all_in(net, "net")
+    assert ties(net) == ties(reference)
+    assert [one.requires_grad for one in net.parameters()] == [True, True, True, False]
+    tokens = torch.arange(10, device=torch_device(device))
+    assert torch.equal(net(tokens), reference.to(tokens.device)(tokens))
+
+
+def test_renamed_converted_and_copied(load, device):
+    reference = Net().to(torch_device(device))
+    load({f"old.{name}": tensor.clone() for name, tensor in reference.state_dict().items()})
+    options = {"rename": lambda name: name.removeprefix("old.")}
+    copied = vramp.torch.assign(Net(), "net", copy=True, **options)
+    copied.load_state_dict(Net().state_dict())
+    net = vramp.torch.assign(Net(), "net", dtype=torch.float16, **options)
+    assert_identical(net.state_dict(), reference.half().state_dict())
+    assert ties(net) == ties(copied) == ties(reference)
+
+
+def test_what_does_not_match_is_named_and_changes_nothing(load):
+    def refusal(net, **options):
+        before = [id(tensor) for tensor in net.state_dict(keep_vars=True).values()]
+        with pytest.raises(vramp.Error) as raised:
+            vramp.torch.assign(net, "net", **options)
+        assert [id(tensor) for tensor in net.state_dict(keep_vars=True).values()] == before
+        return str(raised.value)
+
+    good = without(Net().state_dict(), "head.weight")
+    load({**without(good, "head.bias"), "spare": torch.ones(1)})
+    assert "lacks 'head.bias'; the module has no place for 'spare'" in refusal(Net())
+    assert "'embed.weight' ([10, 8] in the bundle, [10, 4] in" in refusal(Net(4), strict=False)
+    assert "the name 'x'" in refusal(Net(), rename=lambda _: "x")
+    with torch.device("meta"):
+        hollow = Net()
+    hollow.scale = hollow.scale.to("meta")
+    assert "lacks 'head.bias'" in refusal(hollow, strict=False)
+    assert "meta device: 'scale'" in refusal(hollow)
+    net = Net()
+    bias = net.head.bias.tolist()
+    assert vramp.torch.assign(net, "net", strict=False).head.bias.tolist() == bias
+
+    load({**good, "head.weight": torch.ones(10, 8), "head.bias": torch.arange(10)})
+    assert "tied embed.weight = head.weight; the bundle has integers for 'head.b" in refusal(Net())
+
+
+def test_what_a_forward_pass_writes_is_private(load, device):
+    def make():
+        return nn.Sequential(
+            nn.Embedding(10, 4, max_norm=0.1),
+            nn.InstanceNorm1d(4, track_running_stats=True),
+            nn.BatchNorm1d(4),
+        )
+
+    reference = make()
+    load(without(reference.state_dict(), "2.num_batches_tracked"))
+    net = vramp.torch.assign(make(), "net")
+    tokens = torch.arange(8, device=torch_device(device)).view(2, 4)
+    assert torch.equal(net(tokens), reference.to(tokens.device)(tokens))
+    assert_identical(net.state_dict(), reference.state_dict())
+
+
+def test_a_recurrent_layer(load, device):
+    reference = nn.LSTM(4, 4)
+    load(reference.state_dict())
+    steps = torch.randn(3, 4, device=torch_device(device))
+    net = vramp.torch.assign(nn.LSTM(4, 4), "net")
+    assert torch.equal(net(steps)[0], reference.to(steps.device)(steps)[0])

@@ -1,0 +1,171 @@
+"""Small models with random weights, written by transformers."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import vramp.torch
+from harness import names, python, report, run
+from torch_harness import assert_same_model, is_all_in, torch_device
+
+SMALL = {"vocab_size": 800, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SMALL, intermediate_size=100),
+    "tied": lambda: transformers.LlamaConfig(
+        **SMALL, intermediate_size=100, tie_word_embeddings=True
+    ),
+    "gpt2": lambda: transformers.GPT2Config(**SMALL, bos_token_id=0, eos_token_id=0),
+    "experts": lambda: transformers.MixtralConfig(
+        **SMALL, intermediate_size=96, num_key_value_heads=2, num_local_experts=4
+    ),
+}
+
+
+def save(folder, kind="llama", seed=0, **options):
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind](), dtype=torch.bfloat16)
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def own(folder, device="host", **options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return model.to(torch_device(device))
+
+
+def logits(model):
+    return model(torch.tensor([[464, 262, 318, 257]], device=model.device)).logits
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_it_is_the_model_that_transformers_builds(tmp_path, kind, device):
+    folder = save(tmp_path / "m", kind, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    model, reference = vramp.torch.from_pretrained(folder, device), own(folder, device)
+    assert_same_model(model, reference)
+    assert torch.equal(logits(model), logits(reference))
+    assert is_all_in(model, "m") == (kind != "experts")  # transformers stacks those.
+    with pytest.raises(vramp.ReadOnlyError):
+        model.get_input_embeddings().weight.data.zero_()
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_requested_dtype(tmp_path, device, copy):
+    folder = save(tmp_path / "m", "tied")
+    model = vramp.torch.from_pretrained(folder, device, dtype="float32", copy=copy)
+    assert_same_model(model, own(folder, device, dtype=torch.float32))
+    assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+def test_it_takes_no_memory_of_pytorchs(tmp_path, gpu):
+    folder = save(tmp_path / "m")
+    torch.cuda.init()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    vramp.torch.from_pretrained(folder)
+    assert torch.cuda.max_memory_allocated() - before < 4096
+
+
+def test_the_weights_outlive_the_process_and_are_found_again(tmp_path):
+    folder = save(tmp_path / "m")
+    python("import sys, vramp.torch; vramp.torch.from_pretrained(sys.argv[1], 'cpu')", folder)
+    [before] = report("ls")
+    assert (before["name"], before["users"]) == ("m", 0)
+    model = vramp.torch.from_pretrained(folder, "cpu")
+    assert report("ls") == [{**before, "users": 1}]
+    assert is_all_in(model, "m")
+
+
+def test_it_uses_the_name_that_the_files_have_and_wakes_them(tmp_path):
+    folder = save(tmp_path / "m")
+    assert vramp.load(folder, "host", name="mine") == "mine"
+    run("park", "mine")
+    assert_same_model(vramp.torch.from_pretrained(folder, "cpu"), own(folder))
+    assert names() == ["mine"]
+
+
+def test_a_namesake_is_left_alone_and_an_older_version_is_replaced(tmp_path):
+    first, second = save(tmp_path / "a/m"), save(tmp_path / "b/m", seed=1)
+    for folder in (first, second):
+        assert_same_model(vramp.torch.from_pretrained(folder, "cpu"), own(folder))
+    save(second, seed=2)
+    assert_same_model(vramp.torch.from_pretrained(second, "cpu"), own(second))
+    assert [(one["name"], one["generation"]) for one in report("ls")] == [("m", 1), ("m-2", 2)]
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_copy_trains(tmp_path, device, resident):
+    folder = save(tmp_path / "m", "tied")
+    if resident:
+        vramp.load(folder, device)
+    model, reference = vramp.torch.from_pretrained(folder, device, copy=True), own(folder, device)
+    assert [one["users"] for one in report("ls")] == [0] * resident
+    for one in (model, reference):
+        logits(one).sum().backward()
+        torch.optim.SGD(one.parameters(), lr=0.1).step()
+    assert_same_model(model, reference)
+    assert_same_model(vramp.torch.from_pretrained(folder, device), own(folder, device))
+
+
+def test_it_saves_as_any_model_does(tmp_path, device):
+    folder = save(tmp_path / "m", "tied")
+    vramp.torch.from_pretrained(folder, device).save_pretrained(tmp_path / "again")
+    assert_same_model(own(tmp_path / "again"), own(folder))
+
+
+@pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
+def test_options_reach_transformers(tmp_path, shard_size):
+    save(tmp_path / "sub")
+    save(tmp_path / "sub", seed=1, variant="other", max_shard_size=shard_size)
+    options = {"subfolder": "sub", "variant": "other", "rms_norm_eps": 0.5}
+    options["attn_implementation"] = "eager"
+    model = vramp.torch.from_pretrained(tmp_path, "cpu", **options)
+    assert_same_model(model, own(tmp_path, **options))
+    assert (model.config._attn_implementation, model.config.rms_norm_eps) == ("eager", 0.5)
+    base = vramp.torch.from_pretrained(tmp_path / "sub", "cpu", model_class=transformers.AutoModel)
+    assert type(base) is transformers.LlamaModel
+
+
+def test_a_models_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = save(tmp_path / "m")
+    edit_config(folder, architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})
+    (folder / "own.py").write_text(
+        "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n"
+    )
+    with pytest.raises(vramp.Error, match=r"has no 'Own'[\s\S]*trust_remote_code=True"):
+        vramp.torch.from_pretrained(folder, "cpu")
+    script = """
+import sys, vramp.torch
+print(type(vramp.torch.from_pretrained(sys.argv[1], "cpu", trust_remote_code=True)).__name__)
+"""
+    assert python(script, folder) == "Own\n"
+
+
+def test_bad_input_is_named_and_loads_nothing(tmp_path):
+    def refusal(path, kind=vramp.Error, device="cpu", **options):
+        with pytest.raises(kind) as raised:
+            vramp.torch.from_pretrained(path, device, **options)
+        return str(raised.value)
+
+    assert "hf download" in refusal("nobody/nothing", vramp.NotFoundError)
+    assert "neither a folder" in refusal(tmp_path / "a b/c/d", vramp.NotFoundError)
+    assert "no config.json" in refusal(tmp_path, vramp.NotFoundError)
+    folder = save(tmp_path / "m")
+    assert "no device_map" in refusal(folder, device_map="auto")
+    assert "cuda:99" in refusal(folder, device="cuda:99")
+    assert "model.fp8.safetensors" in refusal(folder, vramp.NotFoundError, variant="fp8")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "pickle" in refusal(folder, vramp.InvalidFileError)
+    edit_config(folder, transformers_weights="../other.safetensors")
+    assert "outside" in refusal(folder)
+    (folder / "adapter_config.json").write_text("{}")
+    assert "load_adapter" in refusal(folder)
+    assert names() == []
