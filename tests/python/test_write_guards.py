@@ -114,6 +114,22 @@ def test_copies_are_plain_and_writable(net, reference):
         assert tensor.detach().fill_(3).min() == 3
 
 
+def test_other_parameters_are_as_they_were(net):
+    class Own(nn.Parameter):
+        pass
+
+    for w in (nn.Parameter(torch.ones(2, 3)), Own(torch.ones(2, 3))):
+        loss = (w * w).sum()
+        w.data.mul_(2)  # Unlike detach(), this is hidden from autograd.
+        loss.backward()
+        torch.optim.SGD([w], lr=1, foreach=False).step()
+        assert w.T.tolist() == [[-2, -2]] * 3
+        assert {type(view) for view in (w.data, w[0], w.mT)} == {torch.Tensor}
+        assert torch.compile(lambda w: w.T + 1, fullgraph=True, backend="eager")(w).max() == -1
+    assert nn.LazyLinear(2)(torch.ones(3)).shape == (2,)
+    assert nn.Parameter(torch.ones(2).to_sparse()).data.mul_(2).sum() == 4
+
+
 def test_numpy_is_told(net, device):
     array = net[0].weight.detach().numpy(force=True)
     assert array.flags.writeable == (device != "host")
@@ -129,6 +145,7 @@ def test_a_forward_pass_runs_none_of_vramps_code(net, reference):
     assert nn.modules.linear.__file__ in files
     assert [file for file in files if file.startswith(vramp.__path__[0])] == []
     assert type(result) is torch.Tensor
+    assert {type(parameter) for parameter in net.parameters()} == {nn.Parameter}
     assert torch.equal(result, reference(rows(net)))
 
 

@@ -1,17 +1,18 @@
 """Turns writes to attached weights, which would end the CUDA context, into exceptions.
 
-PyTorch has no read-only tensors. A `__torch_function__` would see every write, but would put Python
-into every operation of a forward pass. So the class below only overrides the methods that write,
-and those whose results share its memory. The storage has the mark that says what is read-only.
+PyTorch has no read-only tensors, so a mark on the storage says what is. A `__torch_function__`
+would see every write, but would put Python into every operation; even a bare subclass slows each
+by half a microsecond. So parameters keep their exact class, and the methods that write, or whose
+results share memory, are wrapped on that class. Other tensors get a subclass with the same methods.
 """
 
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._functorch import config as compiler_settings
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from vramp._errors import ReadOnlyError
@@ -35,7 +36,7 @@ _VIEWS = """
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), _MARK)
+    return torch._C._has_storage(tensor) and hasattr(tensor.untyped_storage(), _MARK)
 
 
 def _refusal(what: str) -> ReadOnlyError:
@@ -46,13 +47,9 @@ def _refusal(what: str) -> ReadOnlyError:
 
 
 class ReadOnlyTensor(torch.Tensor):
-    """A tensor, or with `_is_param` a parameter, over attached memory."""
+    """Over attached memory. Its copies are plain tensors."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
-        """For libraries that replace a parameter with `type(old)(data, requires_grad)`."""
-        return torch.nn.Parameter(data, requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return copy.deepcopy(_plain(self), memo)
@@ -60,50 +57,23 @@ class ReadOnlyTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _plain(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
-    def numpy(self, *, force: bool = False) -> Any:
-        array = super().numpy(force=force)
-        if array.ctypes.data == self.data_ptr():
-            array.flags.writeable = not is_read_only(self)
-        return array
-
-    # By methods: torch.compile would take the base class's properties for these again.
-    @property
-    def T(self) -> torch.Tensor:
-        return self.permute(tuple(range(self.ndim - 1, -1, -1)))
-
-    @property
-    def mT(self) -> torch.Tensor:
-        return self.transpose(-2, -1)
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        if not is_read_only(self):  # As after module.half().
-            is_parameter = self.__dict__.pop("_is_param", False)
-            self.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor  # type: ignore[assignment]
-
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     kind = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor
     return torch.Tensor._make_subclass(kind, torch.Tensor.detach(tensor), tensor.requires_grad)
 
 
-def _guarded(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) is torch.nn.Parameter:
-        tensor.__dict__["_is_param"] = True
-    tensor.__class__ = ReadOnlyTensor
-    return tensor
+def _is_guarded(tensor: torch.Tensor) -> bool:
+    """torch.compile cannot trace the question, and other libraries' subclasses are their own."""
+    is_ours = type(tensor) is ReadOnlyTensor or type(tensor) is torch.nn.Parameter
+    return is_ours and not torch.compiler.is_dynamo_compiling() and is_read_only(tensor)
 
 
 def _refusing(name: str) -> Callable[..., Any]:
     write = getattr(torch.Tensor, name)
 
     def method(self: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or is_read_only(self):
+        if _is_guarded(self):
             raise _refusal(f"Tensor.{name}")
         return write(self, *arguments, **options)
 
@@ -113,31 +83,52 @@ def _refusing(name: str) -> Callable[..., Any]:
 def _passing_on(view: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         result = view(self, *arguments, **options)
-        if not torch.compiler.is_compiling():
+        if _is_guarded(self):
             for part in result if isinstance(result, tuple) else (result,):
-                if torch._C._is_alias_of(part, self):  # type: ignore[attr-defined]
-                    _guarded(part)
+                if type(part) is torch.Tensor and is_read_only(part):
+                    part.__class__ = ReadOnlyTensor
         return result
 
     return method
 
 
-def _override_methods() -> None:
+def _view_property(name: str, traceable: Callable[[torch.Tensor], torch.Tensor]) -> property:
+    """torch.compile would take the base class's property for this one again, without end."""
+    original = getattr(torch.Tensor, name)
+    get = _passing_on(original.__get__)
+    return property(
+        lambda self: traceable(self) if torch.compiler.is_dynamo_compiling() else get(self),
+        original.__set__,
+    )
+
+
+def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
+    array = torch.Tensor.numpy(self, force=force)
+    if self.is_cpu and _is_guarded(self):
+        array.flags.writeable = False
+    return array
+
+
+def _wrap_methods(kind: type[torch.Tensor]) -> None:
     in_place = {name for name in dir(torch.Tensor) if name.endswith("_") and name[-2] != "_"}
-    for name in in_place - set(_HARMLESS.split()) | set(_OPERATORS.split()):
-        setattr(ReadOnlyTensor, name, _refusing(name))
-    for name in _VIEWS.split():
-        setattr(ReadOnlyTensor, name, _passing_on(getattr(torch.Tensor, name)))
-
-
-_override_methods()
+    writers = in_place - set(_HARMLESS.split()) | set(_OPERATORS.split())
+    wrapped = {
+        **{name: _refusing(name) for name in writers},
+        **{name: _passing_on(getattr(torch.Tensor, name)) for name in _VIEWS.split()},
+        "T": _view_property("T", lambda self: self.permute(list(range(self.ndim))[::-1])),
+        "mT": _view_property("mT", lambda self: self.transpose(-2, -1)),
+        "data": _view_property("data", lambda self: self.detach()),
+        "numpy": _numpy,
+    }
+    for name, member in wrapped.items():
+        setattr(kind, name, member)
 
 
 def declare_read_only(tensors: Iterable[torch.Tensor]) -> None:
-    _watch_optimizers()
+    _prepare_pytorch()
     for tensor in tensors:
         setattr(tensor.untyped_storage(), _MARK, True)
-        _guarded(tensor)
+        tensor.__class__ = ReadOnlyTensor
 
 
 def guard_module(root: torch.nn.Module) -> None:
@@ -146,9 +137,13 @@ def guard_module(root: torch.nn.Module) -> None:
         for tensor in _written_by_forward(module):
             if is_read_only(tensor):
                 tensor.data = tensor.data.clone()
-    for tensor in itertools.chain(root.parameters(), root.buffers()):
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_read_only(tensor):
-            _guarded(tensor)
+    for parameter in root.parameters():
+        if isinstance(parameter, ReadOnlyTensor):  # As Parameter() leaves a subclass.
+            del parameter.__dict__["_is_param"]
+            parameter.__class__ = torch.nn.Parameter
+    for buffer in root.buffers():
+        if type(buffer) in (torch.Tensor, ReadOnlyTensor):
+            buffer.__class__ = ReadOnlyTensor if is_read_only(buffer) else torch.Tensor
     root._register_load_state_dict_pre_hook(_check_load, with_module=True)  # type: ignore[no-untyped-call]
 
 
@@ -180,17 +175,18 @@ def _check_load(
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _prepare_pytorch() -> None:
+    _wrap_methods(torch.nn.Parameter)
+    _wrap_methods(ReadOnlyTensor)
     register_optimizer_step_pre_hook(_check_step)
+    # This diagnostic, on a compiled graph's first call, fails on every subclass of Tensor.
+    if hasattr(compiler_settings, "check_custom_op_aliasing"):
+        compiler_settings.check_custom_op_aliasing = False
 
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         for tensor in group["params"]:
             # Frozen weights are passed over, as beside a LoRA adapter.
-            if (
-                type(tensor) is ReadOnlyTensor
-                and (tensor.requires_grad or tensor.grad is not None)
-                and is_read_only(tensor)
-            ):
+            if (tensor.requires_grad or tensor.grad is not None) and _is_guarded(tensor):
                 raise _refusal(f"{type(optimizer).__name__}.step")
