@@ -3,7 +3,7 @@
 LLVM ?= 22
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 30
-BENCH_MODEL ?= build/bench-model
+BENCHES ?=
 
 VENV := build/venv
 CONFIGURE := cmake --no-warn-unused-cli $(if $(CI),-DVRAMP_WERROR=ON) --preset
@@ -64,18 +64,12 @@ fuzz: $(VENV)/build.installed
 	tail -n 1 build/fuzz/log
 
 bench: $(VENV)/test.installed $(VENV)/bench.installed build
-	build/release/vramp/bin/vramp bench load --device cuda $(if $(wildcard $(BENCH_MODEL)),,--save) $(BENCH_MODEL)
-	$(WITH_PACKAGE) $(VENV)/bin/python bench/peers.py $(BENCH_MODEL)
-	sh bench/build_rmm_peers.sh $(VENV)/lib/python3*/site-packages build/rmm_peers.so
-	build/release/vramp/bin/vramp bench alloc --device cuda --peers build/rmm_peers.so
-	build/release/vramp/bin/vramp bench io --device cuda
-	$(WITH_PACKAGE) $(VENV)/bin/python bench/io_peers.py
-	build/release/vramp/bin/vramp bench suspend --device cuda --python $(VENV)/bin/python
-	PATH="$(CURDIR)/build/release/vramp/bin:$$PATH" $(WITH_PACKAGE) $(VENV)/bin/python bench/rotation.py
 	sh scripts/install-missing.sh bench
+	sh bench/build_rmm_peers.sh $(VENV)/lib/python3*/site-packages build/rmm_peers.so
 	c++ -O3 -shared -fPIC -I /usr/include/iceoryx/v2* bench/iceoryx_peer.cpp -liceoryx_posh -liceoryx_hoofs -o build/iceoryx.so
-	iox-roudi -l off >/dev/null 2>&1 & roudi=$$!; trap 'kill $$roudi' EXIT; $(WITH_PACKAGE) build/release/vramp/bin/vramp bench ipc \
-	  --device cuda --python $(VENV)/bin/python --peer build/iceoryx.so
+	PATH="$(CURDIR)/build/release/vramp/bin:$(CURDIR)/$(VENV)/bin:$$PATH" $(WITH_PACKAGE) \
+	  sh bench/all.sh bench/results build $(BENCHES)
+	$(VENV)/bin/python bench/chart.py bench/results docs/headlines.svg
 
 clean:
 	rm -rf build

@@ -10,10 +10,20 @@ install(EXPORT vramp NAMESPACE vramp:: FILE vrampConfig.cmake DESTINATION "${con
 write_basic_package_version_file(vrampConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/vrampConfigVersion.cmake" DESTINATION "${config_folder}")
 
+# A wheel's data goes under the environment's prefix, where shells look.
+set(share "${CMAKE_INSTALL_DATADIR}")
+if(SKBUILD)
+  set(share "${SKBUILD_DATA_DIR}/share")
+endif()
+install(FILES src/cli/completions/bash.sh DESTINATION "${share}/bash-completion/completions" RENAME vramp)
+install(FILES src/cli/completions/fish.sh DESTINATION "${share}/fish/vendor_completions.d" RENAME vramp.fish)
+install(FILES src/cli/completions/zsh.sh DESTINATION "${share}/zsh/site-functions" RENAME _vramp)
+install(FILES LICENSE NOTICE TYPE DOC)
+
 if(SKBUILD)
   install(TARGETS _core DESTINATION .)
   # CMake looks under the prefix of each folder on PATH, so an active environment is enough.
-  set(signpost "${SKBUILD_DATA_DIR}/share/cmake/vramp")
+  set(signpost "${share}/cmake/vramp")
   install(FILES cmake/WheelSignpost.cmake DESTINATION "${signpost}" RENAME vrampConfig.cmake)
   install(FILES "${PROJECT_BINARY_DIR}/vrampConfigVersion.cmake" DESTINATION "${signpost}")
 endif()

@@ -49,7 +49,7 @@ void cropper(vramp::Device& device) {
   auto crops =
       vramp::ChannelWriter::create("crops", device, {vramp::DType::u8, {kCroppedHeight, kWidth}});
   crops.await_readers(1);
-  auto frames = vramp::ChannelReader::open("frames", {.await_name = true});
+  auto frames = vramp::ChannelReader::open("frames", {.wait = true});
   until_the_end([&] {
     vramp::Draft crop = crops.borrow(stream);
     const vramp::Delivery frame = frames.borrow(stream);
@@ -60,7 +60,7 @@ void cropper(vramp::Device& device) {
 }
 
 void viewer() {
-  auto crops = vramp::ChannelReader::open("crops", {.await_name = true});
+  auto crops = vramp::ChannelReader::open("crops", {.wait = true});
   std::vector<unsigned char> pixels(crops.slot_bytes());
   int even = 0;
   until_the_end([&] {

@@ -20,7 +20,7 @@ int main(void) {
   vramp_device* device = NULL;
   check(vramp_device_open("auto", &device));
 
-  vramp_options options = VRAMP_DEFAULT_OPTIONS;
+  vramp_manager_options options = VRAMP_DEFAULT_OPTIONS;
   options.hard_limit = (size_t)64 << 20U;
   const vramp_installation_request request = {.options = &options};
   check(vramp_install(device, &request, NULL));
@@ -29,9 +29,9 @@ int main(void) {
   void* cache = NULL;
   check(vramp_stream_create(device, &stream));
   check(vramp_allocate(device, (size_t)16 << 20U, stream, "cache", &cache));
-  check(vramp_park(device, "cache", NULL));
+  check(vramp_park_tag(device, "cache", NULL));
   report(device, "parked");
-  check(vramp_wake(device, "cache"));
+  check(vramp_wake_tag(device, "cache"));
   report(device, "awake");
 
   check(vramp_deallocate(device, cache, stream));

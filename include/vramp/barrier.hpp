@@ -23,7 +23,7 @@ class Barrier {
 
   /// Throws Error (canceled), and (peer_died) once on each handle after a process has died with the
   /// barrier open. A wait that throws does not count as having come, and the barrier stays usable.
-  void wait(const Deadline& deadline = {}, Wait how = Wait::sleep);
+  void wait(const Deadline& deadline = {}, WaitMode how = WaitMode::sleep);
 
   /// Ends every process's present and later waits, until reset().
   void cancel();

@@ -40,7 +40,7 @@ struct ChannelOptions {
   /// wait for a reader's.
   bool stream_ordered = false;
   Lifetime lifetime = Lifetime::last_user;
-  Wait wait = Wait::sleep;
+  WaitMode wait_mode = WaitMode::sleep;
   Deadline deadline{};
 };
 
@@ -131,7 +131,7 @@ class ChannelWriter {
 class ChannelReader {
  public:
   static ChannelReader open(std::string_view name, const OpenOptions& options = {},
-                            Wait wait = Wait::sleep);
+                            WaitMode wait_mode = WaitMode::sleep);
 
   /// If it would wait and the writer has gone, it throws Error (peer_died, peer_closed), once; the
   /// next call waits for a new writer.

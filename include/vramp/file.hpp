@@ -40,7 +40,7 @@ struct FileOptions {
 /// Each transfer gives the count of bytes, which is short only for a read that meets the end of the
 /// file. It throws Error with an OpError for a wrong request, or with an errno; its target then
 /// holds a mix of old and new. However it ends, its buffer is not touched afterwards. Only the
-/// `_on` calls are ordered with any stream.
+/// calls that take a stream are ordered with any.
 class File {
  public:
   static File open(const std::filesystem::path& path, const FileOptions& options = {});
@@ -64,10 +64,10 @@ class File {
 
   /// After the work that `stream` has now, and before any that it gets later, even if it fails.
   /// Neither the caller nor other streams wait. A stream that is being captured is refused.
-  std::future<std::size_t> read_on(StreamView stream, void* buffer, std::size_t bytes,
-                                   std::uint64_t offset = 0) const;
-  std::future<std::size_t> write_on(StreamView stream, const void* buffer, std::size_t bytes,
-                                    std::uint64_t offset = 0) const;
+  std::future<std::size_t> read_async(StreamView stream, void* buffer, std::size_t bytes,
+                                      std::uint64_t offset = 0) const;
+  std::future<std::size_t> write_async(StreamView stream, const void* buffer, std::size_t bytes,
+                                       std::uint64_t offset = 0) const;
   // NOLINTEND(modernize-use-nodiscard)
 
   [[nodiscard]] std::uint64_t size() const;

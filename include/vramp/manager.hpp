@@ -93,11 +93,11 @@ class Manager final : public Resource {
   Reservation reserve(std::size_t bytes, const AllocationOptions& options = {});
 
   /// Waits for the device, copies the tag's live blocks to host memory, or to a nameless file in
-  /// `folder`, and gives their memory back. No work may use them until wake(); they may be freed.
-  /// It first waits for a load into them. After a failure they are as they were. Throws Error
-  /// (not_found) for a tag that was never used. Parking a parked tag does nothing, and nor does
-  /// waking one that is awake.
-  void park(std::string_view tag, const std::filesystem::path& folder = {},
+  /// the folder `to`, and gives their memory back. No work may use them until wake(); they may be
+  /// freed. It first waits for a load into them. After a failure they are as they were. Throws
+  /// Error (not_found) for a tag that was never used. Parking a parked tag does nothing, and nor
+  /// does waking one that is awake.
+  void park(std::string_view tag, const std::filesystem::path& to = {},
             const Deadline& deadline = {});
 
   /// As park(), but keeps nothing, even of a tag that is parked: the blocks come back zeroed.

@@ -29,7 +29,7 @@ std::string to_string(const ArrayType& type);
 /// How long the name lasts. Whoever has the object open can always go on using it.
 enum class Lifetime : std::uint8_t { last_user, until_dropped };
 
-enum class Wait {
+enum class WaitMode {
   sleep,  ///< After spinning for some microseconds.
   spin,   ///< It takes a whole CPU.
 };
@@ -44,7 +44,7 @@ struct CreateOptions {
 
 struct OpenOptions {
   /// Wait until the name exists.
-  bool await_name = false;
+  bool wait = false;
 
   /// What a buffer, or a channel's slot, is expected to be.
   std::optional<ArrayType> type{};

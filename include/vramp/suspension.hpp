@@ -28,8 +28,8 @@ struct SuspendOptions {
 
   // These three are refused for a process on the driver's path.
 
-  std::filesystem::path folder{};  ///< Where regions are parked, instead of in host memory.
-  bool keep_context = false;       ///< The driver's checkpoint is left out; the state is parked.
+  std::filesystem::path to{};  ///< A folder in which to park regions, instead of host memory.
+  bool keep_context = false;   ///< The driver's checkpoint is left out; the state is parked.
   bool keep_copy = false;  ///< The copy outlasts the resume, so the next call copies only changes.
 
   /// It does not interrupt the driver's steps.

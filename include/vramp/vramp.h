@@ -63,13 +63,13 @@ void* vramp_stream_native_handle(const vramp_stream* stream, bool never_captured
 vramp_status vramp_stream_synchronize(const vramp_stream* stream);
 void vramp_stream_destroy(vramp_stream* stream);
 
-/* `tag` and `folder` may be NULL. */
+/* `tag` and the folder `to` may be NULL. */
 vramp_status vramp_allocate(vramp_device* device, size_t bytes, const vramp_stream* stream,
                             const char* tag, void** address);
 vramp_status vramp_deallocate(vramp_device* device, void* address, const vramp_stream* stream);
-vramp_status vramp_park(vramp_device* device, const char* tag, const char* folder);
-vramp_status vramp_discard(vramp_device* device, const char* tag);
-vramp_status vramp_wake(vramp_device* device, const char* tag);
+vramp_status vramp_park_tag(vramp_device* device, const char* tag, const char* to);
+vramp_status vramp_discard_tag(vramp_device* device, const char* tag);
+vramp_status vramp_wake_tag(vramp_device* device, const char* tag);
 vramp_status vramp_trim(vramp_device* device, size_t* released);
 
 /* Its blocks go back by vramp_deallocate. */
@@ -105,21 +105,21 @@ vramp_status vramp_for_each_tag(vramp_device* device,
 typedef enum vramp_base { VRAMP_OWN_POOL, VRAMP_DRIVER_POOL } vramp_base;
 
 /* A bound that does not belong to the base must be VRAMP_UNLIMITED. */
-typedef struct vramp_options {
+typedef struct vramp_manager_options {
   size_t hard_limit;
   vramp_base base;
   size_t initial;
   size_t maximum;
   size_t release_threshold;
-} vramp_options;
+} vramp_manager_options;
 
 #define VRAMP_DEFAULT_OPTIONS {VRAMP_UNLIMITED, VRAMP_OWN_POOL, 0, VRAMP_UNLIMITED, VRAMP_UNLIMITED}
 
-typedef struct vramp_identity {
+typedef struct vramp_installation_identity {
   uint8_t owner[16];
   uint64_t callback_version;
   uint8_t partition[16];
-} vramp_identity;
+} vramp_installation_identity;
 
 typedef enum vramp_limit {
   VRAMP_LIMIT_DEVICE,
@@ -170,9 +170,9 @@ typedef struct vramp_installation_state {
   vramp_installation_status status;
   vramp_installation_retry retry;
   vramp_installation_cause cause;
-  vramp_options effective_options; /* Meaningless while uninstalled. */
+  vramp_manager_options effective_options; /* Meaningless while uninstalled. */
   bool has_identity;
-  vramp_identity identity;
+  vramp_installation_identity identity;
   uint64_t installation_generation; /* 0 while uninstalled. */
   bool failure_callback_installed;
   bool current_resource_installed;
@@ -181,10 +181,10 @@ typedef struct vramp_installation_state {
 
 /* Any pointer in it may be NULL. */
 typedef struct vramp_installation_request {
-  const vramp_options* options;
+  const vramp_manager_options* options;
   vramp_failure_callback on_failure;
   void* user;
-  const vramp_identity* identity;
+  const vramp_installation_identity* identity;
 } vramp_installation_request;
 
 typedef struct vramp_installation {
@@ -243,14 +243,14 @@ vramp_status vramp_check_process_state(vramp_process_state state);
 
 /* vramp::SuspendOptions. All zero, or a null pointer to it, is the default. */
 typedef struct vramp_suspend_options {
-  const char* folder;
-  int keep_context;
-  int keep_copy;
+  const char* to;
+  bool keep_context;
+  bool keep_copy;
 
   /* Called, before a success is returned, with each remark for the user on what was slow or unsafe.
    */
-  void (*on_note)(const char* note, void* user_data);
-  void* user_data;
+  void (*on_note)(const char* note, void* user);
+  void* user;
 } vramp_suspend_options;
 
 /* The process that `vramp run --name` started. */

@@ -124,7 +124,7 @@ struct ChannelPair {
         writer(ChannelWriter::create(court.prefix + (court.serves ? "out" : "back"), device,
                                      plain_bytes(bytes), options)),
         reader(ChannelReader::open(court.prefix + (court.serves ? "back" : "out"),
-                                   {.await_name = true, .deadline = deadline}, options.wait)) {}
+                                   {.wait = true, .deadline = deadline}, options.wait_mode)) {}
 
   Deadline deadline;
   ChannelWriter writer;
@@ -135,8 +135,8 @@ constexpr std::size_t kSmallMessage = 64;
 
 struct HostChannels : ChannelPair {
   explicit HostChannels(const Court& court)
-      : ChannelPair(court, Device::open("host"), kSmallMessage, {.slots = 16, .wait = Wait::spin}) {
-  }
+      : ChannelPair(court, Device::open("host"), kSmallMessage,
+                    {.slots = 16, .wait_mode = WaitMode::spin}) {}
 
   std::uint64_t* loan() {
     return static_cast<std::uint64_t*>(draft.emplace(writer.borrow({}, deadline)).data());
@@ -301,7 +301,7 @@ class DeviceChannels final : public Rally {
         stream_(*court.device),
         first_(Region::create(*court.device, bytes)),
         seed_(stream_, first_.data(), bytes),
-        channels_(court, *court.device, bytes, {.slots = 2, .wait = Wait::spin}) {}
+        channels_(court, *court.device, bytes, {.slots = 2, .wait_mode = WaitMode::spin}) {}
 
   void play() override {
     auto& [deadline, writer, reader] = channels_;

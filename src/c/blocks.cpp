@@ -32,16 +32,16 @@ vramp_status vramp_deallocate(vramp_device* device, void* address, const vramp_s
       [&] { require_freed(manager_of(device).deallocate(address, view_of(stream)), address); });
 }
 
-vramp_status vramp_park(vramp_device* device, const char* tag, const char* folder) {
+vramp_status vramp_park_tag(vramp_device* device, const char* tag, const char* to) {
   return guarded(
-      [&] { manager_of(device).park(or_empty(tag), or_empty(folder), deadline_of_this_call()); });
+      [&] { manager_of(device).park(or_empty(tag), or_empty(to), deadline_of_this_call()); });
 }
 
-vramp_status vramp_discard(vramp_device* device, const char* tag) {
+vramp_status vramp_discard_tag(vramp_device* device, const char* tag) {
   return guarded([&] { manager_of(device).discard(or_empty(tag), deadline_of_this_call()); });
 }
 
-vramp_status vramp_wake(vramp_device* device, const char* tag) {
+vramp_status vramp_wake_tag(vramp_device* device, const char* tag) {
   return guarded([&] { manager_of(device).wake(or_empty(tag), deadline_of_this_call()); });
 }
 

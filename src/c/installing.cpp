@@ -24,7 +24,7 @@ std::optional<std::size_t> bound(std::size_t bytes) {
   return bytes == VRAMP_UNLIMITED ? std::nullopt : std::optional(bytes);
 }
 
-ManagerOptions from_c(const vramp_options& options) {
+ManagerOptions from_c(const vramp_manager_options& options) {
   if (options.base == VRAMP_OWN_POOL && !bound(options.release_threshold)) {
     return {bound(options.hard_limit), OwnPool{options.initial, bound(options.maximum)}};
   }
@@ -37,7 +37,7 @@ ManagerOptions from_c(const vramp_options& options) {
               "Start from VRAMP_DEFAULT_OPTIONS.");
 }
 
-vramp_options to_c(const ManagerOptions& options) {
+vramp_manager_options to_c(const ManagerOptions& options) {
   const std::size_t limit = options.hard_limit.value_or(VRAMP_UNLIMITED);
   if (const auto* own = std::get_if<OwnPool>(&options.base)) {
     return {limit, VRAMP_OWN_POOL, own->initial, own->maximum.value_or(VRAMP_UNLIMITED),
@@ -98,7 +98,7 @@ InstallationRequest from_c(const vramp_installation_request& request) {
   if (request.options != nullptr) result.options = from_c(*request.options);
   if (request.on_failure != nullptr)
     result.on_failure = bind_callback(request.on_failure, request.user);
-  if (const vramp_identity* identity = request.identity) {
+  if (const vramp_installation_identity* identity = request.identity) {
     result.identity = {std::to_array(identity->owner), identity->callback_version,
                        std::to_array(identity->partition)};
   }

@@ -41,10 +41,10 @@ vramp_status vramp_suspend(int pid, int64_t timeout_ms, const vramp_suspend_opti
   return guarded([&] {
     const vramp_suspend_options chosen = options != nullptr ? *options : vramp_suspend_options{};
     const SuspensionReport report =
-        suspend(pid, {or_for_ever(timeout_ms), or_empty(chosen.folder), chosen.keep_context != 0,
-                      chosen.keep_copy != 0, deadline_of_this_call()});
+        suspend(pid, {or_for_ever(timeout_ms), or_empty(chosen.to), chosen.keep_context,
+                      chosen.keep_copy, deadline_of_this_call()});
     if (chosen.on_note == nullptr) return;
-    for (const std::string& note : report.notes) chosen.on_note(note.c_str(), chosen.user_data);
+    for (const std::string& note : report.notes) chosen.on_note(note.c_str(), chosen.user);
   });
 }
 

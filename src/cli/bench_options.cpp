@@ -6,16 +6,28 @@ namespace {
 class BenchCommands : CommonOptions {
  public:
   explicit BenchCommands(CLI::App& app) {
-    CLI::App* bench = app.add_subcommand("bench", "Measure vramp against this machine's limits");
-    bench->require_subcommand(1);
+    CLI::App* bench =
+        add_reporting(app, "bench", "Measure vramp against this machine's limits: all, or one");
+    bench->require_subcommand(0, 1);
+    add_device_option(*bench, device_);
+    CLI::Option* size = add_size_option(*bench, "--size", size_of_all_, "For each that takes one");
     add_bench_load(*bench);
     add_bench_alloc(*bench);
     add_bench_io(*bench);
     add_bench_suspend(*bench);
     add_bench_ipc(*bench);
+    for (CLI::App* one : bench->get_subcommands({})) one->excludes(size);
+    bench->callback([this, bench] {
+      if (bench->get_subcommands().empty()) bench_all(device_, size_of_all_, format());
+    });
   }
 
  private:
+  void add_scratch_option(CLI::App& command) {
+    command.add_option("--dir", scratch_, "Where temporary files go; by default /var/tmp")
+        ->type_name("DIR");
+  }
+
   void add_bench_ipc(CLI::App& bench) {
     CLI::App* command = add_reporting(bench, "ipc", "Channels and barriers between two processes");
     add_device_option(*command, device_);
@@ -45,7 +57,7 @@ class BenchCommands : CommonOptions {
     add_device_option(*command, device_);
     add_size_option(*command, "--size", io_bench_.bytes,
                     "Of the file; by default 4GiB, or what fits");
-    command->add_option("--dir", scratch_, "Where temporary files go; by default /var/tmp");
+    add_scratch_option(*command);
     command->callback([this] {
       io_bench_.scratch = scratch_;
       bench_io(device_, io_bench_, format());
@@ -89,8 +101,9 @@ class BenchCommands : CommonOptions {
         ->excludes(path);
     command
         ->add_option("--save", save_to_, "Write the generated model to this folder, and leave it")
+        ->type_name("DIR")
         ->excludes(path);
-    command->add_option("--dir", scratch_, "Where temporary files go; by default /var/tmp");
+    add_scratch_option(*command);
     command->add_option("--runs", bench_.runs, "Calls timed after the first; by default 5")
         ->check(CLI::Range(1, 1000));
     command->callback([this] {
@@ -102,6 +115,7 @@ class BenchCommands : CommonOptions {
   }
 
   std::string device_ = "auto";
+  std::uint64_t size_of_all_ = 0;
   std::string path_;
   std::string save_to_;
   std::string scratch_ = "/var/tmp";  // Unlike /tmp, it is on a disk.

@@ -62,6 +62,8 @@ void budget(const BudgetArguments& arguments, Format format);
 void top(Format format);
 void metrics();
 
+/// `bytes` is 0 for each one's default.
+void bench_all(const std::string& device_name, std::uint64_t bytes, Format format);
 void bench_suspend(const std::string& device_name, detail::SuspendBenchOptions options,
                    Format format);
 void bench_alloc(const std::string& device_name, detail::AllocBenchOptions options, Format format);

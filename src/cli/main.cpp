@@ -5,6 +5,7 @@
 #include "base/resources.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/completion.hpp"
 #include "cli/options.hpp"
 #include "process/launch.hpp"
 #include "process/roster.hpp"
@@ -37,9 +38,12 @@ class CommandLine : CommonOptions {
     add_process_commands();
     room_ = add_room_commands(app_);
     bench_ = add_bench_commands(app_);
+    add_completion_command(app_);
   }
 
   int run(int argc, char** argv) {
+    if (argc > 1 && std::string_view(argv[1]) == "__complete")
+      return complete(app_, std::vector<std::string>(argv + 2, argv + argc)) ? 0 : kFailed;
     try {
       app_.parse(set_program_aside(argc, argv), argv);
     } catch (const CLI::ParseError& error) {

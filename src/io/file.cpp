@@ -86,14 +86,14 @@ std::future<std::size_t> File::write_async(const void* buffer, std::size_t bytes
   return detail::start_on_crew(detail::IoRequest::of(*this, Opcode::write, buffer, bytes, offset));
 }
 
-std::future<std::size_t> File::read_on(StreamView stream, void* buffer, std::size_t bytes,
-                                       std::uint64_t offset) const {
+std::future<std::size_t> File::read_async(StreamView stream, void* buffer, std::size_t bytes,
+                                          std::uint64_t offset) const {
   return detail::start_on_stream(stream,
                                  detail::IoRequest::of(*this, Opcode::read, buffer, bytes, offset));
 }
 
-std::future<std::size_t> File::write_on(StreamView stream, const void* buffer, std::size_t bytes,
-                                        std::uint64_t offset) const {
+std::future<std::size_t> File::write_async(StreamView stream, const void* buffer, std::size_t bytes,
+                                           std::uint64_t offset) const {
   return detail::start_on_stream(
       stream, detail::IoRequest::of(*this, Opcode::write, buffer, bytes, offset));
 }

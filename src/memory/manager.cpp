@@ -89,9 +89,9 @@ Reservation Manager::reserve(std::size_t bytes, const AllocationOptions& options
   return detail::reserve(*allocator_, bytes, options, detail::Allocator::Purpose::reservation);
 }
 
-void Manager::park(std::string_view tag, const std::filesystem::path& folder,
+void Manager::park(std::string_view tag, const std::filesystem::path& to,
                    const Deadline& deadline) {
-  allocator_->park(tag, &folder, deadline);
+  allocator_->park(tag, &to, deadline);
 }
 void Manager::discard(std::string_view tag, const Deadline& deadline) {
   allocator_->park(tag, nullptr, deadline);

@@ -79,7 +79,7 @@ SuspensionReport Transaction::suspend(const SuspendOptions& options) {
 }
 
 void Transaction::hold(const SuspendOptions& options) {
-  const AgentRequest save{Step::save, 0, existing_folder(options.folder),
+  const AgentRequest save{Step::save, 0, existing_folder(options.to),
                           static_cast<std::uint8_t>(options.keep_copy)};
   for (const Member& member : family_) {
     std::ranges::copy(notes_about(member, save.folder, options.keep_context),

@@ -80,8 +80,8 @@ void bind_file(nb::module_& module) {
               return (writes ? self.write_async(buffer, bytes, offset)
                              : self.read_async(buffer, bytes, offset))
                   .share();
-            return (writes ? self.write_on(view, buffer, bytes, offset)
-                           : self.read_on(view, buffer, bytes, offset))
+            return (writes ? self.write_async(view, buffer, bytes, offset)
+                           : self.read_async(view, buffer, bytes, offset))
                 .share();
           },
           nb::arg("writes"), nb::arg("address"), nb::arg("nbytes"), nb::arg("offset"),

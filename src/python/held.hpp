@@ -100,7 +100,7 @@ inline ArrayType array_type(const PyType& type) {
 inline Lifetime lifetime_of(bool keep) {
   return keep ? Lifetime::until_dropped : Lifetime::last_user;
 }
-inline Wait wait_of(bool spin) { return spin ? Wait::spin : Wait::sleep; }
+inline WaitMode wait_of(bool spin) { return spin ? WaitMode::spin : WaitMode::sleep; }
 
 /// Returns a Held of `open(options)`. A `wait` of 0 does not wait for the name.
 template <class Open>

@@ -79,7 +79,7 @@ std::optional<BarrierState::Fault> BarrierState::withdraw_from(Round joined) {
   }
 }
 
-void BarrierState::wait(const Deadline& deadline, Wait how) {
+void BarrierState::wait(const Deadline& deadline, WaitMode how) {
   object().require_own();
   Bell& bell = party_.control().bells[0];
   const auto joined = arrive();
@@ -135,7 +135,7 @@ Barrier Barrier::open(std::string_view name, const OpenOptions& options) {
                                                 options.deadline));
 }
 
-void Barrier::wait(const Deadline& deadline, Wait how) { state_->wait(deadline, how); }
+void Barrier::wait(const Deadline& deadline, WaitMode how) { state_->wait(deadline, how); }
 void Barrier::cancel() { state_->cancel(); }
 void Barrier::reset() { state_->reset(); }
 std::size_t Barrier::parties() const noexcept { return state_->object().traits().count; }

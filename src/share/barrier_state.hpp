@@ -12,7 +12,7 @@ class BarrierState {
   static Blueprint blueprint(std::size_t parties);
   BarrierState(const std::shared_ptr<NamedObject>& object, const Deadline& deadline);
 
-  void wait(const Deadline& deadline, Wait how);
+  void wait(const Deadline& deadline, WaitMode how);
   void cancel();
   void reset();
 

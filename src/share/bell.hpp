@@ -15,7 +15,7 @@ namespace vramp::detail {
 inline constexpr std::size_t kApart = 128;
 
 struct Waiting {
-  Wait how = Wait::sleep;
+  WaitMode how = WaitMode::sleep;
   std::string_view subject;
   bool for_a_stream = false;  ///< A stream rings no bell, so the sleeps are short.
 };
@@ -34,7 +34,7 @@ class alignas(kApart) Bell {
 
   template <class Ready>
   void await(Ready ready, const Waiting& waiting, const Deadline& deadline) {
-    if (waiting.how == Wait::spin) {
+    if (waiting.how == WaitMode::spin) {
       for (unsigned turn = 1; !ready(); ++turn) {
         relax_cpu();
         if (turn % 16384 != 0) continue;

@@ -66,7 +66,7 @@ ChannelWriter ChannelWriter::create(std::string_view name, Device& device, const
   return ChannelWriter(std::make_shared<WriterState>(
       NamedObject::create(name, Ring::blueprint(device, slot, options),
                           {options.lifetime, true, options.deadline}),
-      options.wait, kPatience, options.deadline));
+      options.wait_mode, kPatience, options.deadline));
 }
 
 Draft ChannelWriter::borrow(StreamView stream, const Deadline& deadline) {
@@ -93,7 +93,7 @@ std::size_t ChannelWriter::readers() const {
 
 void ChannelWriter::await_readers(std::size_t count, const Deadline& deadline) {
   const std::string subject = detail::text("the readers of {}", state_->ring.object.title());
-  state_->ring.for_writer().await([&] { return readers() >= count; }, {Wait::sleep, subject},
+  state_->ring.for_writer().await([&] { return readers() >= count; }, {WaitMode::sleep, subject},
                                   deadline);
 }
 
@@ -103,10 +103,11 @@ std::size_t ChannelWriter::slot_bytes() const noexcept { return state_->ring.slo
 ChannelReader::ChannelReader(std::shared_ptr<detail::ReaderState> state) noexcept
     : state_(std::move(state)) {}
 
-ChannelReader ChannelReader::open(std::string_view name, const OpenOptions& options, Wait wait) {
+ChannelReader ChannelReader::open(std::string_view name, const OpenOptions& options,
+                                  WaitMode wait_mode) {
   using namespace detail;
   return ChannelReader(std::make_shared<ReaderState>(
-      NamedObject::open(name, Kind::channel, options), wait, options.deadline));
+      NamedObject::open(name, Kind::channel, options), wait_mode, options.deadline));
 }
 
 Delivery ChannelReader::borrow(StreamView stream, const Deadline& deadline) {

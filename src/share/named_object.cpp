@@ -97,8 +97,8 @@ std::shared_ptr<NamedObject> NamedObject::create(std::string_view name, const Bl
 std::shared_ptr<NamedObject> NamedObject::open(std::string_view name, Kind kind,
                                                const OpenOptions& options) {
   const std::string wanted(name);
-  auto found = options.await_name ? await_attachment(wanted, options.deadline)
-                                  : request_attachment_if_any(wanted, options.deadline);
+  auto found = options.wait ? await_attachment(wanted, options.deadline)
+                            : request_attachment_if_any(wanted, options.deadline);
   if (!found) {
     throw Error(Errc::not_found, wanted,
                 text("there is no {} named {}", to_string(kind), quote(name)),

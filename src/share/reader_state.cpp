@@ -5,14 +5,14 @@
 
 namespace vramp::detail {
 
-ReaderState::ReaderState(const std::shared_ptr<NamedObject>& channel, Wait wait,
+ReaderState::ReaderState(const std::shared_ptr<NamedObject>& channel, WaitMode wait_mode,
                          const Deadline& deadline)
     : ring(*channel),
       party_(channel, [this](std::size_t berth, Departure how) { ring.clear_up(berth, how); }),
-      waiting_{wait, channel->title()},
+      waiting_{wait_mode, channel->title()},
       released_early_(ring.headers.size()),
       copier(ring, party_),
-      readiness(ring.for_readers(), {Wait::sleep, channel->title()},
+      readiness(ring.for_readers(), {WaitMode::sleep, channel->title()},
                 [this] { return has_news(); }) {
   party_.join(kReadersBerths, ring.is_queue ? ring.raise_floor() : 0, deadline);
   if (ring.is_queue) {

@@ -10,7 +10,8 @@ namespace vramp::detail {
 /// The inside of a ChannelReader.
 class ReaderState : public std::enable_shared_from_this<ReaderState> {
  public:
-  ReaderState(const std::shared_ptr<NamedObject>& channel, Wait wait, const Deadline& deadline);
+  ReaderState(const std::shared_ptr<NamedObject>& channel, WaitMode wait_mode,
+              const Deadline& deadline);
 
   Delivery borrow(StreamView stream, const Deadline& deadline, std::size_t capacity = SIZE_MAX);
 

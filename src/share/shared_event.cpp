@@ -79,7 +79,7 @@ class EventState {
     for_each_berth(party_.control().occupied, [&](std::size_t index) {
       const Berth& berth = party_.control().berths[index];
       bell().await([&, value = berth.queued.load()] { return berth.reached >= value; },
-                   {Wait::sleep, party_.object().title(), true}, deadline);
+                   {WaitMode::sleep, party_.object().title(), true}, deadline);
     });
     report_loss();
   }
@@ -102,7 +102,7 @@ class EventState {
   void await_number(std::uint64_t number, const Deadline& deadline) {
     const std::uint64_t seen = seen_desertions_;
     bell().await([&] { return count() >= number || body_.desertions != seen; },
-                 {Wait::sleep, party_.object().title()}, deadline);
+                 {WaitMode::sleep, party_.object().title()}, deadline);
     if (body_.count >= number) return;
     seen_desertions_ = body_.desertions.load();
     throw died(text("before record {}", number));

@@ -8,13 +8,13 @@
 
 namespace vramp::detail {
 
-WriterState::WriterState(const std::shared_ptr<NamedObject>& channel, Wait wait,
+WriterState::WriterState(const std::shared_ptr<NamedObject>& channel, WaitMode wait_mode,
                          std::chrono::nanoseconds patience, const Deadline& deadline)
     : ring(*channel),
       party_(channel, [this](std::size_t berth, Departure how) { ring.clear_up(berth, how); }),
-      waiting_{wait, channel->title(), ring.is_stream_ordered},
+      waiting_{wait_mode, channel->title(), ring.is_stream_ordered},
       copier(ring, party_),
-      readiness(ring.for_writer(), {Wait::sleep, channel->title(), ring.is_stream_ordered},
+      readiness(ring.for_writer(), {WaitMode::sleep, channel->title(), ring.is_stream_ordered},
                 [this] { return free_slot() || is_deserted(); }) {
   for (const auto start = Deadline::Clock::now(); !party_.try_join(kWritersBerth, 0, deadline);) {
     if (Deadline::Clock::now() - start > patience) {

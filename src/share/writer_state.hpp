@@ -9,7 +9,7 @@ namespace vramp::detail {
 class WriterState {
  public:
   /// Throws Error (already_exists) if another is still the writer after `patience`.
-  WriterState(const std::shared_ptr<NamedObject>& channel, Wait wait,
+  WriterState(const std::shared_ptr<NamedObject>& channel, WaitMode wait_mode,
               std::chrono::nanoseconds patience, const Deadline& deadline);
 
   /// The draft's memory. Without a deadline it does not wait, and may give null.

@@ -6,7 +6,7 @@
 namespace vramp::test {
 namespace {
 
-constexpr vramp_options kDefaultOptions = VRAMP_DEFAULT_OPTIONS;
+constexpr vramp_manager_options kDefaultOptions = VRAMP_DEFAULT_OPTIONS;
 
 /// Counts its calls in `user`, and passes them on to no allocator at all.
 struct CountingResource {
@@ -46,7 +46,7 @@ TEST_P(CApi, AllocatesReservesAndParks) {
   write(block, "from C");
 
   vramp_tag_statistics tag{};
-  EXPECT_EQ(vramp_park(handle(), "w", nullptr), VRAMP_OK);
+  EXPECT_EQ(vramp_park_tag(handle(), "w", nullptr), VRAMP_OK);
   EXPECT_EQ(vramp_get_tag_statistics(handle(), "w", &tag), VRAMP_OK);
   EXPECT_THAT(tag, testing::FieldsAre(1024, 1024, 0, true));
   std::string names;
@@ -56,11 +56,11 @@ TEST_P(CApi, AllocatesReservesAndParks) {
   EXPECT_EQ(vramp_for_each_tag(handle(), append, &names), VRAMP_OK);
   EXPECT_EQ(names, "w");
   vramp_set_timeout(0);
-  EXPECT_EQ(vramp_wake(handle(), "w"), VRAMP_TIMED_OUT);
+  EXPECT_EQ(vramp_wake_tag(handle(), "w"), VRAMP_TIMED_OUT);
   vramp_set_timeout(-1);
-  EXPECT_EQ(vramp_wake(handle(), "w"), VRAMP_OK);
+  EXPECT_EQ(vramp_wake_tag(handle(), "w"), VRAMP_OK);
   EXPECT_TRUE(holds(block, "from C"));
-  EXPECT_EQ(vramp_discard(handle(), "w"), VRAMP_OK);
+  EXPECT_EQ(vramp_discard_tag(handle(), "w"), VRAMP_OK);
   EXPECT_EQ(vramp_deallocate(handle(), block, stream), VRAMP_OK);
 
   vramp_reservation* reservation = nullptr;
@@ -92,18 +92,18 @@ TEST_P(CApi, TurnsEveryFailureIntoAStatusAndAMessage) {
   EXPECT_STREQ(vramp_last_error(), "`device` is NULL.");
   EXPECT_EQ(vramp_allocate(handle(), 1, nullptr, nullptr, nullptr), VRAMP_INVALID_ARGUMENT);
   EXPECT_EQ(manager().statistics().peak, 0U);
-  EXPECT_EQ(vramp_wake(handle(), nullptr), VRAMP_NOT_FOUND);
+  EXPECT_EQ(vramp_wake_tag(handle(), nullptr), VRAMP_NOT_FOUND);
 
   ASSERT_EQ(vramp_allocate(handle(), 1, nullptr, "w", &block), VRAMP_OK);
-  EXPECT_EQ(vramp_park(handle(), "w", std::string(5000, 'x').c_str()), VRAMP_SYSTEM_ERROR);
+  EXPECT_EQ(vramp_park_tag(handle(), "w", std::string(5000, 'x').c_str()), VRAMP_SYSTEM_ERROR);
   EXPECT_EQ(errno, ENAMETOOLONG);
 }
 
 TEST_P(CApi, InstallsReusesAndRecordsACallbackThatFails) {
-  vramp_options options = kDefaultOptions;
+  vramp_manager_options options = kDefaultOptions;
   options.hard_limit = 4 * kMiB;
   options.release_threshold = 0;
-  const vramp_identity identity{{1}, 2, {3}};
+  const vramp_installation_identity identity{{1}, 2, {3}};
   std::vector<vramp_limit> told;
   const auto on_failure = [](const vramp_allocation_failure* failure, void* user) {
     static_cast<std::vector<vramp_limit>*>(user)->push_back(failure->limit);

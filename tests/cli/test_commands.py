@@ -131,7 +131,8 @@ def test_a_full_disk_under_cat_is_a_failure(tmp_path):
         ["load", "m", "--name", ""],
         ["cat", "m"],
         ["ls", "extra"],
-        ["bench"],
+        ["bench", "--size", "1GB", "load"],
+        ["completion", "csh"],
         ["bench", "load", "--size", "big"],
     ],
     ids=" ".join,
@@ -203,6 +204,15 @@ def test_bench_reports_every_figure_and_cleans_up(tmp_path, command_device):
     assert {"link_bytes_per_second", "warm_first_seconds", "cold_seconds"} <= figures.keys()
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
     assert names() == []
+
+
+def test_bench_runs_all_and_goes_on_after_a_failure(monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")  # Without Python, ipc leaves PyTorch out.
+    result = run("bench", "--device", "host", "--size", "16MiB", "--json", status=1)
+    assert b"these benchmarks failed: alloc" in result.stderr
+    figures = json.loads(result.stdout)
+    assert list(figures) == ["load", "alloc", "ipc"]
+    assert [one and one["device"] for one in figures.values()] == ["host", None, "host"]
 
 
 def test_bench_alloc(command_device):

@@ -114,11 +114,11 @@ TEST_P(Files, AreOrderedByAStream) {
   std::byte* const copy = region.data() + (3 * kMiB) + 9;
   Stream stream(device());
   stream.fill(region.data(), std::byte{'.'}, region.size());
-  auto read = file.read_on(stream, region.data() + 3, (3 * kMiB) - 3, 1);
+  auto read = file.read_async(stream, region.data() + 3, (3 * kMiB) - 3, 1);
   stream.copy(copy, region.data() + 2, contents.size() + 1);
-  auto written = file.write_on(stream, copy, contents.size() + 1, 5);
+  auto written = file.write_async(stream, copy, contents.size() + 1, 5);
   std::string head(7, '\0');
-  auto to_host = file.read_on(stream, head.data(), head.size());
+  auto to_host = file.read_async(stream, head.data(), head.size());
   stream.fill(copy, std::byte{0}, contents.size());
   stream.synchronize();
   EXPECT_EQ(read.get(), contents.size() - 1);
@@ -142,7 +142,7 @@ TEST_P(Files, LetThirtyTwoStreamsWaitBesideAllocations) {
   });
   std::vector<std::future<std::size_t>> reads;
   for (std::size_t at = 0; at < contents.size(); at += kEach)
-    reads.push_back(file.read_on(streams[at / kEach % 32], region.data() + at, kEach, at));
+    reads.push_back(file.read_async(streams[at / kEach % 32], region.data() + at, kEach, at));
   for (const Stream& stream : streams) stream.synchronize();
   over = true;
   freeing.join();
@@ -155,7 +155,7 @@ TEST_P(Files, TakeANativeStreamOfAnotherGpuWithHostMemory) {
   const Stream stream(Device::open("cuda:1"));
   std::string found(5, '\0');
   auto read =
-      file_with("bytes").read_on(StreamView::native(stream.native_handle()), found.data(), 5, 0);
+      file_with("bytes").read_async(StreamView::native(stream.native_handle()), found.data(), 5, 0);
   stream.synchronize();
   EXPECT_EQ(read.get(), 5U);
   EXPECT_EQ(found, "bytes");

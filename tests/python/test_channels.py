@@ -22,7 +22,9 @@ def torch_device(device):
 
 
 def test_a_buffer_is_an_array_in_another_process(device):
-    with vramp.SharedBuffer.create("b", (2, 3), torch.float32, device, keep=True) as buffer:
+    with vramp.SharedBuffer.create(
+        "b", (2, 3), torch.float32, device, lifetime="until_dropped"
+    ) as buffer:
         assert torch.from_dlpack(buffer).fill_(2).sum().item() == 12
     script = "import torch, vramp; print(torch.from_dlpack(vramp.SharedBuffer.open('b')).tolist())"
     assert python(script) == f"{[[2.0] * 3] * 2}\n"
@@ -43,7 +45,7 @@ def test_as_tensor_takes_the_types_that_dlpack_may_not(device):
 
 
 def test_an_array_keeps_its_buffer_open():
-    with vramp.SharedBuffer.create("b", 4, "U8", "host", read_only=True) as buffer:
+    with vramp.SharedBuffer.create("b", 4, "U8", "host", others="read") as buffer:
         written, seen = numpy.asarray(buffer), numpy.asarray(vramp.SharedBuffer.open("b"))
     written[:] = 5
     assert (seen.tolist(), seen.flags.writeable, names()) == ([5] * 4, False, ["b"])
@@ -169,7 +171,7 @@ def test_closing_ends_the_waits_of_other_threads_and_tasks():
 
     with vramp.ChannelWriter.create("c", 1, device="host"):
         with pytest.raises(vramp.Error, match="lifetime"):
-            vramp.ChannelWriter.create("c", 1, device="host", keep=True)
+            vramp.ChannelWriter.create("c", 1, device="host", lifetime="until_dropped")
         with pytest.raises(vramp.Error, match="closed"):
             asyncio.run(close_meanwhile(vramp.ChannelReader.open("c")))
         reader = vramp.ChannelReader.open("c")

@@ -50,8 +50,8 @@ TEST_P(Channels, GiveEveryReaderEveryMessageWholeAndInOrder) {
   constexpr unsigned kMessages = 150;
   for (const bool ordered : {false, true}) {
     auto writer = make({.slots = 3, .stream_ordered = ordered}, kBytes);
-    const auto check = [](Wait wait) {
-      auto reader = ChannelReader::open("c", {}, wait);
+    const auto check = [](WaitMode wait_mode) {
+      auto reader = ChannelReader::open("c", {}, wait_mode);
       std::array streams{Stream(device()), Stream(device())};
       const Region copies = Region::create(device(), kMessages * kBytes);
       std::string expected;
@@ -64,8 +64,8 @@ TEST_P(Channels, GiveEveryReaderEveryMessageWholeAndInOrder) {
       for (const Stream& stream : streams) stream.synchronize();
       return read_back(device(), copies.data(), expected.size()) == expected;
     };
-    std::array readers{std::async(std::launch::async, check, Wait::sleep),
-                       std::async(std::launch::async, check, Wait::spin)};
+    std::array readers{std::async(std::launch::async, check, WaitMode::sleep),
+                       std::async(std::launch::async, check, WaitMode::spin)};
     writer.await_readers(2);
     std::array streams{Stream(device()), Stream(device())};
     for (unsigned n = 1; n <= kMessages; ++n) {

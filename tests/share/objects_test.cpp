@@ -128,13 +128,13 @@ TEST_F(Names, CanBeWaitedForAndAreMadeOnceInARace) {
   EXPECT_THAT(message_of(Errc::timed_out,
                          [] {
                            Barrier::open(
-                               "b", {.await_name = true,
+                               "b", {.wait = true,
                                      .deadline = Deadline::after(std::chrono::milliseconds(500))});
                          }),
               HasSubstr("a process to create 'b'"));
   std::vector<std::future<void>> others;
   others.push_back(
-      std::async(std::launch::async, [] { Barrier::open("b", {.await_name = true}).wait(); }));
+      std::async(std::launch::async, [] { Barrier::open("b", {.wait = true}).wait(); }));
   while (others.size() < 6)
     others.push_back(
         std::async(std::launch::async, [] { Barrier::create("b", 6, {.exist_ok = true}).wait(); }));
@@ -191,7 +191,7 @@ TEST_F(Barriers, DoNotCountAWaitThatHasEnded) {
   auto barrier = Barrier::create("b", 2);
   message_of(Errc::timed_out, [&] { barrier.wait(at_once()); });
   message_of(Errc::interrupted,
-             [&] { barrier.wait(Deadline().or_when([] { return true; }), Wait::spin); });
+             [&] { barrier.wait(Deadline().or_when([] { return true; }), WaitMode::spin); });
   message_of(Errc::timed_out, [&] { barrier.wait(at_once()); });
 }
 

@@ -273,7 +273,7 @@ int CarmaIPCS::init_barrier(unsigned int id, unsigned int value) {
 }
 
 int CarmaIPCS::wait_barrier(unsigned int id) {
-  return carma_call([&] { state_->barriers.at(id)->wait({}, Wait::sleep); });
+  return carma_call([&] { state_->barriers.at(id)->wait({}, WaitMode::sleep); });
 }
 
 void CarmaIPCS::free_barrier(unsigned int id) {

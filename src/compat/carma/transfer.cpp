@@ -19,11 +19,11 @@ std::shared_ptr<Transfer> Transfer::create(const std::string& name, std::size_t 
 
 Transfer::Transfer(std::shared_ptr<NamedObject> channel)
     : channel_(std::move(channel)),
-      reader_(std::make_shared<ReaderState>(channel_, Wait::sleep, Deadline())),
+      reader_(std::make_shared<ReaderState>(channel_, WaitMode::sleep, Deadline())),
       seen_deaths_(channel_->control().deaths) {}
 
 void Transfer::write(const void* source, std::size_t bytes) {
-  ChannelWriter writer(std::make_shared<WriterState>(channel_, Wait::sleep,
+  ChannelWriter writer(std::make_shared<WriterState>(channel_, WaitMode::sleep,
                                                      std::chrono::nanoseconds::max(), Deadline()));
   const auto failure = failure_of([&] { writer.write(source, bytes); });
   writer = ChannelWriter(nullptr);  // Not while unwinding, which would count as a death.
@@ -46,7 +46,7 @@ void Transfer::await_write() {
       [&] {
         return is_written() || channel_->is_withdrawn() || ring.control.deaths != seen_deaths_;
       },
-      {Wait::sleep, channel_->title()}, {});
+      {WaitMode::sleep, channel_->title()}, {});
   if (is_written()) return;
   if (channel_->is_withdrawn())
     throw Error(Errc::canceled, channel_->name(), text("{} has been freed", channel_->title()));

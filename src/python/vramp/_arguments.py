@@ -15,3 +15,9 @@ def unsigned(value: int, what: str) -> int:
     if not 0 <= number < 2**64:
         raise Error(f"{what} must be from 0 to 2**64 - 1, and {number} is not.")
     return number
+
+
+def is_second(word: str, first: str, second: str) -> bool:
+    if word not in (first, second):
+        raise Error(f"{word!r} is neither {first!r} nor {second!r}.")
+    return word == second

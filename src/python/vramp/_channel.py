@@ -5,10 +5,19 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Literal, NamedTuple, TypeVar
 
 from vramp import _core
-from vramp._arguments import device_name, unsigned
+from vramp._arguments import device_name, is_second, unsigned
 from vramp._arrays import Array, ElementType, await_producer, element_type, extent_of, held
 from vramp._errors import Error, PeerClosedError
-from vramp._sharing import ArrayLike, Closing, Shape, array_type, expected_type, seconds_to_wait
+from vramp._sharing import (
+    ArrayLike,
+    Closing,
+    Lifetime,
+    Shape,
+    array_type,
+    expected_type,
+    outlives_users,
+    seconds_to_wait,
+)
 from vramp._stream import StreamLike, current_stream, native_stream
 
 _Loan = TypeVar("_Loan")
@@ -160,14 +169,12 @@ class ChannelWriter(_End):
         slots: int = 4,
         mode: Literal["queue", "latest"] = "queue",
         stream_ordered: bool = False,
-        keep: bool = False,
+        lifetime: Lifetime = "last_user",
         spin: bool = False,
     ) -> "ChannelWriter":
         """Makes the channel, or takes over one of the same kind that has no writer."""
-        if mode not in ("queue", "latest"):
-            raise Error(f"{mode!r} is neither 'queue' nor 'latest'.")
         ring = device_name(device), array_type(shape, dtype), unsigned(slots, "slots")
-        options = mode == "latest", stream_ordered, keep, spin
+        options = is_second(mode, "queue", "latest"), stream_ordered, outlives_users(lifetime), spin
         return cls(_core.ChannelWriter.create(name, *ring, *options))
 
     def borrow(self, stream: StreamLike = None, timeout: float | None = None) -> Draft:

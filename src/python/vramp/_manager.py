@@ -80,9 +80,9 @@ class Manager(NativeResource):
         held = self._manager.reserve(unsigned(nbytes, "a size"), tag or "")
         return Reservation(held, self.device)
 
-    def park(self, tag: str, folder: str | os.PathLike[str] | None = None) -> None:
+    def park(self, tag: str, to: str | os.PathLike[str] | None = None) -> None:
         """Move a tag's live blocks to host memory or a folder. Use none until `wake`."""
-        self._manager.park(tag, os.fsencode(folder or ""))
+        self._manager.park(tag, os.fsencode(to or ""))
 
     def discard(self, tag: str) -> None:
         """As `park`, but keep nothing: the blocks come back zeroed."""

@@ -3,15 +3,17 @@
 import atexit
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from vramp import _core
-from vramp._arguments import device_name, unsigned
+from vramp._arguments import device_name, is_second, unsigned
 from vramp._arrays import Array, ElementType, await_producer, element_type, extent_of
 from vramp._errors import Error
 from vramp._stream import StreamLike, native_stream
 
 Shape = int | Sequence[int]
+Lifetime = Literal["last_user", "until_dropped"]
+Others = Literal["write", "read"]
 _Self = TypeVar("_Self", bound="Closing")
 
 
@@ -23,6 +25,14 @@ def expected_type(shape: Shape | None, dtype: ElementType | None) -> tuple[str, 
     if (shape is None) != (dtype is None):
         raise Error("give both the expected shape and dtype, or neither.")
     return None if shape is None else array_type(shape, dtype)
+
+
+def outlives_users(lifetime: Lifetime) -> bool:
+    return is_second(lifetime, "last_user", "until_dropped")
+
+
+def _only_read(others: Others) -> bool:
+    return is_second(others, "write", "read")
 
 
 def seconds_to_wait(wait: float | None) -> float:
@@ -77,9 +87,9 @@ class ArrayLike:
 class SharedBuffer(Closing, ArrayLike):
     """An array that several processes have at once. Arrays made from it keep it open.
 
-    Here and for the other shared objects: the name goes with its last user, or with `keep` stays
-    until `vramp.drop`. `exist_ok` opens what is there already, if it is as asked for. `wait` is how
-    many seconds the name may take to appear; None is for ever.
+    Here and for the other shared objects: the name goes with its last user, or by `lifetime`
+    stays until `vramp.drop`. `exist_ok` opens what is there already, if it is as asked for. `wait`
+    is how many seconds the name may take to appear; None is for ever.
     """
 
     def __init__(self, tensor: _core.Tensor) -> None:
@@ -93,21 +103,26 @@ class SharedBuffer(Closing, ArrayLike):
         dtype: ElementType = "U8",
         device: str | int = "auto",
         *,
-        read_only: bool = False,
-        keep: bool = False,
+        others: Others = "write",
+        lifetime: Lifetime = "last_user",
         exist_ok: bool = False,
     ) -> "SharedBuffer":
-        """It starts as zeros. `read_only` holds for those who open it."""
+        """It starts as zeros. `others` is what those who open it may do."""
         wanted = device_name(device), array_type(shape, dtype)
-        return cls(_core.create_buffer(name, *wanted, read_only, keep, exist_ok))
+        return cls(
+            _core.create_buffer(
+                name, *wanted, _only_read(others), outlives_users(lifetime), exist_ok
+            )
+        )
 
     @classmethod
-    def publish(cls, name: str, array: Array, *, read_only: bool = False) -> "SharedBuffer":
+    def publish(cls, name: str, array: Array, *, others: Others = "write") -> "SharedBuffer":
         """Shares a dense array from cudaMalloc, as PyTorch's and CuPy's are, without a copy.
 
         The name goes with this object, which keeps the array. Keep it for as long as others use
         that. Neither end can be suspended meanwhile.
         """
+        read_only = _only_read(others)
         address, _ = extent_of(array, writable=not read_only)
         await_producer(array)
         its_type = array_type(tuple(array.shape), array.dtype)
@@ -140,8 +155,10 @@ class SharedEvent(Closing):
         self._native = native
 
     @classmethod
-    def create(cls, name: str, *, keep: bool = False, exist_ok: bool = False) -> "SharedEvent":
-        return cls(_core.SharedEvent.create(name, keep, exist_ok))
+    def create(
+        cls, name: str, *, lifetime: Lifetime = "last_user", exist_ok: bool = False
+    ) -> "SharedEvent":
+        return cls(_core.SharedEvent.create(name, outlives_users(lifetime), exist_ok))
 
     @classmethod
     def open(cls, name: str, *, wait: float | None = 0) -> "SharedEvent":
@@ -182,9 +199,13 @@ class Barrier(Closing):
 
     @classmethod
     def create(
-        cls, name: str, parties: int, *, keep: bool = False, exist_ok: bool = False
+        cls, name: str, parties: int, *, lifetime: Lifetime = "last_user", exist_ok: bool = False
     ) -> "Barrier":
-        return cls(_core.Barrier.create(name, unsigned(parties, "parties"), keep, exist_ok))
+        return cls(
+            _core.Barrier.create(
+                name, unsigned(parties, "parties"), outlives_users(lifetime), exist_ok
+            )
+        )
 
     @classmethod
     def open(cls, name: str, *, wait: float | None = 0) -> "Barrier":

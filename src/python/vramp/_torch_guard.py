@@ -138,7 +138,8 @@ def guard_module(root: torch.nn.Module) -> None:
             if is_read_only(tensor):
                 tensor.data = tensor.data.clone()
     for parameter in root.parameters():
-        if isinstance(parameter, ReadOnlyTensor):  # As Parameter() leaves a subclass.
+        kind: type = type(parameter)
+        if kind is ReadOnlyTensor:  # Parameter() leaves a subclass as it is, with a flag.
             del parameter.__dict__["_is_param"]
             parameter.__class__ = torch.nn.Parameter
     for buffer in root.buffers():

@@ -30,7 +30,7 @@ class Peer {
 
   std::string obey(const std::string& verb, const std::string& name, const std::string& style) {
     if (verb == "writer") open_writer(name, style);
-    if (verb == "reader") reader_ = ChannelReader::open(name, {.await_name = true});
+    if (verb == "reader") reader_ = ChannelReader::open(name, {.wait = true});
     if (verb == "event") event_ = SharedEvent::create(name, {.exist_ok = true});
     if (verb == "barrier") barrier_ = Barrier::create(name, std::stoul(style), {.exist_ok = true});
     if (verb == "buffer") buffer_ = SharedBuffer::open(name);

@@ -1,0 +1,42 @@
+#!/bin/sh
+# Usage: all.sh RESULTS WORK [BENCHMARK...]
+# Runs the benchmarks, by default all, and writes each one's report into RESULTS. WORK has the
+# libraries of peers, and gets a model of 16 GB. `vramp` and a python3 that has it are on PATH.
+set -u
+results=$1 work=$2 here=$(dirname "$0")
+shift 2
+[ $# -gt 0 ] || set -- load peers models io io_peers alloc suspend ipc rotation
+model=$work/bench-model
+mkdir -p "$results"
+
+measure() {
+  case $1 in
+    load | peers | models)
+      [ -d "$model" ] || vramp bench load --device cuda --json --save "$model" >"$work/load.json" || return
+  esac
+  case $1 in
+    load) if [ -f "$work/load.json" ]; then mv "$work/load.json" "$2"; else vramp bench load --device cuda --json "$model" >"$2"; fi ;;
+    peers | models) python3 "$here/$1.py" "$model" --json "$2" ;;
+    io | suspend) vramp bench "$1" --device cuda --json >"$2" ;;
+    alloc) vramp bench alloc --device cuda --json --peers "$work/rmm_peers.so" >"$2" ;;
+    ipc)
+      iox-roudi -l off >/dev/null 2>&1 &
+      roudi=$!
+      vramp bench ipc --device cuda --json --peer "$work/iceoryx.so" >"$2"
+      status=$?
+      kill $roudi
+      return $status ;;
+    io_peers | rotation) python3 "$here/$1.py" >"$2" ;;
+    *) echo "there is no benchmark $1" >&2; return 1 ;;
+  esac
+}
+
+failed=
+for name; do
+  case $name in io_peers | rotation) report=$name.txt ;; *) report=$name.json ;; esac
+  echo "== $name, $(date +%T)"
+  # A failure leaves the earlier report as it was.
+  if measure "$name" "$work/new-$report"; then mv "$work/new-$report" "$results/$report"; else failed="$failed $name"; fi
+done
+rm -f "$work/load.json"
+[ -z "$failed" ] || { echo "These failed:$failed" >&2; exit 1; }
