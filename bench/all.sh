@@ -11,12 +11,10 @@ mkdir -p "$results"
 
 measure() {
   case $1 in
-    load | peers | models)
-      [ -d "$model" ] || vramp bench load --device cuda --json --save "$model" >"$work/load.json" || return
-  esac
-  case $1 in
-    load) if [ -f "$work/load.json" ]; then mv "$work/load.json" "$2"; else vramp bench load --device cuda --json "$model" >"$2"; fi ;;
-    peers | models) python3 "$here/$1.py" "$model" --json "$2" ;;
+    load) vramp bench load --device cuda --json $([ -d "$model" ] || echo --save) "$model" >"$2" ;;
+    peers | models)
+      [ -d "$model" ] || measure load /dev/null || return
+      python3 "$here/$1.py" "$model" --json "$2" ;;
     io | suspend) vramp bench "$1" --device cuda --json >"$2" ;;
     alloc) vramp bench alloc --device cuda --json --peers "$work/rmm_peers.so" >"$2" ;;
     ipc)
@@ -38,5 +36,4 @@ for name; do
   # A failure leaves the earlier report as it was.
   if measure "$name" "$work/new-$report"; then mv "$work/new-$report" "$results/$report"; else failed="$failed $name"; fi
 done
-rm -f "$work/load.json"
 [ -z "$failed" ] || { echo "These failed:$failed" >&2; exit 1; }
