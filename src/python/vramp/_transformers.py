@@ -18,6 +18,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from vramp._errors import Error, NotFoundError, about
 from vramp._torch_guard import guard_module
+from vramp._transformers_haste import in_haste
 
 _PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "state_dict", "gguf_file")
 
@@ -91,7 +92,8 @@ def build_model(
         config = config.get_text_config()  # Of a multimodal model, only that part is asked for.
 
     weights = _ArrivingWeights(lambda: load(source))
-    built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+    with in_haste():
+        built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
     model = built[0] if options.get("output_loading_info") else built
     if (device := weights.let_go()) is not None:
         for tensor in (*model.parameters(), *model.buffers()):
