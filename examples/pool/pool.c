@@ -20,7 +20,7 @@ int main(void) {
   vramp_device* device = NULL;
   check(vramp_device_open("auto", &device));
 
-  vramp_manager_options options = VRAMP_DEFAULT_OPTIONS;
+  vramp_manager_options options = VRAMP_DEFAULT_MANAGER_OPTIONS;
   options.hard_limit = (size_t)64 << 20U;
   const vramp_installation_request request = {.options = &options};
   check(vramp_install(device, &request, NULL));

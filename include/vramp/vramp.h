@@ -113,7 +113,8 @@ typedef struct vramp_manager_options {
   size_t release_threshold;
 } vramp_manager_options;
 
-#define VRAMP_DEFAULT_OPTIONS {VRAMP_UNLIMITED, VRAMP_OWN_POOL, 0, VRAMP_UNLIMITED, VRAMP_UNLIMITED}
+#define VRAMP_DEFAULT_MANAGER_OPTIONS \
+  {VRAMP_UNLIMITED, VRAMP_OWN_POOL, 0, VRAMP_UNLIMITED, VRAMP_UNLIMITED}
 
 typedef struct vramp_installation_identity {
   uint8_t owner[16];

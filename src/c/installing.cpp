@@ -34,7 +34,7 @@ ManagerOptions from_c(const vramp_manager_options& options) {
   }
   throw Error(Errc::invalid_argument, "options",
               "only VRAMP_OWN_POOL has a maximum, and only VRAMP_DRIVER_POOL a release threshold",
-              "Start from VRAMP_DEFAULT_OPTIONS.");
+              "Start from VRAMP_DEFAULT_MANAGER_OPTIONS.");
 }
 
 vramp_manager_options to_c(const ManagerOptions& options) {

@@ -129,9 +129,19 @@ void add_completion_command(CLI::App& app) {
 
 bool complete(const CLI::App& app, std::span<const std::string> words) {
   if (words.empty()) return true;
-  const auto found = candidates(position_after(app, words.first(words.size() - 1)), words.back());
+  Position at = position_after(app, words.first(words.size() - 1));
+  std::string typed = words.back();
+  std::string option;  // With its "=".
+  if (const std::size_t equals = typed.find('=');
+      equals != std::string::npos && typed.starts_with("--") && !at.options_are_over) {
+    at.awaiting_value = at.command->get_option_no_throw(typed.substr(0, equals));
+    if (at.awaiting_value == nullptr) return true;
+    option = typed.substr(0, equals + 1);
+    typed.erase(0, equals + 1);
+  }
+  const auto found = candidates(at, typed);
   for (const std::string& word : found.value_or(Words{})) {
-    if (word.starts_with(words.back()) && detail::printable(word) == word) print(word + '\n');
+    if (word.starts_with(typed) && detail::printable(word) == word) print(option + word + '\n');
   }
   return found.has_value();
 }

@@ -74,6 +74,22 @@ Bundle CheckpointReader::read_slice(std::size_t position, std::span<const AxisRa
   return make_private_bundle(checkpoint_, {slice}, path_, device_, options, gather);
 }
 
+std::string CheckpointReader::sample() const {
+  constexpr std::uint64_t kPlaces = 64;
+  constexpr std::uint64_t kBytesAtEach = 256;
+  const std::uint64_t spacing = std::max(info().bytes / kPlaces, kBytesAtEach);
+  std::string bytes;
+  std::uint64_t at = 0;
+  for (const TensorInfo& tensor : info().tensors) {
+    for (; at < tensor.bytes; at += spacing) {
+      bytes += checkpoint_.files[tensor.file]->read_text(tensor.offset + at,
+                                                         std::min(kBytesAtEach, tensor.bytes - at));
+    }
+    at -= tensor.bytes;
+  }
+  return bytes;
+}
+
 CheckpointReader::Share CheckpointReader::read_share(std::size_t index, std::size_t count,
                                                      const LoadOptions& options) const {
   if (index >= count)

@@ -26,6 +26,9 @@ class CheckpointReader {
                                   std::vector<std::int64_t> shape,
                                   const LoadOptions& options) const;
 
+  /// A few bytes from each of many places, which tell models of one shape apart.
+  [[nodiscard]] std::string sample() const;
+
   struct Share {
     Bundle bundle;
     std::span<std::byte> memory;      ///< All of its tensors, with the padding between them.

@@ -77,6 +77,11 @@ nb::list list_metadata(const CheckpointReader& reader) {
   return by_file;
 }
 
+nb::bytes sample_of(const CheckpointReader& reader) {
+  const std::string bytes = without_gil([&](const Deadline&) { return reader.sample(); });
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
 nb::dict read_whole(const CheckpointReader& reader, std::size_t first, std::size_t end,
                     const std::string& tag) {
   return to_dict(without_gil([&](const Deadline& deadline) {
@@ -119,6 +124,7 @@ void bind_models(nb::module_& module) {
       .def_static("open", open_reader)
       .def("tensors", list_tensors)
       .def("metadata", list_metadata)
+      .def("sample", sample_of)
       .def("read", read_whole)
       .def("read_slice", read_slice)
       .def("read_share", read_share);

@@ -6,7 +6,7 @@
 namespace vramp::test {
 namespace {
 
-constexpr vramp_manager_options kDefaultOptions = VRAMP_DEFAULT_OPTIONS;
+constexpr vramp_manager_options kDefaultOptions = VRAMP_DEFAULT_MANAGER_OPTIONS;
 
 /// Counts its calls in `user`, and passes them on to no allocator at all.
 struct CountingResource {

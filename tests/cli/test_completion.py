@@ -31,7 +31,8 @@ def test_commands_options_and_values():
     assert offered("run", "--name", "x", "--k") == ["--keep-context", "--keep-copy"]
     assert offered("bench", "ipc", "--p") == ["--python", "--peer"]
     assert offered("load", "m", "--device", "") == ["auto", "cuda", "host"]
-    assert offered("run", "--idle", "") == []
+    assert offered("load", "--device=h") == ["--device=host"]
+    assert offered("run", "--idle", "") == offered("ls", "--x=") == []
     for words in (["load"], ["suspend", "1", "--to"], ["run", "--"], ["run", "python", "-x"]):
         assert offered(*words, "", status=1) == []
 
@@ -53,7 +54,10 @@ def test_each_shell_keeps_a_name_as_text(tmp_path, shell):
     model = write_model(tmp_path / "m.safetensors", {"w": b"x"})
     run("load", model, "--name", ODD, "--device", "host")
     path = f"{COMMAND.parent}:{os.environ['PATH']}"
-    for line, expected in [("vramp su", "suspend"), ("vramp drop ", ODD)]:
+    joined = ("vramp load --device=h", "--device=host")
+    if shell == "bash":  # As it splits the line.
+        joined = ("vramp load --name a : b --device = h", "host")
+    for line, expected in [("vramp su", "suspend"), ("vramp drop ", ODD), joined]:
         environment = {**os.environ, "PATH": path, "LINE": line, "HOME": str(tmp_path)}
         printed = subprocess.check_output([shell, "-c", ASK[shell]], env=environment, cwd=tmp_path)
         assert printed.decode().splitlines() == [expected]

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import safetensors.torch
 import torch
@@ -55,6 +57,7 @@ def test_renamed_converted_and_copied(load, device):
     options = {"rename": lambda name: name.removeprefix("old.")}
     copied = vramp.torch.assign(Net(), "net", copy=True, **options)
     copied.load_state_dict(Net().state_dict())
+    assert b"vramp" not in pickle.dumps(copied)
     net = vramp.torch.assign(Net(), "net", dtype=torch.float16, **options)
     assert_identical(net.state_dict(), reference.half().state_dict())
     assert ties(net) == ties(copied) == ties(reference)
@@ -73,6 +76,7 @@ def test_what_does_not_match_is_named_and_changes_nothing(load):
     assert "lacks 'head.bias'; the module has no place for 'spare'" in refusal(Net())
     assert "'embed.weight' ([10, 8] in the bundle, [10, 4] in" in refusal(Net(4), strict=False)
     assert "the name 'x'" in refusal(Net(), rename=lambda _: "x")
+    assert "for none of" in refusal(Net(), rename="x.{}".format, strict=False)
     with torch.device("meta"):
         hollow = Net()
     hollow.scale = hollow.scale.to("meta")

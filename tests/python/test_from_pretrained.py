@@ -57,11 +57,20 @@ def test_it_is_the_model_that_transformers_builds(tmp_path, kind, device):
 
 
 @pytest.mark.parametrize("copy", [False, True])
-def test_a_requested_dtype(tmp_path, device, copy):
+def test_a_requested_dtype(tmp_path, device, copy, recwarn):
     folder = save(tmp_path / "m", "tied")
     model = vramp.torch.from_pretrained(folder, device, dtype="float32", copy=copy)
+    told = [one.filename for one in recwarn if "copy=True" in str(one.message)]
+    assert told == [__file__] * (not copy)
     assert_same_model(model, own(folder, device, dtype=torch.float32))
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+def test_transformers_and_pytorch_are_left_as_they_were(tmp_path):
+    folder, loading = save(tmp_path / "m"), transformers.core_model_loading
+    before = loading.re, loading.ThreadPoolExecutor, torch.nn.Linear.reset_parameters
+    vramp.torch.from_pretrained(folder, "cpu")
+    assert before == (loading.re, loading.ThreadPoolExecutor, torch.nn.Linear.reset_parameters)
 
 
 def test_it_takes_no_memory_of_pytorchs(tmp_path, gpu):

@@ -47,6 +47,7 @@ def main(folder, device):
         "missing": outcome_of(folder / "absent" if rank == 2 else good, device, world),
         "no device": outcome_of(good, "cuda:99" if rank == 1 else device, world),
         "different": outcome_of(folder / "tiny" if rank == 3 else good, device, world),
+        "stale": outcome_of(folder / ("stale" if rank == 1 else "tiny"), device, world),
         "odd": outcome_of(good, device, odd),
         "all": outcome_of(good, device, world),
     }
@@ -67,6 +68,7 @@ def test_four_ranks(tmp_path, device):
         safetensors.torch.save_file(tensors, shard)
     total = 4 * sum(map(sum, sizes))
     write_model(tmp_path / "tiny/m.safetensors", {"w": b"abc"})
+    write_model(tmp_path / "stale/m.safetensors", {"w": b"abd"})
     write_model(tmp_path / "hollow/m.safetensors", {})
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -83,6 +85,7 @@ def test_four_ranks(tmp_path, device):
         assert got["missing"][1].startswith("rank 2 failed: ") == (rank != 2)
         assert "cuda:99" in got["no device"][1]
         assert "ranks 0 and 3 have different checkpoints" in got["different"][1]
+        assert "ranks 0 and 1 have different checkpoints" in got["stale"][1]
         if rank % 2 == 1:
             assert got["odd"][0] is True
             assert total / 2 * 0.98 < got["odd"][1] < total / 2 * 1.02

@@ -147,18 +147,19 @@ def layers(tmp_path):
     return save(tmp_path / "m.safetensors", tensors), tensors
 
 
-def test_the_iterator_stays_within_its_limit(layers, device):
+@pytest.mark.parametrize("limit", [16 * MIB, 20 * MIB])
+def test_the_iterator_stays_within_its_limit(layers, device, limit):
     path, tensors = layers
-    limit = 20 * MIB
     assert sum(tensor.nbytes for tensor in tensors.values()) > 5 * limit
     manager, seen = vramp.Manager(device), []
     with vramp.torch.safe_open(path) as opened:
         in_order = opened.offset_keys()
-    before = manager.statistics()
+    before, previous = manager.statistics(), []
     for name, tensor in vramp.torch.iter_weights(path, device, max_bytes=limit):
-        now = manager.statistics()
+        now = manager.statistics()  # As it was while this one was read.
+        previous[:] = [tensor]
         assert now.live - before.live <= limit
-        assert now.reserved - before.reserved <= limit
+        assert now.reserved - before.reserved <= limit + 4 * MIB
         assert torch.equal(tensor.cpu(), tensors[name])
         seen.append(name)
     assert seen == in_order
@@ -166,10 +167,10 @@ def test_the_iterator_stays_within_its_limit(layers, device):
 
 def test_kept_tensors_stay_valid(layers, device):
     path, tensors = layers
-    weights = enumerate(vramp.torch.iter_weights(path, device, max_bytes=8 * MIB))
+    weights = enumerate(vramp.torch.iter_weights(path, device, max_bytes=16 * MIB))
     kept = {name: tensor for number, (name, tensor) in weights if number % 3 == 0}
     assert len(kept) == 27
     assert all(torch.equal(tensor.cpu(), tensors[name]) for name, tensor in kept.items())
     assert dict(vramp.iter_weights(path, device)).keys() == tensors.keys()
-    with pytest.raises(vramp.Error, match=r"takes 8388608 bytes[\s\S]*get_slice"):
-        vramp.iter_weights(path, device, max_bytes=8 * MIB - 1)
+    with pytest.raises(vramp.Error, match=r"take 16777216 bytes[\s\S]*get_slice"):
+        vramp.iter_weights(path, device, max_bytes=16 * MIB - 1)

@@ -130,6 +130,26 @@ def test_other_parameters_are_as_they_were(net):
     assert nn.Parameter(torch.ones(2).to_sparse()).data.mul_(2).sum() == 4
 
 
+def test_they_print_as_others_do(net, reference):
+    for name, tensor in vramp.torch.attach("net").items():
+        plain = reference.state_dict()[name]
+        assert repr(tensor).split("(", 1)[1].split() == repr(plain).split("(", 1)[1].split()
+    assert f"{net[0].weight[0, 0]:.2f}" == f"{reference[0].weight[0, 0]:.2f}"
+
+
+def test_distributed_data_parallel(net, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(vramp.ReadOnlyError, match="copy=True"):
+            nn.parallel.DistributedDataParallel(net)
+        twin = nn.parallel.DistributedDataParallel(copy.deepcopy(net))
+        assert torch.equal(twin(rows(net)), net(rows(net)))
+    finally:
+        distributed.destroy_process_group()
+
+
 def test_numpy_is_told(net, device):
     array = net[0].weight.detach().numpy(force=True)
     assert array.flags.writeable == (device != "host")

@@ -198,30 +198,32 @@ def iter_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Each name and tensor of a model, in the order of its files, read a few at a time.
 
-    Beside the tensors that the caller keeps, which stay valid, no more than `max_bytes` are on the
-    device. By default that is 1 GiB, or the largest tensor.
+    No more than `max_bytes` are on the device, beside the tensors that the caller keeps, which stay
+    valid. That includes the one which a loop's variable still holds as the next is read, so any two
+    neighbours must fit. By default it is 1 GiB, or what they need.
     """
     return in_batches(Checkpoint(path, device, dict, None), max_bytes)
 
 
 def in_batches(checkpoint: Checkpoint[T], max_bytes: int | None) -> Iterator[tuple[str, T]]:
     sizes = [-(-entry.nbytes // _ALIGNMENT) * _ALIGNMENT for entry in checkpoint._entries]
-    largest = max(sizes, default=0)
-    limit = _DEFAULT_WINDOW if max_bytes is None else unsigned(max_bytes, "max_bytes")
-    if max_bytes is not None and largest > limit:
-        name = checkpoint._entries[sizes.index(largest)].name
+    with_next = [size + following for size, following in zip(sizes, [*sizes[1:], 0], strict=False)]
+    least = max(with_next, default=0)
+    limit = max(_DEFAULT_WINDOW, least) if max_bytes is None else unsigned(max_bytes, "max_bytes")
+    if least > limit:
+        name = checkpoint._entries[with_next.index(least)].name
         raise Error(
-            f"tensor {name!r} takes {largest} bytes, and max_bytes is {limit}.\n"
-            "Allow more, or read it in parts with safe_open and get_slice."
+            f"tensor {name!r} and the next take {least} bytes, and max_bytes is {limit}.\n"
+            "Allow more, or read them in parts with safe_open and get_slice."
         )
 
     def batches() -> Iterator[tuple[str, T]]:
         first = size = 0
         while first < len(sizes):
-            # A loop's variable still holds part of the batch before.
+            # Each batch fits beside the one before, and leaves room for a tensor of the next.
             room = min(limit // 2, limit - size)
             end, size = first + 1, sizes[first]
-            while end < len(sizes) and size + sizes[end] <= room:
+            while end < len(sizes) and size + sizes[end] <= room and size + with_next[end] <= limit:
                 end, size = end + 1, size + sizes[end]
             batch = checkpoint._read(first, end)
             for entry in checkpoint._entries[first:end]:

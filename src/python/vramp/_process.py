@@ -109,9 +109,12 @@ def suspend(
     )
 
 
-def resume(pid: int | str, wait: float = 0) -> SuspensionReport:
-    """Raises OutOfMemoryError, and leaves them suspended, if no room comes in `wait` seconds."""
-    return _report(*_core.resume(_pid(pid), _milliseconds(wait)))
+def resume(pid: int | str, wait: float | None = 0) -> SuspensionReport:
+    """Raises OutOfMemoryError, and leaves them suspended, if no room comes in `wait` seconds.
+
+    None is for ever.
+    """
+    return _report(*_core.resume(_pid(pid), _milliseconds(math.inf if wait is None else wait)))
 
 
 def process_state(pid: int | str) -> ProcessState:

@@ -51,6 +51,8 @@ def assign_weights(
             chosen.update(dict.fromkeys(keys, _in_place_of(old, weights[found[0]], dtype)))
     if strict and (unused := [repr(key) for key in weights if key not in slots]):
         faults["the module has no place for"] = unused
+    elif weights and not any(key in slots for key in weights):
+        faults["the module has a place for none of"] = list(map(repr, weights))
     unsaved = [
         (key, buffer)
         for key, buffer in module.named_buffers(remove_duplicate=False)

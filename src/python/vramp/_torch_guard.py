@@ -51,6 +51,9 @@ class ReadOnlyTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    def __format__(self, spec: str) -> str:
+        return format(_plain(self), spec)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return copy.deepcopy(_plain(self), memo)
 
@@ -145,7 +148,9 @@ def guard_module(root: torch.nn.Module) -> None:
     for buffer in root.buffers():
         if type(buffer) in (torch.Tensor, ReadOnlyTensor):
             buffer.__class__ = ReadOnlyTensor if is_read_only(buffer) else torch.Tensor
-    root._register_load_state_dict_pre_hook(_check_load, with_module=True)  # type: ignore[no-untyped-call]
+    hooks = [getattr(one, "hook", None) for one in root._load_state_dict_pre_hooks.values()]
+    if _check_load not in hooks and any(map(is_read_only, (*root.parameters(), *root.buffers()))):
+        root._register_load_state_dict_pre_hook(_check_load, with_module=True)  # type: ignore[no-untyped-call]
 
 
 def _written_by_forward(module: torch.nn.Module) -> Iterator[torch.Tensor]:
@@ -180,9 +185,20 @@ def _prepare_pytorch() -> None:
     _wrap_methods(torch.nn.Parameter)
     _wrap_methods(ReadOnlyTensor)
     register_optimizer_step_pre_hook(_check_step)
+    if broadcast := getattr(torch.distributed, "_broadcast_coalesced", None):
+        torch.distributed._broadcast_coalesced = functools.partial(_checked_sync, broadcast)  # type: ignore[attr-defined]
+
     # This diagnostic, on a compiled graph's first call, fails on every subclass of Tensor.
     if hasattr(compiler_settings, "check_custom_op_aliasing"):
         compiler_settings.check_custom_op_aliasing = False
+
+
+def _checked_sync(
+    broadcast: Callable[..., None], group: Any, tensors: list[torch.Tensor], *rest: Any, **more: Any
+) -> None:
+    if any(map(is_read_only, tensors)):
+        raise _refusal("DistributedDataParallel, which broadcasts the module's state,")
+    broadcast(group, tensors, *rest, **more)
 
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

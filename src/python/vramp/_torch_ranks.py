@@ -27,14 +27,15 @@ def load_together(
         reader = _core.CheckpointReader.open(os.fsencode(path), device_name(device))
         tensors, memory, bounds = reader.read_share(rank, len(ranks), tag)
         weights, flat = to_state_dict(tensors), to_state_dict({"": memory})[""]
-        layout = hashlib.sha256(repr((reader.tensors(), reader.metadata())).encode()).hexdigest()
+        traits = reader.tensors(), reader.metadata(), reader.sample()
+        digest = hashlib.sha256(repr(traits).encode()).hexdigest()
     except BaseException as failure:
         with contextlib.suppress(RuntimeError):  # This rank's own reason comes first.
             _gather(_portable(failure), group)
         raise
 
     try:
-        _require_agreement(_gather(layout, group), ranks, name)
+        _require_agreement(_gather(digest, group), ranks, name)
         for source, begin, end in zip(ranks, bounds[:-1], bounds[1:], strict=True):
             for start in range(begin, end, _LARGEST_BROADCAST):
                 dist.broadcast(flat[start : min(end, start + _LARGEST_BROADCAST)], source, group)

@@ -6,6 +6,7 @@ its own from_pretrained. It is handed the tensors as a state dict.
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -17,7 +18,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from vramp._errors import Error, NotFoundError, about
-from vramp._torch_guard import guard_module
+from vramp._torch_guard import guard_module, is_read_only
 from vramp._transformers_haste import in_haste
 
 _PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "state_dict", "gguf_file")
@@ -63,12 +64,10 @@ class _ArrivingWeights(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._arrival.result())
 
-    def let_go(self) -> torch.device | None:
-        """Returns where they were. transformers' cycles could keep this for long."""
+    def take_all(self) -> list[torch.Tensor]:
+        """transformers' cycles could keep this object, and so their memory, for long."""
         weights = self._arrival.result()
-        device = next((weight.device for weight in weights.values()), None)
-        weights.clear()
-        return device
+        return [weights.pop(name) for name in list(weights)]
 
 
 def build_model(
@@ -95,15 +94,26 @@ def build_model(
     with in_haste():
         built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
     model = built[0] if options.get("output_loading_info") else built
-    if (device := weights.let_go()) is not None:
-        for tensor in (*model.parameters(), *model.buffers()):
-            if tensor.device != device:  # It was not in the checkpoint.
-                tensor.data = tensor.data.to(device)
-    guard_module(model)
+    _settle(model, weights.take_all())
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     if model.can_generate() and options.get("generation_config") is None:
         model.generation_config = _read_generation_config(folder)
     return built
+
+
+def _settle(model: torch.nn.Module, weights: list[torch.Tensor]) -> None:
+    tensors = [*model.parameters(), *model.buffers()]
+    for tensor in tensors if weights else ():
+        if tensor.device != weights[0].device:  # It was not in the checkpoint.
+            tensor.data = tensor.data.to(weights[0].device)
+    guard_module(model)
+    private = sum(tensor.nbytes for tensor in tensors if not is_read_only(tensor))
+    if weights and is_read_only(weights[0]) and private > sum(one.nbytes for one in tensors) / 2:
+        warnings.warn(
+            "most of this model is a private copy beside the resident weights, since transformers "
+            "converted their type or layout. copy=True keeps nothing resident.",
+            stacklevel=4,
+        )
 
 
 def _find_folder(path: str, options: dict[str, Any]) -> Path:
