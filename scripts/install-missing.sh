@@ -15,6 +15,7 @@ case $1 in
   build)
     need g++ c++ --version
     need cmake cmake --version
+    need git git --version
     need ninja-build ninja --version
     need python3-venv python3 -c 'import ensurepip'
     need python3-dev python3 -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -44,13 +45,47 @@ def test_the_library_needs_and_exports_nothing_foreign():
     ] == []
 
 
-@pytest.mark.packaging
-@pytest.mark.timeout(1200)
-def test_pip_install(tmp_path, monkeypatch):
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A repository of the sources as they are, and a fresh environment on PATH."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     output_of(sys.executable, "-m", "venv", tmp_path / "venv")
     monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)
-    output_of("pip", "install", ROOT)
-    assert "identical" in output_of("python", ROOT / "examples/demo.py", cwd=tmp_path)
-    assert output_of("vramp", "ls", "--json", cwd=tmp_path) == "[]\n"
-    run_cpp_example(tmp_path)
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns("build", ".*", "__pycache__"))
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        output_of("git", *command, cwd=checkout)
+    return checkout
+
+
+def use_installation(checkout):
+    folder = checkout.parent
+    shutil.rmtree(checkout)
+    assert "identical" in output_of("python", ROOT / "examples/demo.py", cwd=folder)
+    assert output_of("vramp", "ls", "--json", cwd=folder) == "[]\n"
+    ask = 'source "$0"; COMP_WORDS=(vramp su); COMP_CWORD=1; _vramp; echo $COMPREPLY'
+    script = folder / "venv/share/bash-completion/completions/vramp"
+    assert output_of("bash", "-c", ask, script) == "suspend\n"
+    run_cpp_example(folder)
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(1200)
+def test_a_wheel(checkout, tmp_path):
+    output_of("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ".", cwd=checkout)
+    [wheel] = tmp_path.glob("vramp-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"LICENSE", "NOTICE"} <= {name.split("licenses/")[-1] for name in archive.namelist()}
+    # The README's extra is met by what the tests run with.
+    pip = [sys.executable, "-m", "pip", "install", "--no-index"]
+    assert "transformers" in output_of(*pip, "--dry-run", f"{wheel}[transformers]")
+    output_of("pip", "install", "--no-index", wheel)
+    use_installation(checkout)
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(1200)
+def test_an_install_from_git(checkout):
+    output_of("pip", "install", f"git+{checkout.as_uri()}")
+    use_installation(checkout)
