@@ -90,7 +90,8 @@ void write_llama_shaped(const std::filesystem::path& folder, std::uint64_t bytes
     }
   }
   const auto index = folder / "model.safetensors.index.json";
-  write_all(create_new(index).get(), bytes_of(text("{{\"metadata\": {{}}, \"weight_map\": {{{}\n}}}}\n", weight_map)),
+  write_all(create_new(index).get(),
+            bytes_of(text("{{\"metadata\": {{}}, \"weight_map\": {{{}\n}}}}\n", weight_map)),
             index);
   for_each_in_parallel(
       shards.size(), shards.size(), [&](std::size_t shard, std::size_t /*thread*/) {

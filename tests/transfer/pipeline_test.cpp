@@ -38,12 +38,16 @@ struct Source {
     return read_back(region.device(), region.data(), content.size() - 3) == content.substr(3);
   }
 
-  /// False where the file system keeps it cached regardless.
+  /// False where the file system keeps it cached regardless. A probe by reading takes a page for
+  /// cached if the disk answers within the call, so it tries several times.
   [[nodiscard]] bool evict_from(std::size_t offset) const {
     const Descriptor fd = Descriptor::open(file.path(), O_RDONLY);
     fdatasync(fd.get());
-    posix_fadvise(fd.get(), static_cast<off_t>(offset), 0, POSIX_FADV_DONTNEED);
-    return file.direct_descriptor() >= 0 && !file.is_cached(offset, content.size() - offset);
+    for (int tries = 0; tries < 50 && file.direct_descriptor() >= 0; ++tries) {
+      posix_fadvise(fd.get(), static_cast<off_t>(offset), 0, POSIX_FADV_DONTNEED);
+      if (!file.is_cached(offset, content.size() - offset)) return true;
+    }
+    return false;
   }
 
   TempFolder folder;
