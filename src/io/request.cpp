@@ -1,5 +1,6 @@
 #include "io/request.hpp"
 
+#include "base/cpu_cache.hpp"
 #include "base/text.hpp"
 #include "device/backend.hpp"
 #include "device/pinned_buffer.hpp"
@@ -7,6 +8,9 @@
 
 namespace vramp::detail {
 namespace {
+
+/// Demoting speeds up a group of 64 KiB reads by a quarter, and slows one of 4 KiB reads.
+constexpr std::size_t kWorthDemoting = 32 * kKiB;
 
 /// What one thread needs to move a little to or from a GPU.
 struct Ferry {
@@ -74,6 +78,7 @@ void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<Io
       requests, results, ferry->memory.bytes(),
       [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
         if (reads) result.bytes = exchange_with_file(request, place, control);
+        if (requests.size() > 1 && result.bytes >= kWorthDemoting) demote_from_core(place);
         copies.push_back(reads ? OneCopy{request.memory.data(), place.data(), result.bytes}
                                : OneCopy{place.data(), request.memory.data(), place.size()});
       });

@@ -53,7 +53,7 @@ TEST_P(Batches, GiveMixedEntriesOneEventEach) {
   std::size_t end = 0;
   for (std::size_t i = 0; i < 60; end += entries[i++].bytes)
     entries.push_back(
-        {Opcode::read, file, region.data() + end, i % 20 == 7 ? 600000 : i * 301, end, i});
+        {Opcode::read, file, region.data() + end, i % 20 == 7 ? 600000 : i * 701, end, i});
   entries.push_back({Opcode::read, file, region.data() + end, (4 * kMiB) - end, end, 60});
   entries.push_back({Opcode::write, read_only, region.data(), 1, 0, 61});
   Batch batch(64);
