@@ -2,11 +2,15 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+
+Report = dict[str, Any]
+Ratios = Iterator[tuple[str, str, float]]  # The job, the peer, and how many times as fast.
 
 
 class Headline(NamedTuple):
@@ -16,42 +20,63 @@ class Headline(NamedTuple):
     gpu: str
 
 
-def find(rows: list[dict[str, Any]], **wanted: str) -> dict[str, Any]:
+def find(rows: list[Report], **wanted: str) -> Report:
     return next(row for row in rows if wanted.items() <= row.items())
 
 
-def headlines(results: Path) -> list[Headline]:
-    """Each ratio is of two figures of one report."""
-    peers, models, suspend, alloc, io, ipc = (
-        json.loads((results / f"{name}.json").read_text())
-        for name in ("peers", "models", "suspend", "alloc", "io", "ipc")
-    )
-    rows = []
+def of_peers(report: Report) -> Ratios:
+    theirs, ours = (find(report["results"], loader=name) for name in ("safetensors", "vramp"))
+    ratio = theirs["later_seconds"] / ours["later_seconds"]
+    yield f"Load {ours['bytes'] / 1e9:.0f} GB", "safetensors", ratio
 
-    def add(job: str, peer: str, ratio: float, report: dict[str, Any]) -> None:
-        rows.append(Headline(job, peer, ratio, report.get("link", report)["device_model"]))
 
-    theirs, ours = (find(peers["results"], loader=name) for name in ("safetensors", "vramp"))
-    add("Load 16 GB", "safetensors", theirs["later_seconds"] / ours["later_seconds"], peers)
-    built = models["seconds"]["from_pretrained"]
+def of_models(report: Report) -> Ratios:
+    built = report["seconds"]["from_pretrained"]
     for source in ("page cache", "resident"):
-        ratio = built["transformers"] / built[source]
-        add(f"from_pretrained, {source}", "transformers", ratio, models)
+        yield f"from_pretrained, {source}", "transformers", built["transformers"] / built[source]
+
+
+def of_suspend(report: Report) -> Ratios:
     for step in ("suspend", "resume"):
-        ratio = suspend["driver_first"][f"{step}_seconds"] / suspend["first"][f"{step}_seconds"]
-        add(f"{step.title()} {suspend['bytes'] / 2**30:.0f} GiB", "the driver", ratio, suspend)
-    ours, theirs = alloc["pairs"][0], find(alloc["pairs"], allocator="cudaMallocAsync")
+        ratio = report["driver_first"][f"{step}_seconds"] / report["first"][f"{step}_seconds"]
+        yield f"{step.title()} {report['bytes'] / 2**30:.0f} GiB", "the driver", ratio
+
+
+def of_alloc(report: Report) -> Ratios:
+    ours, theirs = report["pairs"][0], find(report["pairs"], allocator="cudaMallocAsync")
     ratio = theirs["random_seconds"] / ours["random_seconds"]
-    add("Allocate and free", "cudaMallocAsync", ratio, alloc)
+    yield "Allocate on vramp's stream", theirs["allocator"], ratio
+
+
+def of_io(report: Report) -> Ratios:
     for name in ("cached reads", "batches of 4 KiB reads"):
-        figure = find(io["figures"], name=name)
-        add(name[0].upper() + name[1:], "cuFile", figure["vramp"] / figure["nvidia"], io)
-    ours, theirs = sorted(
-        (row for row in ipc["figures"] if "PyTorch" in row["group"]),
-        key=lambda row: row["name"] == "torch.multiprocessing",
-    )
-    add("Pass a frame and back", theirs["name"], theirs["p50_seconds"] / ours["p50_seconds"], ipc)
-    return rows
+        figure = find(report["figures"], name=name)
+        if figure["nvidia"] is not None:
+            yield name[0].upper() + name[1:], "cuFile", figure["vramp"] / figure["nvidia"]
+
+
+def of_ipc(report: Report) -> Ratios:
+    peer = "torch.multiprocessing"
+    rows = [row for row in report["figures"] if "PyTorch" in row["group"]]
+    for ours in (row for row in rows if row["name"] != peer):
+        ratio = find(rows, name=peer)["p50_seconds"] / ours["p50_seconds"]
+        yield "Pass a frame and back", peer, ratio
+
+
+def headlines(results: Path) -> Iterator[Headline]:
+    """Of the reports that are there. Each ratio is of two figures of one report."""
+    for name, ratios in {
+        "peers": of_peers,
+        "models": of_models,
+        "suspend": of_suspend,
+        "alloc": of_alloc,
+        "io": of_io,
+        "ipc": of_ipc,
+    }.items():
+        if (path := results / f"{name}.json").exists():
+            report = json.loads(path.read_text())
+            gpu = report.get("link", report)["device_model"]
+            yield from (Headline(*ratio, gpu) for ratio in ratios(report))
 
 
 def draw(rows: list[Headline], output: Path) -> None:
@@ -73,4 +98,6 @@ def draw(rows: list[Headline], output: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw(headlines(Path(sys.argv[1])), Path(sys.argv[2]))
+    if not (found := list(headlines(Path(sys.argv[1])))):
+        sys.exit(f"{sys.argv[1]} has no report with a headline")
+    draw(found, Path(sys.argv[2]))

@@ -29,7 +29,7 @@ TIMEOUT = 120
 
 
 def with_config(model: Path, folder: Path) -> Path:
-    """The generated model has Llama's tensors, at any scale, and no config."""
+    """The generated model has no config. Only at its full size do the heads divide its widths."""
     folder.mkdir()
     for file in model.iterdir():
         (folder / file.name).symlink_to(file.resolve())

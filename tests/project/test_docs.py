@@ -98,5 +98,5 @@ def test_the_chart_is_that_of_the_results(tmp_path):
         re.findall(r">([^<]+)</text>", chart.read_text())
         for chart in (drawn, ROOT / "docs/headlines.svg")
     )
-    assert len(fresh) > 10
+    assert "from_pretrained, resident  (vs transformers)" in fresh
     assert fresh == kept
