@@ -31,6 +31,9 @@ def test_cmake_install_can_be_moved_and_found(tmp_path):
     output_of("cmake", "--install", BUILD, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
     run_cpp_example(tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    pipeline = ["-S", ROOT / "examples/pipeline", "-B", tmp_path / "pipeline"]
+    output_of("cmake", *pipeline, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path / "pipeline")
     assert output_of(prefix / "bin/vramp", "--version").startswith("vramp ")
 
 
@@ -67,6 +70,7 @@ def use_installation(checkout):
     ask = 'source "$0"; COMP_WORDS=(vramp su); COMP_CWORD=1; _vramp; echo $COMPREPLY'
     script = folder / "venv/share/bash-completion/completions/vramp"
     assert output_of("bash", "-c", ask, script) == "suspend\n"
+    assert (folder / "venv/share/systemd/user/vramp-keeper.service").exists()
     run_cpp_example(folder)
 
 
