@@ -20,7 +20,7 @@ measure() {
     ipc)
       iox-roudi -l off >/dev/null 2>&1 &
       roudi=$!
-      vramp bench ipc --device cuda --json --peer "$work/iceoryx.so" >"$2"
+      vramp bench ipc --device cuda --json --peers "$work/iceoryx.so" >"$2"
       status=$?
       kill $roudi
       return $status ;;

@@ -1,4 +1,4 @@
-// iceoryx for `vramp bench ipc --peer`: messages of 64 bytes, polled for. `make bench` builds it,
+// iceoryx for `vramp bench ipc --peers`: messages of 64 bytes, polled for. `make bench` builds it,
 // and starts iceoryx's daemon.
 
 #include <iceoryx_posh/popo/untyped_publisher.hpp>

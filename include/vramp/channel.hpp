@@ -23,8 +23,7 @@ class WriterState;
 
 enum class ChannelMode : std::uint8_t {
   /// Every reader gets every message, in order; the writer waits for the slowest. A new reader
-  /// starts
-  /// at the oldest message that is still there, so none is lost while there is no reader.
+  /// starts at the oldest message that is still there, so none is lost while there is no reader.
   queue,
 
   /// A reader gets the newest, one at a time. With two slots more than readers the writer never

@@ -91,8 +91,8 @@ class IpcBench {
   using Cases = std::vector<std::pair<std::string, std::string>>;
 
   [[nodiscard]] std::vector<std::string> partner_command() const {
-    return {this_command(), "bench",        "ipc",    "--partner",
-            "--device",     device_.name(), "--peer", options_.peer_library};
+    return {this_command(), "bench",        "ipc",     "--partner",
+            "--device",     device_.name(), "--peers", options_.peer_library};
   }
 
   std::unique_ptr<Rally> begin(const std::string& kind) {

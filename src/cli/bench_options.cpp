@@ -39,7 +39,7 @@ class BenchCommands : CommonOptions {
         ->add_option("--python", ipc_bench_.python,
                      "One that has PyTorch and vramp; by default python3")
         ->type_name("PROGRAM");
-    command->add_option("--peer", peers_, "A library with another transport to compare")
+    command->add_option("--peers", peers_, "A library with another transport to compare")
         ->type_name("LIBRARY");
     const CLI::Option* partner = command->add_flag("--partner")->group("");
     command->callback([this, partner] {

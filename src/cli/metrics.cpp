@@ -35,7 +35,7 @@ void metrics() {
   for (const Occupancy::Place& place : occupancy.places) {
     const std::string device = label("device", place.uuid);
     bytes["used"][device] = place.used;
-    if (place.total > 0) bytes["size"][device] = place.total;
+    if (place.total > 0) bytes["total"][device] = place.total;
     if (place.total > 0) bytes["free"][device] = place.free;
     if (place.budget) bytes["budget"][device] = *place.budget;
     for (const Occupancy::Holder& holder : place.holders) {
@@ -52,7 +52,7 @@ void metrics() {
     decisions[label("decision", kind)] = static_cast<std::int64_t>(count);
 
   print_family("keeper_up", "Whether a keeper is running.", {{"", occupancy.has_keeper ? 1 : 0}});
-  print_family("size_bytes", "The memory of a GPU or of the host.", bytes["size"]);
+  print_family("total_bytes", "The memory of a GPU or of the host.", bytes["total"]);
   print_family("free_bytes", "What nobody has of that.", bytes["free"]);
   print_family("used_bytes", "What counts against vramp's budget.", bytes["used"]);
   print_family("budget_bytes", "What vramp may use.", bytes["budget"]);

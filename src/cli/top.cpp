@@ -25,9 +25,11 @@ std::string bar_for(std::int64_t bytes, std::int64_t whole) {
 }
 
 void print_place(const Occupancy::Place& place) {
+  // Bundles on the host count against no budget.
+  const bool is_gpu = place.uuid != "host" && place.uuid != "disk";
   std::string heading =
-      detail::text("{}: vramp has {}", detail::printable(detail::local_device_name(place.uuid)),
-                   size_text(place.used));
+      detail::text("{}: {} {}", detail::printable(detail::local_device_name(place.uuid)),
+                   is_gpu ? "vramp has" : "copies of GPU memory take", size_text(place.used));
   if (place.budget) heading += " of a budget of " + size_text(*place.budget);
   if (place.total > 0)
     heading += detail::text("; {} of {} is free", size_text(place.free), size_text(place.total));

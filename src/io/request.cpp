@@ -78,7 +78,8 @@ void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<Io
       requests, results, ferry->memory.bytes(),
       [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
         if (reads) result.bytes = exchange_with_file(request, place, control);
-        if (requests.size() > 1 && result.bytes >= kWorthDemoting) demote_from_core(place);
+        if (requests.size() > 1 && result.bytes >= kWorthDemoting)
+          demote_from_core(place.first(result.bytes));
         copies.push_back(reads ? OneCopy{request.memory.data(), place.data(), result.bytes}
                                : OneCopy{place.data(), request.memory.data(), place.size()});
       });

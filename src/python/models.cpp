@@ -48,6 +48,14 @@ nb::dict attach_name(const std::string& name) {
   return to_dict(without_gil([&](const Deadline& deadline) { return attach(name, deadline); }));
 }
 
+void park_name(const std::string& name) {
+  without_gil([&](const Deadline& deadline) { park(name, deadline); });
+}
+
+void wake_name(const std::string& name) {
+  without_gil([&](const Deadline& deadline) { wake(name, deadline); });
+}
+
 nb::dict attach_path(const nb::bytes& model, const std::string& device) {
   return to_dict(with_model(model, device, detail::load_and_attach));
 }
@@ -118,6 +126,8 @@ void bind_models(nb::module_& module) {
   module.def("load_file", load_privately)
       .def("load", make_resident)
       .def("attach", attach_name)
+      .def("park", park_name)
+      .def("wake", wake_name)
       .def("load_and_attach", attach_path)
       .def("attach_if_resident", attach_path_if_resident);
   nb::class_<CheckpointReader>(module, "CheckpointReader")

@@ -29,7 +29,7 @@ def test_commands_options_and_values():
     assert offered("s") == ["suspend", "state"]
     assert offered("bench", "i") == ["io", "ipc"]
     assert offered("run", "--name", "x", "--k") == ["--keep-context", "--keep-copy"]
-    assert offered("bench", "ipc", "--p") == ["--python", "--peer"]
+    assert offered("bench", "ipc", "--p") == ["--python", "--peers"]
     assert offered("load", "m", "--device", "") == ["auto", "cuda", "host"]
     assert offered("load", "--device=h") == ["--device=host"]
     assert offered("run", "--idle", "") == offered("ls", "--x=") == []

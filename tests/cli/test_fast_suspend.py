@@ -222,7 +222,7 @@ import sys, vramp
 done = vramp.suspend("server", to=sys.argv[1], keep_context=True, keep_copy=True)
 assert done.state is vramp.process_state("server") is vramp.ProcessState.PARKED
 assert done.copied_bytes == vramp.resume("server").copied_bytes == 10 << 20
-assert vramp.suspend(str(vramp.Process("server").pid), to=sys.argv[1]).copied_bytes == 0
+assert vramp.suspend(str(vramp.Process("server").pid), None, to=sys.argv[1]).copied_bytes == 0
 assert vramp.resume("server").state == 0
 assert vramp.min_cuda_version(vramp.ptx_version("// x\\n.version 8.7\\n")) == 12080
 stream, buffer = vramp.Stream("cuda"), vramp.Buffer(8, "cuda")

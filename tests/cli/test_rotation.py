@@ -353,6 +353,11 @@ def test_top_and_metrics_show_names_as_text(fake, server):
     assert all(re.fullmatch(rf"# (HELP|TYPE) .+|{sample}", line) for line in printed.splitlines())
 
 
+def test_top_says_what_its_figure_for_the_host_counts(tmp_path):
+    run("load", write_model(tmp_path / "m.safetensors", {"w": b"weights"}), "--device", "host")
+    assert re.search(rb"host: copies of GPU memory take 0 B.*\n.* 7 B +bundle", run("top").stdout)
+
+
 def test_the_keeper_in_the_foreground_stays_and_logs():
     with start("keeper", "--foreground") as keeper:
         assert b"the keeper starts" in keeper.stderr.readline()

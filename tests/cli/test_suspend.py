@@ -192,7 +192,7 @@ assert process.state() is vramp.process_state(pid) is State.CHECKPOINTED
 with pytest.raises(vramp.Error, match="not a GPU's UUID"):
     process.restore({"cuda:0": "cuda:1"})
 process.restore({"GPU-" + "0" * 31 + "5": "GPU-" + "0" * 31 + "9"}), process.unlock()
-assert process.restore_thread_id() == pid + 1 and vramp.suspend(pid).changed
+assert process.restore_thread_id() == pid + 1 and vramp.suspend(pid, timeout=None).changed
 assert f"{State.LOCKED} {State(7)}" == "locked unknown(7)" and len({State(7), State(7), 7}) == 1
 for foreign in (7, State.PARKED):
     with pytest.raises(ValueError):

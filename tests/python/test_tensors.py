@@ -88,6 +88,20 @@ def test_an_array_keeps_its_memory_and_then_lets_go(model):
     assert report("ls")[0]["users"] == 0
 
 
+def test_a_bundle_parks_unless_it_is_attached_and_wakes(model):
+    name = vramp.load(model, "host")
+    vramp.park(name)
+    assert report("ls")[0]["state"] == "parked"
+    vramp.wake(name)
+    assert report("ls")[0]["state"] == "resident"
+    attached = vramp.attach(name)
+    with pytest.raises(vramp.Error, match="attached"):
+        vramp.park(name)
+    assert attached["w"].tobytes() == MATRIX.tobytes()
+    with pytest.raises(vramp.NotFoundError):
+        vramp.wake("absent")
+
+
 def test_attached_host_memory_cannot_be_written(model):
     run("load", model, "--device", "host")
     script = "import ctypes, vramp; w = vramp.attach('m')['w']; ctypes.memset(w.data_ptr(), 0, 24)"

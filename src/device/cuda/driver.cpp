@@ -68,9 +68,9 @@ std::variant<Driver, NoGpu> Driver::start() {
 
   void* library = driver_library();
   if (library == nullptr) {
-    return NoGpu{
-        text("NVIDIA's driver is not installed ({})", dlerror()),
-        "Install it, or start the container with GPU access. The device 'host' needs none."};
+    return NoGpu{text("NVIDIA's driver is not installed ({})", dlerror()),
+                 "Install it, or start the container with GPU access. Without it, only the device "
+                 "'host' works."};
   }
   Driver driver;
   const char* missing = nullptr;

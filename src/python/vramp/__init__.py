@@ -37,7 +37,7 @@ from vramp._installation import (
     installation_state,
 )
 from vramp._manager import Manager, Reservation, Statistics, TagStatistics
-from vramp._models import attach, load, load_file
+from vramp._models import attach, load, load_file, park, wake
 from vramp._native import min_cuda_version, native_handle, ptx_version
 from vramp._op_error import (
     BatchMode,
@@ -129,6 +129,7 @@ __all__ = [
     "load_file",
     "min_cuda_version",
     "native_handle",
+    "park",
     "process_state",
     "ptx_version",
     "register_buffer",
@@ -137,4 +138,5 @@ __all__ = [
     "save_file",
     "set_current_resource",
     "suspend",
+    "wake",
 ]

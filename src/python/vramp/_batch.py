@@ -14,6 +14,8 @@ from vramp._op_error import Opcode, OpError, Status
 
 @dataclass(frozen=True)
 class BatchEntry:
+    """A read or a write of all of `buffer`, at `offset` in the file."""
+
     opcode: Opcode
     file: File
     buffer: Array
@@ -24,6 +26,8 @@ class BatchEntry:
 
 @dataclass(frozen=True)
 class BatchEvent:
+    """How an entry ended."""
+
     cookie: Any
     status: Status
     nbytes: int

@@ -24,6 +24,8 @@ _Loan = TypeVar("_Loan")
 
 
 class MessageInfo(NamedTuple):
+    """What a message carries beside its bytes."""
+
     nbytes: int
     sequence: int
     """From 1, and it goes on with the next writer."""

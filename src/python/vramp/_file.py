@@ -148,6 +148,7 @@ def register_buffer(buffer: Array, engine: Engine = "auto") -> None:
 
 
 def deregister_buffer(buffer: Array) -> None:
+    """Undoes `register_buffer`."""
     _core.deregister_buffer(extent_of(buffer, writable=False)[0])
 
 

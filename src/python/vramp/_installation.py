@@ -27,6 +27,8 @@ class DriverPool:
 
 @dataclass(frozen=True)
 class ManagerOptions:
+    """Fixed at installation. `hard_limit` bounds the live bytes, and `base` supplies them."""
+
     hard_limit: int | None = None
     base: OwnPool | DriverPool = OwnPool()
 
@@ -43,6 +45,8 @@ class InstallationIdentity:
 
 @dataclass(frozen=True)
 class AllocationFailure:
+    """What the failure callback is told: the request, the manager's bytes, and the limit met."""
+
     device: str
     nbytes: int
     live: int
@@ -85,6 +89,8 @@ class InstallationOutcome(enum.Enum):
 
 @dataclass(frozen=True)
 class InstallationState:
+    """Whether a device has a manager, and whether another installer can reuse it."""
+
     device_ordinal: int
     status: InstallationStatus
     retry: InstallationRetry
@@ -99,6 +105,8 @@ class InstallationState:
 
 @dataclass(frozen=True)
 class Installation:
+    """What `install` did, and the state after it."""
+
     outcome: InstallationOutcome
     state: InstallationState
 

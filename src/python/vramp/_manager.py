@@ -8,6 +8,8 @@ from vramp._stream import StreamLike, native_stream
 
 @dataclass(frozen=True)
 class TagStatistics:
+    """One tag's part of the Statistics."""
+
     live: int
     """Parked or not."""
     peak: int

@@ -28,3 +28,13 @@ def load(
 def attach(name: str) -> dict[str, Tensor]:
     """Map a resident bundle: read-only, and without a copy."""
     return _core.attach(name)
+
+
+def park(name: str) -> None:
+    """Free a bundle's memory and keep its names, unless it is attached or its files changed."""
+    _core.park(name)
+
+
+def wake(name: str) -> None:
+    """Read a parked bundle from its files again, as `attach` also does."""
+    _core.wake(name)

@@ -46,6 +46,8 @@ class ProcessState(enum.IntEnum):
 
 @dataclass(frozen=True)
 class SuspensionReport:
+    """What `suspend` or `resume` did, to a process and its descendants."""
+
     pids: list[int]
     state: ProcessState
     changed: bool
@@ -92,7 +94,7 @@ class Process:
 
 def suspend(
     pid: int | str,
-    timeout: float = 30,
+    timeout: float | None = 30,
     *,
     to: str | os.PathLike[str] | None = None,
     keep_context: bool = False,
@@ -114,7 +116,7 @@ def resume(pid: int | str, wait: float | None = 0) -> SuspensionReport:
 
     None is for ever.
     """
-    return _report(*_core.resume(_pid(pid), _milliseconds(math.inf if wait is None else wait)))
+    return _report(*_core.resume(_pid(pid), _milliseconds(wait)))
 
 
 def process_state(pid: int | str) -> ProcessState:
@@ -132,7 +134,8 @@ def _report(pids: list[int], state: int, *rest: Any) -> SuspensionReport:
     return SuspensionReport(pids, ProcessState(state), *rest)
 
 
-def _milliseconds(seconds: float) -> int:
+def _milliseconds(seconds: float | None) -> int:
+    seconds = math.inf if seconds is None else seconds
     if not seconds >= 0:
         raise Error(f"a time must be 0 seconds or more, and {seconds} is not.")
     return math.ceil(min(seconds * 1000, 2**62))

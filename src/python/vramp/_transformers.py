@@ -133,7 +133,7 @@ def _find_folder(path: str, options: dict[str, Any]) -> Path:
             f"{path!r} has no config.json."
             if os.path.isdir(path)
             else f"{path!r} is neither a folder nor a model in the Hugging Face cache.\n"
-            "vramp downloads nothing; `hf download` does."
+            "A resident model too goes by its folder or id. To fetch one, use `hf download`."
         )
         raise about(path, NotFoundError(missing))
     folder = Path(config).parent

@@ -379,7 +379,7 @@ class Program {
       {"c-notes",
        [&](Words&) {
          const vramp_suspend_options options{
-             nullptr, 1, 0,
+             nullptr, true, false,
              [](const char* note, void* answer) { *static_cast<std::string*>(answer) = note; },
              &answer_};
          if (vramp_suspend(getpid(), -1, &options) != VRAMP_OK) answer_ = vramp_last_error();
