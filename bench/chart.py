@@ -82,7 +82,8 @@ def headlines(results: Path) -> Iterator[Headline]:
 def draw(rows: list[Headline], output: Path) -> None:
     figure = Figure(figsize=(8, 0.36 * len(rows) + 0.7), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{row.job}  (vs {row.peer})" for row in rows]
+    gpus = {row.gpu for row in rows}
+    labels = [f"{row.job}  (vs {row.peer})" + f", {row.gpu}" * (len(gpus) > 1) for row in rows]
     bars = axes.barh(labels, [row.ratio for row in rows], height=0.6, color="#2a78b5")
     axes.bar_label(bars, [f"{row.ratio:.1f}x" for row in rows], padding=4)
     axes.axvline(1, color="#444444", linewidth=0.8)
@@ -91,7 +92,7 @@ def draw(rows: list[Headline], output: Path) -> None:
     axes.set_xticks([1], ["1x"])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    figure.suptitle("Times as fast, on " + " and ".join(sorted({row.gpu for row in rows})))
+    figure.suptitle("Times as fast, on " + " and ".join(sorted(gpus)))
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "vramp"}):
         figure.savefig(output, metadata={"Date": None, "Creator": None})

@@ -28,7 +28,7 @@ def as_installed(tmp_path, monkeypatch):
 
 
 def test_ci_runs_the_readmes_ways_to_set_up():
-    pip, *makes = commands_in(INSTALL)
+    _, pip, *makes = commands_in(INSTALL)
     assert pip == ["pip", "install", ".[transformers]"]  # As test_packaging.py checks.
     assert makes
     for command in makes:
@@ -38,7 +38,8 @@ def test_ci_runs_the_readmes_ways_to_set_up():
 @pytest.mark.usefixtures("as_installed")
 def test_the_readme_loads_a_model():
     download, *rest = commands_in(LOAD)
-    if subprocess.run(download, check=False).returncode != 0:
+    if status := subprocess.run(download, check=False).returncode:
+        assert status != 2, "the command is wrong"
         pytest.skip("cannot download the model")
     for command in rest:
         subprocess.run(command, check=True)
