@@ -173,6 +173,28 @@ void Admissions::add_storages(Situation& situation) {
   }
 }
 
+bool Admissions::call_the_roll(Time moment, std::uint64_t asker) {
+  bool is_complete = true;
+  for (Session* session : tenants()) {
+    TenancyRecord& tenancy = *session->tenancy;
+    if (tenancy.report.id == asker || !tenancy.is_behind(moment, time_now())) continue;
+    is_complete = false;
+    if (tenancy.owes_a_report()) continue;
+    ++tenancy.roll_calls_sent;
+    tenancy.roll_called_at = time_now();
+    session->send(RollCall{});
+  }
+  return is_complete;
+}
+
+bool Admissions::call_the_roll_for_wants() {
+  return std::ranges::all_of(tenants(), [&](const Session* session) {
+    const TenancyRecord& tenancy = *session->tenancy;
+    return !tenancy.open_want(time_now()) ||
+           call_the_roll(tenancy.wanting_since, tenancy.report.id);
+  });
+}
+
 void Admissions::answer(Session& session, const TenantReport& report) {
   require_plausible(report);
   if (Session* twin = tenant(report.id); twin != nullptr && twin != &session) twin->finish();
@@ -306,6 +328,7 @@ bool Admissions::is_restless() const {
   return std::ranges::any_of(tenants(), [](const Session* session) {
     const TenancyRecord& tenancy = *session->tenancy;
     return tenancy.open_want(time_now()) ||
+           (tenancy.owes_a_report() && tenancy.is_behind(time_now(), time_now())) ||
            (tenancy.report.idle_ms != kNever && tenancy.report.phase == Phase::running);
   });
 }
@@ -323,8 +346,12 @@ void Admissions::serve() {
   const bool any_wants = std::ranges::any_of(tenants(), [](const Session* one) {
     return one->tenancy->open_want(time_now()).has_value();
   });
-  for (const Decision& decision :
-       decide(situation(any_wants ? gpu_usage() : std::vector<GpuUsage>()))) {
+  const std::vector<Decision> decisions =
+      decide(situation(any_wants ? gpu_usage() : std::vector<GpuUsage>()));
+  // A report may lack a recent free or attachment, and so show less room than there is.
+  const auto is_grant = [](const Decision& one) { return one.kind == Decision::Kind::grant; };
+  if (!std::ranges::all_of(decisions, is_grant) && !call_the_roll_for_wants()) return;
+  for (const Decision& decision : decisions) {
     Session* const session = tenant(decision.occupant);
     if (decision.kind != Decision::Kind::grant && decision.kind != Decision::Kind::refuse) {
       evict(decision);

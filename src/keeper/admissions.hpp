@@ -15,6 +15,10 @@ class Admissions {
  public:
   Admissions(const KeeperDirectory& directory, Catalog& catalog, std::list<Session>& sessions);
 
+  /// Whether the tenants' reports show all that they did before `moment`, when `asker` put its
+  /// question. If not, those that are behind are asked to report.
+  [[nodiscard]] bool call_the_roll(Deadline::Clock::time_point moment, std::uint64_t asker);
+
   void answer(Session& session, const TenantReport& report);
   void answer(Session& session, const AskHeadroom& question);
   void answer(Session& session, const AskPlace& question);
@@ -38,6 +42,7 @@ class Admissions {
   std::vector<GpuUsage> gpu_usage();
   const Budget& budget();
 
+  [[nodiscard]] bool call_the_roll_for_wants();
   void summon_group_of(const TenancyRecord& caller);
   void draw_on_reservation(Session& asker);
   void grant(Session& session, const GpuBytes& bytes);

@@ -60,6 +60,13 @@ bool Desk::answer(Session& session, const Other& message,
   return true;
 }
 
+bool Desk::answer(Session& session, const AskHeadroom& question,
+                  std::vector<Descriptor>& /*descriptors*/) {
+  if (!admissions_.call_the_roll(session.request->read_at, question.report.id)) return false;
+  admissions_.answer(session, question);
+  return true;
+}
+
 bool Desk::try_answer(Session& session, Request& request) {
   try {
     return std::visit(

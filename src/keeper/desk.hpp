@@ -8,7 +8,7 @@
 
 namespace vramp::detail {
 
-/// Answers requests, or leaves them waiting: for another client's load, or for a handover.
+/// Answers requests, or leaves them waiting: for another client's load, a handover or a roll call.
 class Desk {
  public:
   /// After a keeper's death, how long a request waits for the holders of what it asks about.
@@ -32,6 +32,7 @@ class Desk {
   bool answer(Session& session, const Drop& drop, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const List& list, std::vector<Descriptor>& descriptors);
   bool answer(Session& session, const Park& park, std::vector<Descriptor>& descriptors);
+  bool answer(Session& session, const AskHeadroom& question, std::vector<Descriptor>& descriptors);
   template <class Other>
   bool answer(Session& session, const Other& message, std::vector<Descriptor>& descriptors);
 

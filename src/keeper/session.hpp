@@ -13,6 +13,7 @@ namespace vramp::detail {
 struct Request {
   Message message;
   std::vector<Descriptor> descriptors;
+  Deadline::Clock::time_point read_at = Deadline::Clock::now();
 };
 
 /// One client's connection. It never blocks, and reads no request until the last one's replies are

@@ -28,7 +28,15 @@ bool TenancyRecord::update(TenantReport newer, Time now) {
     unseen_grants.pop_front();
   report = std::move(newer);
   reported_at = now;
+  if (!owes_a_report()) complete_until = roll_called_at;
   return wants_anew;
+}
+
+bool TenancyRecord::is_behind(Time moment, Time now) const {
+  constexpr std::int64_t kPatienceMs = 1000;
+  const bool is_silent = owes_a_report() && milliseconds_between(roll_called_at, now) > kPatienceMs;
+  return report.role == Role::process && report.phase == Phase::running &&
+         complete_until < moment && !is_silent;
 }
 
 void TenancyRecord::note_grant(const Grant& grant) {

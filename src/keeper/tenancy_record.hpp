@@ -15,6 +15,11 @@ struct TenancyRecord {
   bool update(TenantReport newer, Time now);
   void note_grant(const Grant& grant);
 
+  /// Whether its report may lack what it did before `moment`. One that has left a roll call
+  /// unanswered for a while may be stopped, and its report has to do.
+  [[nodiscard]] bool is_behind(Time moment, Time now) const;
+  [[nodiscard]] bool owes_a_report() const { return roll_calls_sent > report.roll_calls_seen; }
+
   /// What is left of its want, if anything.
   [[nodiscard]] std::optional<Want> open_want(Time now) const;
 
@@ -31,6 +36,9 @@ struct TenancyRecord {
   std::uint64_t grants_sent = 0;
   std::uint64_t evictions_sent = 0;
   Time evicted_at;
+  std::uint64_t roll_calls_sent = 0;
+  Time roll_called_at;
+  Time complete_until;  ///< When the last roll call that it has answered was sent.
   Time busy_since;
   std::uint64_t last_answered = 0;  ///< A want's serial.
 

@@ -119,6 +119,7 @@ class Tenant final : public Admission {
   bool has_lost_a_keeper_ = false;
   std::uint64_t grants_seen_ = 0;
   std::uint64_t evictions_seen_ = 0;
+  std::uint64_t roll_calls_seen_ = 0;
 };
 
 }  // namespace vramp::detail

@@ -76,6 +76,7 @@ TenantReport Tenant::report() {
       .promised = credit_,
       .grants_seen = grants_seen_,
       .evictions_seen = evictions_seen_ - (is_evicted_ && !move_ && evictions_seen_ > 0 ? 1 : 0),
+      .roll_calls_seen = roll_calls_seen_,
       .want = want_};
   for (const auto& [thread, bytes] : in_hand_) add_to(now.promised, bytes);
   const bool is_checkpointed = where.stage == Stage::checkpointed;
@@ -105,6 +106,7 @@ void Tenant::keep_line() noexcept {
     has_lost_a_keeper_ = true;
     grants_seen_ = 0;
     evictions_seen_ = 0;
+    roll_calls_seen_ = 0;
   }
 }
 
@@ -153,6 +155,8 @@ void Tenant::obey(const Message& message) {
     is_evicted_ = settings_.idle_ms != kNever;
   } else if (std::holds_alternative<Summons>(message)) {
     is_summoned_ = true;
+  } else if (std::holds_alternative<RollCall>(message)) {
+    ++roll_calls_seen_;
   }
   changed_.notify_all();
 }

@@ -111,9 +111,10 @@ using Park = AboutName<struct ParkTag>;
 /// A TenantView for each, then Overview.
 using AskOverview = Signal<struct AskOverviewTag>;
 
-/// To a tenant: suspend, if still idle; resume, since one of its group does.
+/// To a tenant: suspend, if still idle; resume, since one of its group does; report now.
 using Eviction = Signal<struct EvictionTag>;
 using Summons = Signal<struct SummonsTag>;
+using RollCall = Signal<struct RollCallTag>;
 
 /// Found for each bundle, then Done.
 using List = Signal<struct ListTag>;
@@ -136,10 +137,10 @@ struct Failure {
   }
 };
 
-using Message =
-    std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found, Done, Retired,
-                 AwaitName, Offer, Park, TenantReport, Grant, Refusal, Eviction, Summons,
-                 AskHeadroom, Headroom, AskPlace, Place, AskOverview, TenantView, Overview>;
+using Message = std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found,
+                             Done, Retired, AwaitName, Offer, Park, TenantReport, Grant, Refusal,
+                             Eviction, Summons, AskHeadroom, Headroom, AskPlace, Place, AskOverview,
+                             TenantView, Overview, RollCall>;
 
 std::string encode_message(const Message& message);
 

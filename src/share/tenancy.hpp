@@ -84,8 +84,9 @@ struct TenantReport {
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
 
-  std::uint64_t grants_seen = 0;  ///< Both on this connection.
+  std::uint64_t grants_seen = 0;  ///< All on this connection.
   std::uint64_t evictions_seen = 0;
+  std::uint64_t roll_calls_seen = 0;
   Want want{};
 
   static auto fields(auto& self) {
@@ -94,7 +95,7 @@ struct TenantReport {
                     self.is_detained, self.is_commanded, self.idle_ms, self.running_ms,
                     self.storages, self.own, self.context, self.shared, self.promised, self.absent,
                     self.host_bytes, self.disk_bytes, self.grants_seen, self.evictions_seen,
-                    self.want);
+                    self.roll_calls_seen, self.want);
   }
 };
 

@@ -154,6 +154,48 @@ def test_without_a_victim_an_allocation_fails_and_a_resume_waits(fake, server):
     assert sleeper.answer() == "ok"
 
 
+@pytest.mark.parametrize("idle", [None, "1h"])
+def test_what_a_neighbour_has_just_freed_can_be_had_and_nobody_goes_for_it(fake, server, idle):
+    run("budget", "50MiB")
+    server("bystander", 2 * MIB, idle=idle)
+    pair = [server(name, 2 * MIB, idle=None) for name in ("first", "second")]
+    time.sleep(1)  # From now on the bystander may be evicted.
+    for one in pair * 10:
+        assert one.ask(f"allocate {18 * MIB}").isdigit()
+        assert one.ask("free") == "ok"
+    assert decisions()["suspend_for_room"] == 0
+
+
+def test_free_memory_shows_what_a_neighbour_has_just_freed(fake, server):
+    run("budget", "50MiB")
+    freeing, asking = (server(name, 2 * MIB, idle=None) for name in ("freeing", "asking"))
+    for _ in range(10):
+        assert freeing.ask(f"allocate {14 * MIB}").isdigit()
+        assert freeing.ask("free") == "ok"
+        assert asking.ask("free-memory") == str(30 * MIB)
+
+
+def test_a_bundle_that_a_neighbour_has_just_attached_counts_once(fake, program, tmp_path):
+    run("budget", "46MiB")
+    run("load", write_model(tmp_path / "w.safetensors", {"w": bytes(2 * MIB)}))
+    user, asking = program(), program()
+    for _ in range(10):
+        assert user.ask("attach") == "ok"
+        assert asking.ask(f"allocate {28 * MIB}").isdigit()
+        assert asking.ask("free") == "ok"
+
+
+def test_a_stopped_neighbour_holds_up_no_answer(fake, server):
+    run("budget", "50MiB")
+    stopped, asking = (server(name, 2 * MIB, idle=None) for name in ("stopped", "asking"))
+    stopped.process.send_signal(signal.SIGSTOP)
+    assert asking.ask("free-memory") == str(30 * MIB)
+    assert asking.ask(f"allocate {32 * MIB}") == OUT_OF_MEMORY
+    stopped.process.send_signal(signal.SIGCONT)
+    assert stopped.ask("free") == "ok"
+    eventually(lambda: asking.ask(f"allocate {32 * MIB}").isdigit())
+
+
 def test_a_busy_process_is_waited_for_and_two_that_wait_do_not_deadlock(fake, server):
     run("budget", "110MiB")
     busy, other = server("busy"), server("other")
