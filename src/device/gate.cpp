@@ -133,15 +133,17 @@ GatePass::~GatePass() {
 }
 
 StepOutside::StepOutside() noexcept {
-  if (this_visitor.exempt || this_visitor.seat == nullptr || this_visitor.seat->passes != 1) return;
+  if (this_visitor.exempt || this_visitor.seat == nullptr) return;
+  errand_ = static_cast<Errand>(this_visitor.seat->passes.load());
+  if (errand_ != Errand::work && errand_ != Errand::query) return;
   seat_ = this_visitor.seat;
   seat_->passes = 0;
 }
 
 StepOutside::~StepOutside() {
   if (seat_ == nullptr) return;
-  seat_->passes = 1;
-  if (seat_->closed) wait_at_gate(*seat_, Errand::work);  // If turned away, its calls will be too.
+  seat_->passes = static_cast<std::uint32_t>(errand_);
+  if (seat_->closed) wait_at_gate(*seat_, errand_);  // If turned away, its calls will be too.
 }
 
 void copy_seat_to(Seat*& copy) noexcept {

@@ -43,7 +43,8 @@ class GatePass {
   bool granted_ = true;
 };
 
-/// Gives up this thread's pass until destruction, if it has exactly one.
+/// Gives up this thread's pass until destruction, if it has exactly one. A query may not get it
+/// back, and must not call the driver afterwards.
 class StepOutside {
  public:
   StepOutside() noexcept;
@@ -55,6 +56,7 @@ class StepOutside {
 
  private:
   Seat* seat_ = nullptr;
+  Errand errand_ = Errand::work;
 };
 
 /// Keeps this thread's seat in `copy`, a variable of the thread's, for as long as it has one.

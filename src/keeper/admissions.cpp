@@ -13,6 +13,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// An errand that takes longer may be stopped, so nobody waits for it any more.
+constexpr std::chrono::seconds kErrandsTime = 30s;
+
 Deadline::Clock::time_point time_now() { return Deadline::Clock::now(); }
 
 std::int64_t milliseconds_since(Deadline::Clock::time_point start) {
@@ -133,6 +136,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
     found.has_errands = found.has_errands || tenancy.report.role == Role::errand;
+    if (tenancy.report.role == Role::errand && now < tenancy.granted_at + kErrandsTime)
+      add_to(found.doubtful, occupant.promised);
     if (tenancy.report.role != Role::reservation) continue;
     // It goes only with its tree's processes, and they say whether that is idle.
     occupant.idle_ms = kLargestSize;
@@ -173,11 +178,11 @@ void Admissions::add_storages(Situation& situation) {
   }
 }
 
-bool Admissions::call_the_roll(Time moment, std::uint64_t asker) {
+bool Admissions::call_the_roll(Time moment, std::uint64_t excused) {
   bool is_complete = true;
   for (Session* session : tenants()) {
     TenancyRecord& tenancy = *session->tenancy;
-    if (tenancy.report.id == asker || !tenancy.is_behind(moment, time_now())) continue;
+    if (tenancy.report.id == excused || !tenancy.is_behind(moment, time_now())) continue;
     is_complete = false;
     if (tenancy.owes_a_report()) continue;
     ++tenancy.roll_calls_sent;
@@ -187,12 +192,20 @@ bool Admissions::call_the_roll(Time moment, std::uint64_t asker) {
   return is_complete;
 }
 
-bool Admissions::call_the_roll_for_wants() {
-  return std::ranges::all_of(tenants(), [&](const Session* session) {
-    const TenancyRecord& tenancy = *session->tenancy;
-    return !tenancy.open_want(time_now()) ||
-           call_the_roll(tenancy.wanting_since, tenancy.report.id);
-  });
+// A report may lack a recent free or attachment, and so show less room than there is.
+bool Admissions::is_sure_of(std::span<const Decision> decisions) {
+  const auto is_grant = [](const Decision& one) { return one.kind == Decision::Kind::grant; };
+  if (!std::ranges::all_of(decisions, is_grant)) {
+    Time moment = doubt_since_.value_or(time_now());
+    for (const Session* session : tenants()) {
+      if (session->tenancy->open_want(time_now()))
+        moment = std::max(moment, session->tenancy->wanting_since);
+    }
+    doubt_since_ = moment;
+    if (!call_the_roll(moment)) return false;
+  }
+  doubt_since_.reset();
+  return true;
 }
 
 void Admissions::answer(Session& session, const TenantReport& report) {
@@ -348,9 +361,7 @@ void Admissions::serve() {
   });
   const std::vector<Decision> decisions =
       decide(situation(any_wants ? gpu_usage() : std::vector<GpuUsage>()));
-  // A report may lack a recent free or attachment, and so show less room than there is.
-  const auto is_grant = [](const Decision& one) { return one.kind == Decision::Kind::grant; };
-  if (!std::ranges::all_of(decisions, is_grant) && !call_the_roll_for_wants()) return;
+  if (!is_sure_of(decisions)) return;
   for (const Decision& decision : decisions) {
     Session* const session = tenant(decision.occupant);
     if (decision.kind != Decision::Kind::grant && decision.kind != Decision::Kind::refuse) {
@@ -368,6 +379,7 @@ void Admissions::grant(Session& session, const GpuBytes& bytes) {
   const Want& want = tenancy.report.want;
   const Grant given{want.serial, tenancy.report.role == Role::process ? bytes : want.bytes};
   tenancy.note_grant(given);
+  tenancy.granted_at = time_now();
   session.send(given);
   if (tenancy.last_answered != want.serial) return;
   const std::int64_t waited = milliseconds_since(tenancy.wanting_since);

@@ -15,9 +15,9 @@ class Admissions {
  public:
   Admissions(const KeeperDirectory& directory, Catalog& catalog, std::list<Session>& sessions);
 
-  /// Whether the tenants' reports show all that they did before `moment`, when `asker` put its
-  /// question. If not, those that are behind are asked to report.
-  [[nodiscard]] bool call_the_roll(Deadline::Clock::time_point moment, std::uint64_t asker);
+  /// Whether the tenants' reports show all that they did before `moment`. If not, those that are
+  /// behind are asked to report. One that is `excused` counts as having done so.
+  [[nodiscard]] bool call_the_roll(Deadline::Clock::time_point moment, std::uint64_t excused = 0);
 
   void answer(Session& session, const TenantReport& report);
   void answer(Session& session, const AskHeadroom& question);
@@ -42,7 +42,7 @@ class Admissions {
   std::vector<GpuUsage> gpu_usage();
   const Budget& budget();
 
-  [[nodiscard]] bool call_the_roll_for_wants();
+  [[nodiscard]] bool is_sure_of(std::span<const Decision> decisions);
   void summon_group_of(const TenancyRecord& caller);
   void draw_on_reservation(Session& asker);
   void grant(Session& session, const GpuBytes& bytes);
@@ -54,8 +54,9 @@ class Admissions {
   std::list<Session>& sessions_;
   Budget budget_;
   Time started_ = Deadline::Clock::now();
-  Time pause_end_;     // While the last keeper's tenants report.
-  Time settling_end_;  // While a dead tenant's memory comes free.
+  Time pause_end_;                   // While the last keeper's tenants report.
+  Time settling_end_;                // While a dead tenant's memory comes free.
+  std::optional<Time> doubt_since_;  // While a refusal or an eviction waits for a roll call.
   std::string last_trouble_;
   Overview counts_;
 };

@@ -34,6 +34,7 @@ struct TenancyRecord {
 
   std::deque<Grant> unseen_grants;
   std::uint64_t grants_sent = 0;
+  Time granted_at;
   std::uint64_t evictions_sent = 0;
   Time evicted_at;
   std::uint64_t roll_calls_sent = 0;

@@ -82,7 +82,10 @@ bool Tenant::await_room(Device& gpu, std::size_t bytes) {
   const auto is_served = [&] {
     const std::scoped_lock lock(mutex_);
     last_dealing_ = Clock::now();
-    return has_credit(gpu, bytes);
+    const std::int64_t beyond = bytes_on(credit_, gpu.uuid()) - signed_size(bytes);
+    std::int64_t& spare = spare_[gpu.uuid()];
+    spare = std::max<std::int64_t>(0, std::min(spare, beyond));
+    return beyond >= 0;
   };
   // Coming back through the gate may wait for a resume, which leaves no credit.
   while (!is_served()) {

@@ -81,6 +81,7 @@ class Tenant final : public Admission {
   void converse(KeeperConnection& keeper);
   void obey(const Message& message);
   void receive(const Grant& grant);
+  void answer_roll_call();
   void do_without_keeper(Clock::time_point until);
   void await_news(int socket);
 
@@ -94,6 +95,7 @@ class Tenant final : public Admission {
   std::mutex mutex_;
   std::condition_variable changed_;
   GpuBytes credit_;
+  GpuBytes spare_;  // Credit that no thread awaits, which a roll call takes back.
   Clock::time_point last_dealing_;
   std::map<std::thread::id, GpuBytes> in_hand_;  // Taken, and not to be seen yet.
   Want want_;

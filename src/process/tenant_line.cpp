@@ -156,7 +156,7 @@ void Tenant::obey(const Message& message) {
   } else if (std::holds_alternative<Summons>(message)) {
     is_summoned_ = true;
   } else if (std::holds_alternative<RollCall>(message)) {
-    ++roll_calls_seen_;
+    answer_roll_call();
   }
   changed_.notify_all();
 }
@@ -168,11 +168,17 @@ void Tenant::receive(const Grant& grant) {
   idle_since_.reset();
   if (want_.resumes != 0) move_ = Phase::returning;
   add_to(want_.bytes, grant.bytes, -1);
+  for (const auto& [uuid, lack] : want_.bytes) spare_[uuid] = std::max<std::int64_t>(0, -lack);
   std::erase_if(want_.bytes, [](const auto& on) { return on.second <= 0; });
   want_.first.clear();
   want_.margin.clear();
   want_.is_stalled = 0;
   if (want_.bytes.empty()) want_ = {};
+}
+
+void Tenant::answer_roll_call() {
+  for (const auto& [uuid, bytes] : std::exchange(spare_, {})) spend(uuid, bytes);
+  ++roll_calls_seen_;
 }
 
 void Tenant::do_without_keeper(Clock::time_point until) {

@@ -255,7 +255,14 @@ class Round {
     add_to(kept_for_head_, part, -1);
   }
 
+  [[nodiscard]] bool is_doubtful(const GpuBytes& lack) const {
+    return !lack.empty() && std::ranges::all_of(lack, [&](const auto& on) {
+      return on.second <= bytes_on(situation_.doubtful, on.first);
+    });
+  }
+
   void refuse(const Petition& petition, const GpuBytes& lack) {
+    if (petition.want.resumes == 0 && is_doubtful(lack)) return;
     const auto& [uuid, missing] = lack.empty() ? *petition.want.bytes.begin() : *lack.begin();
     const std::int64_t wanted = petition.want.bytes.at(uuid);
     const bool binds =

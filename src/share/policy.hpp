@@ -47,6 +47,10 @@ struct Situation {
 
   /// The room of a load or a command may be counted twice for now.
   bool has_errands = false;
+
+  /// Promised to errands, which may have taken it by now. An allocation that lacks no more than
+  /// this waits for them to end.
+  GpuBytes doubtful{};
 };
 
 struct Decision {

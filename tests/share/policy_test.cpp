@@ -106,6 +106,16 @@ TEST(Policy, GivesAResumeThePiecesAsTheyComeButNeverLessThanItsContext) {
   EXPECT_EQ(verdicts(occupants, {careful}, on_gpu(8)), "evict 2, grant 1 8");
 }
 
+TEST(Policy, RefusesNothingForWantOfRoomThatMayBeCountedTwice) {
+  Situation now{{}, on_gpu(100), {tenant(1, 10), tenant(2, 40), tenant(3, 40)}, {}};
+  for (Occupant& one : now.occupants) one.may_go = false;
+  now.doubtful = on_gpu(40);
+  now.queue = {allocation(1, 50)};
+  EXPECT_TRUE(decide(now).empty());
+  now.queue = {allocation(1, 51)};
+  EXPECT_EQ(decide(now).at(0).kind, Verdict::refuse);
+}
+
 TEST(Policy, ANeighboursSuspensionDoesNotRaiseTheCeiling) {
   for (const bool may_go : {false, true}) {
     Situation there{on_gpu(50), {}, {tenant(1, 10), tenant(2, 40)}, {}};

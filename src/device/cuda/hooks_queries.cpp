@@ -54,6 +54,7 @@ CUresult hook_memory_info(const DriverCall& call) {
   if (result != CUDA_SUCCESS || free == nullptr || total == nullptr ||
       started_driver().cuCtxGetDevice(&device) != CUDA_SUCCESS)
     return result;
+  const StepOutside outside;  // A wait for the keeper is no work in flight.
   const MemoryInfo told =
       shaped(*survey_gpus().gpus.at(static_cast<std::size_t>(device)), {*free, *total});
   *free = told.free;
