@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,9 +123,11 @@ def test_the_least_recently_used_makes_room(room_for_two, server, keeper_directo
 def test_five_servers_share_room_for_two_while_the_keeper_and_one_die(fake, server, verb):
     run("budget", "64MiB" if verb != "allocate-async" else "170MiB")
     size = 20 * MIB if verb != "allocate-async" else 60 * MIB
+    all_have_allocated = threading.Barrier(5, timeout=120)  # So three of them are asleep.
 
     def serve(number):
         one = server(f"s{number}", size, "--keep-copy", verb=verb, CUDA_VISIBLE_DEVICES="0")
+        all_have_allocated.wait()
         for turn in range(3):
             assert [one.ask(f"flip {turn}"), one.ask("check")] == ["ok", "ok"]
             if (number, turn) == (0, 1):
