@@ -74,6 +74,7 @@ def test_four_ranks(tmp_path, device):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     search_path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
     environment = {**os.environ, "PYTHONPATH": search_path, "GLOO_SOCKET_IFNAME": "lo"}
+    environment["VRAMP_READ"] = "buffered"  # /proc/self/io does not count io_uring's reads.
     subprocess.run([*torchrun, __file__, tmp_path, device], env=environment, check=True)
 
     for rank in range(RANKS):

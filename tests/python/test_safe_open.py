@@ -96,11 +96,12 @@ def test_random_slices(model, device):
 @pytest.mark.parametrize("dimension", [0, 1])
 def test_a_rank_reads_only_its_slice(tmp_path, device, dimension):
     whole = noise(3000, 4100)
-    opened = vramp.torch.safe_open(save(tmp_path / "m.safetensors", {"w": whole}), device)
-    sliced = opened.get_slice("w")
+    path = save(tmp_path / "m.safetensors", {"w": whole})
+    sliced = vramp.torch.safe_open(path, device).get_slice("w")
     assert torch.equal(sliced[:, ::3].cpu(), whole[:, ::3])
     for rank, wanted in enumerate(whole.chunk(4, dimension)):
         own = slice(rank * wanted.shape[dimension], (rank + 1) * wanted.shape[dimension])
+        path.read_bytes()  # What is not in the page cache is read by io_uring, and not counted.
         before = bytes_read()
         got = sliced[:, own] if dimension else sliced[own]
         assert wanted.nbytes <= bytes_read() - before < wanted.nbytes * 1.02
