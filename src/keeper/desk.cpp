@@ -62,7 +62,7 @@ bool Desk::answer(Session& session, const Other& message,
 
 bool Desk::answer(Session& session, const AskHeadroom& question,
                   std::vector<Descriptor>& /*descriptors*/) {
-  if (!admissions_.call_the_roll(session.request->read_at, question.report.id)) return false;
+  if (!admissions_.call_the_roll(session.requested_at, question.report.id)) return false;
   admissions_.answer(session, question);
   return true;
 }

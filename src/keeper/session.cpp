@@ -40,6 +40,7 @@ void Session::read() {
   }
   try {
     request = Request{decode_message(packet.bytes), std::move(packet.descriptors)};
+    requested_at = Deadline::Clock::now();
   } catch (const Error&) {
     // A client of another version learns ours from this reply's first bytes.
     send(Failure{Errc::keeper_failure, "keeper", "the keeper cannot read that message", ""});

@@ -13,7 +13,6 @@ namespace vramp::detail {
 struct Request {
   Message message;
   std::vector<Descriptor> descriptors;
-  Deadline::Clock::time_point read_at = Deadline::Clock::now();
 };
 
 /// One client's connection. It never blocks, and reads no request until the last one's replies are
@@ -40,6 +39,7 @@ class Session {
   std::optional<BundleRecord> claim;  ///< What this client is loading.
   std::optional<std::uint64_t> used_storage;
   std::unique_ptr<TenancyRecord> tenancy;
+  Deadline::Clock::time_point requested_at;
   bool has_brought_it = false;  ///< By an offer or a handover.
 
  private:
