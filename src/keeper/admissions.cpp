@@ -26,6 +26,14 @@ std::string shown_bytes(const GpuBytes& bytes) {
   return human_bytes(static_cast<std::uint64_t>(total_of(bytes)));
 }
 
+GpuBytes size_of(const StorageRecord& record) {
+  GpuBytes bytes;
+  for (const std::uint64_t piece : record.piece_sizes)
+    bytes[record.device_uuid] +=
+        static_cast<std::int64_t>(std::min<std::uint64_t>(piece, kLargestSize));
+  return bytes;
+}
+
 /// So that no sum overflows.
 void require_plausible(const TenantReport& report) {
   const auto is_size = [](std::int64_t number) {
@@ -97,6 +105,18 @@ std::map<std::uint64_t, std::uint64_t> Admissions::groups_by_tenant() const {
   return groups;
 }
 
+GpuBytes Admissions::leased_by(pid_t pid) const {
+  GpuBytes bytes;
+  std::set<std::uint64_t> seen;
+  for (const Session& session : sessions_) {
+    if (session.pid != pid || !session.used_storage || !seen.insert(*session.used_storage).second)
+      continue;
+    if (const auto storage = catalog_.storage_with_id(*session.used_storage))
+      add_to(bytes, size_of(storage->record));
+  }
+  return bytes;
+}
+
 std::vector<GpuUsage> Admissions::gpu_usage() {
   try {
     return read_gpu_usage();
@@ -132,7 +152,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
       if (gpu.bytes_by_process.contains(session->pid))
         by_driver[gpu.uuid] = static_cast<std::int64_t>(gpu.bytes_by_process.at(session->pid));
     }
-    Occupant& occupant = found.occupants.emplace_back(tenancy.as_occupant(by_driver, now));
+    Occupant& occupant =
+        found.occupants.emplace_back(tenancy.as_occupant(by_driver, leased_by(session->pid), now));
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
     found.has_errands = found.has_errands || tenancy.report.role == Role::errand;
@@ -161,10 +182,7 @@ void Admissions::add_storages(Situation& situation) {
     const StorageRecord& record = storage.record;
     if (record.device_uuid == "host" || record.is_parked != 0 || !seen.insert(&storage).second)
       continue;
-    GpuBytes bytes;
-    for (const std::uint64_t piece : record.piece_sizes)
-      bytes[record.device_uuid] +=
-          static_cast<std::int64_t>(std::min<std::uint64_t>(piece, kLargestSize));
+    const GpuBytes bytes = size_of(record);
     situation.occupants.push_back({.id = record.id,
                                    .group = record.id,
                                    .may_go = record.traits.kind == Kind::bundle &&
@@ -233,7 +251,7 @@ void Admissions::summon_group_of(const TenancyRecord& caller) {
     TenancyRecord& other = *session->tenancy;
     if (groups.at(other.report.id) != groups.at(caller.report.id) ||
         other.report.role != Role::process ||
-        other.as_occupant({}, time_now()).phase == Phase::running ||
+        other.as_occupant({}, {}, time_now()).phase == Phase::running ||
         other.report.is_detained != 0 || other.open_want(time_now()))
       continue;
     other.is_summoned = true;

@@ -64,7 +64,8 @@ std::optional<Want> TenancyRecord::open_want(Time now) const {
   return want;
 }
 
-Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, Time now) const {
+Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& leased,
+                                    Time now) const {
   const std::int64_t since = milliseconds_between(reported_at, now);
   Occupant occupant{.id = report.id,
                     .may_go = report.idle_limit_ms != kNever && report.obstacle.empty(),
@@ -91,14 +92,16 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, Time now) const {
   occupant.frees = occupant.held;
 
   // The driver also sees contexts and what else vramp does not manage. But it may count what is
-  // shared, and is ahead of the reports by as much as was promised.
+  // shared, and is ahead of the reports by as much as was promised or leased.
   GpuBytes others = report.context;
   for (const auto& [uuid, bytes] : report.role == Role::process ? by_driver : GpuBytes()) {
     const std::int64_t rest = bytes - bytes_on(report.own, uuid);
     const std::int64_t shared = bytes_on(report.shared, uuid);
     const std::int64_t least = occupant.phase == Phase::returning ? others[uuid] : 0;
-    others[uuid] = std::max(
-        least, (rest >= shared ? rest - shared : rest) - bytes_on(occupant.promised, uuid));
+    std::int64_t unshared = rest >= shared ? rest - shared : rest;
+    if (occupant.phase != Phase::away && bytes_on(leased, uuid) > shared)
+      unshared = rest - bytes_on(leased, uuid);
+    others[uuid] = std::max(least, unshared - bytes_on(occupant.promised, uuid));
   }
   add_to(occupant.held, others);
   if (report.keeps_context == 0) occupant.frees = occupant.held;

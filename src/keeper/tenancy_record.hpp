@@ -23,8 +23,10 @@ struct TenancyRecord {
   /// What is left of its want, if anything.
   [[nodiscard]] std::optional<Want> open_want(Time now) const;
 
-  /// `by_driver` is what NVML shows of its process. The group is left to the caller.
-  [[nodiscard]] Occupant as_occupant(const GpuBytes& by_driver, Time now) const;
+  /// `by_driver` is what NVML shows of its process, and `leased` what the keeper has given that to
+  /// map. The group is left to the caller.
+  [[nodiscard]] Occupant as_occupant(const GpuBytes& by_driver, const GpuBytes& leased,
+                                     Time now) const;
 
   [[nodiscard]] std::int64_t host_bytes(Time now) const;
   [[nodiscard]] std::string state(Time now) const;
