@@ -106,13 +106,13 @@ std::map<std::uint64_t, std::uint64_t> Admissions::groups_by_tenant() const {
 }
 
 GpuBytes Admissions::leased_by(pid_t pid) const {
-  GpuBytes bytes;
-  std::set<std::uint64_t> seen;
+  std::set<std::uint64_t> used;
   for (const Session& session : sessions_) {
-    if (session.pid != pid || !session.used_storage || !seen.insert(*session.used_storage).second)
-      continue;
-    if (const auto storage = catalog_.storage_with_id(*session.used_storage))
-      add_to(bytes, size_of(storage->record));
+    if (session.pid == pid && session.used_storage) used.insert(*session.used_storage);
+  }
+  GpuBytes bytes;
+  for (const std::uint64_t id : used) {
+    if (const auto storage = catalog_.storage_with_id(id)) add_to(bytes, size_of(storage->record));
   }
   return bytes;
 }
