@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import BUILD, COMMAND
+from harness import BUILD, COMMAND, MIB, run
 from suspension_harness import FakeGpu, Program
 
 
@@ -87,3 +87,22 @@ def program():
     yield program
     for one in started:
         one.end()
+
+
+@pytest.fixture
+def server(program):
+    def server(name, size=40 * MIB, *options, idle="1h", verb="allocate", **settings):
+        options = ["--name", name, *(["--idle", idle] if idle else []), *options]
+        return program(f"{verb} {size}", options=options, **settings)
+
+    return server
+
+
+@pytest.fixture(params=["budget", "gpu"])
+def room_for_two(request, fake):
+    """Of 40 MiB with a context of 8; a resume wants 256 MiB more to be free."""
+    if request.param == "budget":
+        run("budget", "110MiB")
+        return 40 * MIB
+    fake.set_free(440 * MIB)
+    return 140 * MIB

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 from harness import BUILD, COMMAND, GIB, MIB, eventually, report, run
 
 TEST_PROGRAM = BUILD / "vramp-test-program"
+OUT_OF_MEMORY = "CUDA error 2"
 
 
 class FakeGpu:
@@ -133,3 +135,17 @@ class Agent:
         for step in steps:
             self.send(step)
             assert not self.failed(), step
+
+
+def holders(device="cuda:0"):
+    places = {place["device"]: place for place in report("top")}
+    return {one["name"]: one for one in places.get(device, {"holders": []})["holders"]}
+
+
+def states():
+    return {name: holder["state"] for name, holder in holders().items()}
+
+
+def decisions():
+    found = re.findall(r'decision="(\w+)"} (\d+)', run("metrics").stdout.decode())
+    return {kind: int(count) for kind, count in found}

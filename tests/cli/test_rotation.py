@@ -1,6 +1,5 @@
-"""Processes that take turns on a GPU by themselves, and bundles that are parked."""
+"""Processes that take turns on a GPU by themselves."""
 
-import json
 import os
 import re
 import signal
@@ -24,42 +23,7 @@ from harness import (
     start,
     write_model,
 )
-from suspension_harness import TEST_PROGRAM, Agent
-
-OUT_OF_MEMORY = "CUDA error 2"
-
-
-def holders(device="cuda:0"):
-    places = {place["device"]: place for place in report("top")}
-    return {one["name"]: one for one in places.get(device, {"holders": []})["holders"]}
-
-
-def states():
-    return {name: holder["state"] for name, holder in holders().items()}
-
-
-def decisions():
-    found = re.findall(r'decision="(\w+)"} (\d+)', run("metrics").stdout.decode())
-    return {kind: int(count) for kind, count in found}
-
-
-@pytest.fixture
-def server(program):
-    def server(name, size=40 * MIB, *options, idle="1h", verb="allocate", **settings):
-        options = ["--name", name, *(["--idle", idle] if idle else []), *options]
-        return program(f"{verb} {size}", options=options, **settings)
-
-    return server
-
-
-@pytest.fixture(params=["budget", "gpu"])
-def room_for_two(request, fake):
-    """Of 40 MiB with a context of 8; a resume wants 256 MiB more to be free."""
-    if request.param == "budget":
-        run("budget", "110MiB")
-        return 40 * MIB
-    fake.set_free(440 * MIB)
-    return 140 * MIB
+from suspension_harness import OUT_OF_MEMORY, TEST_PROGRAM, Agent, decisions, holders, states
 
 
 @pytest.mark.parametrize("options", [[], ["--keep-context"], ["--keep-copy"]])
@@ -158,100 +122,6 @@ def test_without_a_victim_an_allocation_fails_and_a_resume_waits(fake, server):
     assert sleeper.answer() == "ok"
 
 
-@pytest.mark.parametrize("idle", [None, "1h"])
-def test_what_a_neighbour_has_just_freed_can_be_had_and_nobody_goes_for_it(fake, server, idle):
-    run("budget", "50MiB")
-    server("bystander", 2 * MIB, idle=idle)
-    pair = [server(name, 2 * MIB, idle=None) for name in ("first", "second")]
-    time.sleep(1)  # From now on the bystander may be evicted.
-    for one in pair * 10:
-        assert one.ask(f"allocate {18 * MIB}").isdigit()
-        assert one.ask("free") == "ok"
-    assert decisions()["suspend_for_room"] == 0
-
-
-def test_free_memory_shows_what_a_neighbour_has_just_freed(fake, server):
-    run("budget", "50MiB")
-    freeing, asking = (server(name, 2 * MIB, idle=None) for name in ("freeing", "asking"))
-    for _ in range(10):
-        assert freeing.ask(f"allocate {14 * MIB}").isdigit()
-        assert freeing.ask("free") == "ok"
-        assert asking.ask("free-memory") == str(30 * MIB)
-
-
-def test_a_bundle_that_a_neighbour_has_just_attached_counts_once(fake, program, tmp_path):
-    run("budget", "46MiB")
-    run("load", write_model(tmp_path / "w.safetensors", {"w": bytes(2 * MIB)}))
-    asking = program()
-    for _ in range(5):
-        user = program("attach")
-        assert asking.ask(f"allocate {28 * MIB}").isdigit()
-        assert asking.ask("free") == "ok"
-        user.end()
-
-
-def test_an_attachment_costs_no_waiting_allocation_its_chance(fake, server, program, tmp_path):
-    run("budget", "100MiB")
-    run("load", write_model(tmp_path / "w.safetensors", {"w": bytes(40 * MIB)}))
-    program("attach")
-    user, busy, waiting = program(), server("busy", 20 * MIB), server("waiting", 2, idle=None)
-    busy.ask("work")
-    waiting.tell(f"allocate {20 * MIB}")
-    eventually(lambda: states()["waiting"] == "waiting")
-    assert user.ask("free-memory").isdigit()
-    assert user.ask("attach") == "ok"
-    assert not waiting.has_answered(0.3)
-    busy.ask("rest")
-    assert waiting.answer().isdigit()
-
-
-def test_room_that_a_neighbour_was_granted_to_spare_is_taken_back(fake, server):
-    run("budget", "3GiB")
-    fake.set_free(4 * GIB)
-    spender, asking = (
-        server(name, 2 * MIB, idle=None, FAKE_CUDA_MEMORY_MIB="4096") for name in ("a", "b")
-    )
-    assert spender.ask(f"allocate {2 * MIB}").isdigit()
-    assert asking.ask("free-memory") == str(3 * GIB - 22 * MIB)
-
-
-def test_a_commands_resume_costs_no_neighbour_an_allocation(fake, server):
-    run("budget", "80MiB")
-    resumed, asking = server("resumed", idle=None), server("asking", 2 * MIB, idle=None)
-    for _ in range(3):
-        run("suspend", "resumed")
-        with start("resume", "resumed", "--wait", "30") as resuming:
-            while resuming.poll() is None:
-                assert asking.ask(f"allocate {20 * MIB}").isdigit()
-                assert asking.ask("free") == "ok"
-        assert resumed.is_well()
-
-
-def test_a_query_that_waits_for_the_keeper_is_no_work_in_flight(fake, server):
-    asking = server("asking", 2 * MIB)
-    os.kill(keeper := keepers()[0], signal.SIGSTOP)
-    try:
-        asking.tell("free-memory")
-        assert not asking.has_answered(0.2)
-        with (agent := Agent(asking)).socket:
-            agent.take("claim", "hold", "release")
-        assert not asking.has_answered(0)
-    finally:
-        os.kill(keeper, signal.SIGCONT)
-    assert asking.answer().isdigit()
-
-
-def test_a_stopped_neighbour_counts_as_it_last_reported(fake, server):
-    run("budget", "50MiB")
-    stopped, asking = (server(name, 2 * MIB, idle=None) for name in ("stopped", "asking"))
-    stopped.process.send_signal(signal.SIGSTOP)
-    assert asking.ask("free-memory") == str(30 * MIB)
-    assert asking.ask(f"allocate {32 * MIB}") == OUT_OF_MEMORY
-    stopped.process.send_signal(signal.SIGCONT)
-    assert stopped.ask("free") == "ok"
-    eventually(lambda: asking.ask(f"allocate {32 * MIB}").isdigit())
-
-
 def test_a_busy_process_is_waited_for_and_two_that_wait_do_not_deadlock(fake, server):
     run("budget", "110MiB")
     busy, other = server("busy"), server("other")
@@ -335,21 +205,6 @@ def test_trees_and_channel_peers_go_together(fake, program):
     eventually(lambda: all_states() == ["asleep"] * 4)
 
 
-def test_free_memory_counts_what_could_be_had_and_never_rises_with_a_suspension(
-    room_for_two, server
-):
-    server("sleeper", room_for_two)
-    server("fixed", 20 * MIB, idle=None)
-    asking = server("asking", 2 * MIB, idle=None)
-    before = int(asking.ask("free-memory"))
-    assert before == (110 if room_for_two == 40 * MIB else 440) * MIB - 38 * MIB
-    for name in ("sleeper", "fixed"):
-        with start("suspend", name) as suspending:
-            while suspending.poll() is None:
-                assert int(asking.ask("free-memory")) <= before
-        assert before - 16 * MIB <= int(asking.ask("free-memory")) <= before
-
-
 def test_need_makes_room_first_and_keeps_it(fake, server, program):
     run("budget", "110MiB")
     server("sleeper", 60 * MIB)
@@ -381,42 +236,6 @@ def test_a_process_that_cannot_be_suspended_is_no_victim(fake, server, keeper_di
     assert server("other", 2).ask(f"allocate {40 * MIB}") == OUT_OF_MEMORY
 
 
-def test_the_budget_persists_and_refuses_nonsense(fake, keeper_directory, tmp_path):
-    run("budget", "1GiB", "--host", "2GiB", "--spill", tmp_path)
-    shown = report("budget")
-    assert (shown["devices"][0]["bytes"], shown["host_bytes"], shown["spill"]) == (
-        GIB,
-        2 * GIB,
-        str(tmp_path),
-    )
-    assert report("budget", "none", "--host", "none")["devices"] == []
-    run("budget", "lots", status=2)
-    assert "cannot find the folder" in failure("budget", "--spill", tmp_path / "absent")
-    stored = json.loads((keeper_directory / "budget.json").read_text())
-    for damage in ({"version": 2}, {"host": -1}, {"gpus": []}, {"gpus": {"x": 1.5}}, {"spill": 1}):
-        (keeper_directory / "budget.json").write_text(json.dumps(stored | damage))
-        assert "is no budget" in failure("budget")
-
-
-def test_a_bundle_is_parked_and_woken_only_from_the_same_files(command_device, tmp_path):
-    path = write_model(tmp_path / "m.safetensors", {"w": b"weights"})
-    for name in ("m", "alias"):
-        run("load", path, "--name", name, "--device", command_device)
-    assert report("park", "m")["state"] == report("ls")[0]["state"] == "parked"
-    os.kill(*keepers(), signal.SIGKILL)
-    assert run("cat", "alias", "w").stdout == b"weights"
-    assert [(one["state"], one["generation"]) for one in report("ls")] == [("resident", 1)] * 2
-    run("park", "m")
-    assert report("wake", "m") == report("ls")[1]
-    run("park", "m")
-    write_model(path, {"w": b"changed"})
-    assert "has changed since it was loaded" in failure("cat", "m", "w")
-    run("load", path, "--name", "m", "--device", command_device)
-    path.unlink()
-    assert "could not be woken" in failure("park", "m")
-    assert run("cat", "m", "w").stdout == b"changed"
-
-
 def test_a_load_parks_unused_bundles_and_suspends_idle_processes(fake, server, program, tmp_path):
     run("budget", "100MiB")
     paths = {
@@ -437,32 +256,6 @@ def test_a_load_parks_unused_bundles_and_suspends_idle_processes(fake, server, p
     ]
     assert sleeper.ask("check") == "ok"
     assert states()["y"] == "parked"
-
-
-def test_top_and_metrics_show_names_as_text(fake, server):
-    run("budget", "100MiB")
-    server('a "b"\\\x1b', 42 * MIB, idle=None)
-    eventually(
-        lambda: re.search(r"\[#{15} {15}\] +50.0 MiB +process +running", run("top").stdout.decode())
-    )
-    printed = run("metrics").stdout.decode()
-    assert 'name="a \\"b\\"\\\\\\\\x1b"' in printed
-    sample = r'vramp_\w+(\{(\w+="([^"\\]|\\.)*",?)+\})? [\d.]+'
-    assert all(re.fullmatch(rf"# (HELP|TYPE) .+|{sample}", line) for line in printed.splitlines())
-
-
-def test_top_says_what_its_figure_for_the_host_counts(tmp_path):
-    run("load", write_model(tmp_path / "m.safetensors", {"w": b"weights"}), "--device", "host")
-    assert re.search(rb"host: copies of GPU memory take 0 B.*\n.* 7 B +bundle", run("top").stdout)
-
-
-def test_the_keeper_in_the_foreground_stays_and_logs():
-    with start("keeper", "--foreground") as keeper:
-        assert b"the keeper starts" in keeper.stderr.readline()
-        assert "is running in" in failure("keeper", "--foreground")
-        time.sleep(0.7)
-        assert keepers() == [keeper.pid]
-        keeper.terminate()
 
 
 def test_processes_in_other_pid_namespaces_take_turns(fake, program, tmp_path):
@@ -497,10 +290,3 @@ def test_processes_in_other_pid_namespaces_take_turns(fake, program, tmp_path):
         assert [one.ask("check") for one in servers] == ["ok", "ok"]
         assert ([one.pid for one in servers], decisions()["resume"]) == (["1", "1"], 2)
         keeper.terminate()
-
-
-def test_doctor_explains_another_users_directory(keeper_directory):
-    if os.geteuid() != 0:
-        pytest.skip("needs root")
-    os.chown(keeper_directory, 1234, 1234)
-    assert "docker run --user 1234" in run("doctor", status=1).stdout.decode()
