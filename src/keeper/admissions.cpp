@@ -106,12 +106,9 @@ std::map<std::uint64_t, std::uint64_t> Admissions::groups_by_tenant() const {
 }
 
 GpuBytes Admissions::leased_by(pid_t pid) const {
-  std::set<std::uint64_t> used;
-  for (const Session& session : sessions_) {
-    if (session.pid == pid && session.used_storage) used.insert(*session.used_storage);
-  }
   GpuBytes bytes;
-  for (const std::uint64_t id : used) {
+  for (const std::uint64_t id :
+       used_storages(sessions_, [&](const Session& one) { return one.pid == pid; })) {
     if (const auto storage = catalog_.storage_with_id(id)) add_to(bytes, size_of(storage->record));
   }
   return bytes;
@@ -172,10 +169,7 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
 }
 
 void Admissions::add_storages(Situation& situation) {
-  std::set<std::uint64_t> used;
-  for (const Session& session : sessions_) {
-    if (session.used_storage) used.insert(*session.used_storage);
-  }
+  const auto used = used_storages(sessions_, &Session::is_open);
   std::set<const Storage*> seen;
   for (const auto& [name, entry] : catalog_.entries()) {
     Storage& storage = *entry.storage;
@@ -358,8 +352,7 @@ void Admissions::answer(Session& session, const AskOverview& /*question*/) {
 bool Admissions::is_restless() const {
   return std::ranges::any_of(tenants(), [](const Session* session) {
     const TenancyRecord& tenancy = *session->tenancy;
-    return tenancy.open_want(time_now()) ||
-           (tenancy.owes_a_report() && tenancy.is_behind(time_now(), time_now())) ||
+    return tenancy.open_want(time_now()) || tenancy.is_awaited(time_now()) ||
            (tenancy.report.idle_ms != kNever && tenancy.report.phase == Phase::running);
   });
 }

@@ -276,13 +276,8 @@ std::optional<Failure> Desk::obstacle_to_naming(const std::string& name) const {
 }
 
 void Desk::drop_deserted_objects() {
-  std::set<std::uint64_t> used;
-  std::set<std::uint64_t> used_by_creator;
-  for (const Session& session : sessions_) {
-    if (session.used_storage) used.insert(*session.used_storage);
-    if (session.used_storage && session.has_brought_it)
-      used_by_creator.insert(*session.used_storage);
-  }
+  const auto used = used_storages(sessions_, &Session::is_open);
+  const auto used_by_creator = used_storages(sessions_, &Session::has_brought_it);
   std::vector<std::string> deserted;
   for (const auto& [name, entry] : catalog_.entries()) {
     Storage& storage = *entry.storage;

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <deque>
+#include <functional>
+#include <list>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "keeper/catalog.hpp"
 #include "keeper/tenancy_record.hpp"
@@ -56,5 +59,15 @@ class Session {
   std::deque<Outgoing> outbox_;
   bool finishing_ = false;
 };
+
+/// The ids of the storages that are used by those sessions for which `counts` holds.
+template <typename Predicate>
+std::set<std::uint64_t> used_storages(const std::list<Session>& sessions, Predicate counts) {
+  std::set<std::uint64_t> used;
+  for (const Session& session : sessions) {
+    if (session.used_storage && std::invoke(counts, session)) used.insert(*session.used_storage);
+  }
+  return used;
+}
 
 }  // namespace vramp::detail

@@ -9,6 +9,10 @@ std::int64_t milliseconds_between(TenancyRecord::Time start, TenancyRecord::Time
   return std::chrono::duration_cast<std::chrono::milliseconds>(end - start).count();
 }
 
+bool is_running(const TenantReport& report) {
+  return report.role == Role::process && report.phase == Phase::running;
+}
+
 }  // namespace
 
 bool TenancyRecord::update(TenantReport newer, Time now) {
@@ -32,11 +36,14 @@ bool TenancyRecord::update(TenantReport newer, Time now) {
   return wants_anew;
 }
 
-bool TenancyRecord::is_behind(Time moment, Time now) const {
+bool TenancyRecord::is_awaited(Time now) const {
   constexpr std::int64_t kPatienceMs = 1000;
-  const bool is_silent = owes_a_report() && milliseconds_between(roll_called_at, now) > kPatienceMs;
-  return report.role == Role::process && report.phase == Phase::running &&
-         complete_until < moment && !is_silent;
+  return is_running(report) && owes_a_report() &&
+         milliseconds_between(roll_called_at, now) <= kPatienceMs;
+}
+
+bool TenancyRecord::is_behind(Time moment, Time now) const {
+  return complete_until < moment && (owes_a_report() ? is_awaited(now) : is_running(report));
 }
 
 void TenancyRecord::note_grant(const Grant& grant) {

@@ -15,8 +15,10 @@ struct TenancyRecord {
   bool update(TenantReport newer, Time now);
   void note_grant(const Grant& grant);
 
-  /// Whether its report may lack what it did before `moment`. One that has left a roll call
-  /// unanswered for a while may be stopped, and its report has to do.
+  /// Whether its answer to a roll call is still waited for. One that has been silent for a while
+  /// may be stopped, and its last report has to do.
+  [[nodiscard]] bool is_awaited(Time now) const;
+  /// Whether its report may lack what it did before `moment`, and a newer one can be had.
   [[nodiscard]] bool is_behind(Time moment, Time now) const;
   [[nodiscard]] bool owes_a_report() const { return roll_calls_sent > report.roll_calls_seen; }
 
