@@ -56,6 +56,8 @@ void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage);
 /// For the driver's share of that process. Throws OutOfMemory.
 void require_host_room(pid_t pid, std::uint64_t bytes);
 
+inline constexpr std::string_view kStillSuspended = "It is still suspended, and nothing is lost.";
+
 OutOfMemory no_room_to_resume(const std::string& device, std::uint64_t needed, std::uint64_t free);
 
 }  // namespace vramp::detail

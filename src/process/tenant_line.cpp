@@ -47,7 +47,7 @@ void Tenant::observe() {
     obstacle_end_.reset();
     obstacle_.clear();
   }
-  if (!move_ && !is_wanting() && now - last_dealing_ > 500ms) {
+  if (!move_ && (is_away || (!is_wanting() && now - last_dealing_ > 500ms))) {
     credit_.clear();
     in_hand_.clear();
   }

@@ -207,9 +207,13 @@ void Transaction::claim_room(const BytesByUuid& needed, std::span<const Checkpoi
   for (const auto& [uuid, bytes] : needed)
     want.margin[uuid] = static_cast<std::int64_t>(bytes) - want.bytes[uuid];
   room_.reset();
-  if (total_of(want.bytes) > 0)
+  if (total_of(want.bytes) <= 0) return;
+  try {
     room_ =
         RoomClaim::for_errand(text("resuming process {}", root_.pid()), std::move(want), deadline_);
+  } catch (const OutOfMemory& full) {
+    throw no_room_from_keeper(full.subject(), full.needed(), full.available(), kStillSuspended);
+  }
 }
 
 void Transaction::return_to_gpus(Turns& gpus, std::chrono::milliseconds wait) {

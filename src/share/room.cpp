@@ -53,16 +53,20 @@ void RoomClaim::note_taken() {
 }
 
 OutOfMemory no_room_from_keeper(const Refusal& refusal, std::int64_t needed) {
-  const std::string device = local_device_name(refusal.uuid);
-  const auto wanted = static_cast<std::uint64_t>(needed);
-  const auto available = static_cast<std::uint64_t>(refusal.available);
+  return no_room_from_keeper(local_device_name(refusal.uuid), static_cast<std::uint64_t>(needed),
+                             static_cast<std::uint64_t>(refusal.available));
+}
+
+OutOfMemory no_room_from_keeper(const std::string& device, std::uint64_t needed,
+                                std::uint64_t available, std::string_view assurance) {
   return {device,
-          wanted,
+          needed,
           available,
           Limit::device,
-          text("it needs {} on {}, and the keeper can make room for {}", human_bytes(wanted),
+          text("it needs {} on {}, and the keeper can make room for {}", human_bytes(needed),
                device, human_bytes(available)),
-          "`vramp top` shows who has the rest, and `vramp budget` what vramp may use."};
+          text("{}{}`vramp top` shows who has the rest, and `vramp budget` what vramp may use.",
+               assurance, assurance.empty() ? "" : " ")};
 }
 
 std::optional<RoomSurvey> survey_room(StartKeeper start, const Deadline& deadline) {

@@ -37,6 +37,10 @@ class RoomClaim {
 
 OutOfMemory no_room_from_keeper(const Refusal& refusal, std::int64_t needed);
 
+/// `assurance` comes before the advice.
+OutOfMemory no_room_from_keeper(const std::string& device, std::uint64_t needed,
+                                std::uint64_t available, std::string_view assurance = {});
+
 struct RoomSurvey {
   Overview overview;
   std::vector<TenantView> tenants;

@@ -10,6 +10,7 @@ from harness import (
     GIB,
     MIB,
     eventually,
+    failure,
     keepers,
     run,
     start,
@@ -73,6 +74,32 @@ def test_room_that_a_neighbour_was_granted_to_spare_is_taken_back(fake, server):
     )
     assert spender.ask(f"allocate {2 * MIB}").isdigit()
     assert asking.ask("free-memory") == str(3 * GIB - 22 * MIB)
+
+
+def test_a_suspended_process_keeps_no_room_to_spare(fake, server):
+    run("budget", "3GiB")
+    fake.set_free(4 * GIB)
+    spender, asking = (
+        server(name, 2 * MIB, idle=None, FAKE_CUDA_MEMORY_MIB="4096") for name in ("a", "b")
+    )
+    assert spender.ask(f"allocate {2 * MIB}").isdigit()
+    run("suspend", "a", "--keep-context")
+    eventually(lambda: states()["a"] == "suspended")
+    # It has its context of 8 MiB, and a right to its 4 MiB.
+    assert asking.ask("free-memory") == str(3 * GIB - 22 * MIB)
+
+
+def test_a_resume_that_the_budget_forbids_says_that_nothing_is_lost(fake, server):
+    run("budget", "80MiB")
+    resumed = server("resumed", idle=None)
+    run("suspend", "resumed")
+    run("budget", "30MiB")
+    message = failure("resume", "resumed")
+    assert "it needs 48.0 MiB on cuda:0, and the keeper can make room for 30.0 MiB" in message
+    assert "It is still suspended, and nothing is lost. `vramp top` shows" in message
+    run("budget", "80MiB")
+    run("resume", "resumed")
+    assert resumed.is_well()
 
 
 def test_a_commands_resume_costs_no_neighbour_an_allocation(fake, server):
