@@ -357,6 +357,18 @@ bool Admissions::is_restless() const {
   });
 }
 
+// A first load is spared NVML's start. Nothing could make room for it, so the driver's answer will
+// do.
+bool Admissions::needs_gpu_usage() const {
+  const std::vector<Session*> all = tenants();
+  const bool is_alone =
+      all.size() == 1 && catalog_.entries().empty() && time_now() >= settling_end_;
+  return std::ranges::any_of(all, [&](const Session* one) {
+    const auto want = one->tenancy->open_want(time_now());
+    return want && !(is_alone && one->tenancy->report.role == Role::errand && want->resumes == 0);
+  });
+}
+
 void Admissions::serve() {
   for (const Session& session : sessions_) {
     if (!session.is_open() && session.tenancy && session.tenancy->report.role == Role::process &&
@@ -367,11 +379,8 @@ void Admissions::serve() {
       storage->last_used = time_now();
   }
   if (time_now() < pause_end_) return;
-  const bool any_wants = std::ranges::any_of(tenants(), [](const Session* one) {
-    return one->tenancy->open_want(time_now()).has_value();
-  });
   const std::vector<Decision> decisions =
-      decide(situation(any_wants ? gpu_usage() : std::vector<GpuUsage>()));
+      decide(situation(needs_gpu_usage() ? gpu_usage() : std::vector<GpuUsage>()));
   if (!is_sure_of(decisions)) return;
   for (const Decision& decision : decisions) {
     Session* const session = tenant(decision.occupant);

@@ -40,6 +40,7 @@ class Admissions {
   [[nodiscard]] GpuBytes leased_by(pid_t pid) const;
   Situation situation(std::span<const GpuUsage> usage);
   void add_storages(Situation& situation);
+  [[nodiscard]] bool needs_gpu_usage() const;
   std::vector<GpuUsage> gpu_usage();
   const Budget& budget();
 
