@@ -1,5 +1,6 @@
 """Small models with random weights, written by transformers."""
 
+import gc
 import json
 
 import pytest
@@ -7,8 +8,8 @@ import torch
 import transformers
 
 import vramp.torch
-from harness import names, python, report, run
-from torch_harness import assert_same_model, is_all_in, torch_device
+from harness import eventually, names, python, report, run
+from torch_harness import assert_same_model, is_all_in, schedule_loads, torch_device
 
 SMALL = {"vocab_size": 800, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 CONFIGS = {
@@ -21,6 +22,11 @@ CONFIGS = {
         **SMALL, intermediate_size=96, num_key_value_heads=2, num_local_experts=4
     ),
 }
+
+
+@pytest.fixture(params=["early", "late"])
+def either_schedule(request, monkeypatch):
+    schedule_loads(monkeypatch, request.param == "late")
 
 
 def save(folder, kind="llama", seed=0, **options):
@@ -45,7 +51,7 @@ def edit_config(folder, **changes):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_it_is_the_model_that_transformers_builds(tmp_path, kind, device):
+def test_it_is_the_model_that_transformers_builds(tmp_path, kind, device, either_schedule):
     folder = save(tmp_path / "m", kind, max_shard_size="100KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
     model, reference = vramp.torch.from_pretrained(folder, device), own(folder, device)
@@ -57,13 +63,87 @@ def test_it_is_the_model_that_transformers_builds(tmp_path, kind, device):
 
 
 @pytest.mark.parametrize("copy", [False, True])
-def test_a_requested_dtype(tmp_path, device, copy, recwarn):
+def test_a_requested_dtype(tmp_path, device, copy, recwarn, either_schedule):
     folder = save(tmp_path / "m", "tied")
     model = vramp.torch.from_pretrained(folder, device, dtype="float32", copy=copy)
     told = [one.filename for one in recwarn if "copy=True" in str(one.message)]
     assert told == [__file__] * (not copy)
     assert_same_model(model, own(folder, device, dtype=torch.float32))
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.parametrize(
+    ("kind", "builds"), [("llama", 1), ("tied", 1), ("gpt2", 1), ("experts", 2)]
+)
+def test_only_a_model_that_needs_bytes_is_built_again(tmp_path, monkeypatch, kind, builds):
+    folder, calls = save(tmp_path / "m", kind), []
+    schedule_loads(monkeypatch, is_late=True)
+    build = transformers.PreTrainedModel.from_pretrained.__func__
+    counted = classmethod(lambda *given, **named: calls.append(1) or build(*given, **named))
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", counted)
+    model = vramp.torch.from_pretrained(folder, "cpu")
+    assert len(calls) == builds
+    assert {(type(one), one.requires_grad) for one in model.parameters()} == {
+        (torch.nn.Parameter, True)
+    }
+    assert torch.get_default_dtype() == torch.float32
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("change", ["values", "type", "removal"])
+def test_files_that_change_before_they_are_read(tmp_path, monkeypatch, change):
+    folder = save(tmp_path / "m")
+    other = own(save(tmp_path / "other", seed=1), dtype="float32" if change == "type" else "auto")
+    other.save_pretrained(tmp_path / "other")
+    file = folder / "model.safetensors"
+    replace = (tmp_path / "other/model.safetensors").replace
+    schedule_loads(monkeypatch, True, file.unlink if change == "removal" else lambda: replace(file))
+    if change == "removal":
+        with pytest.raises(vramp.NotFoundError, match=r"model\.safetensors"):
+            vramp.torch.from_pretrained(folder, "cpu", copy=True)
+    else:
+        assert_same_model(vramp.torch.from_pretrained(folder, "cpu", copy=True), own(folder))
+
+
+def test_missing_weights_are_drawn_as_transformers_draws_them(tmp_path, either_schedule):
+    transformers.BertModel(transformers.BertConfig(**SMALL, intermediate_size=8)).save_pretrained(
+        tmp_path
+    )
+    # The output layer is tied after the head was drawn, which takes the bytes of its bias.
+    whole = transformers.BertForPreTraining.from_pretrained(tmp_path)
+    kept = {name: one for name, one in whole.state_dict().items() if "relationship" not in name}
+    whole.save_pretrained(tmp_path, state_dict=kept)
+    torch.manual_seed(5)
+    model = vramp.torch.from_pretrained(tmp_path, "cpu")
+    torch.manual_seed(5)
+    assert_same_model(model, transformers.BertForPreTraining.from_pretrained(tmp_path))
+
+
+class Recurrent(transformers.PreTrainedModel):
+    """An LSTM keeps a list of its weights, and weak references to them."""
+
+    config_class = transformers.LlamaConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.LSTM(4, 4)
+        self.post_init()
+
+
+def test_a_module_that_keeps_its_own_references_to_its_weights(tmp_path, either_schedule):
+    (reference := Recurrent(CONFIGS["llama"]())).save_pretrained(tmp_path)
+    model = vramp.torch.from_pretrained(tmp_path, "cpu", model_class=Recurrent)
+    steps = torch.randn(3, 4)
+    assert torch.equal(model.layer(steps)[0], reference.layer(steps)[0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "experts"])
+def test_the_attachment_goes_with_the_model(tmp_path, kind, either_schedule):
+    model = vramp.torch.from_pretrained(save(tmp_path / "m", kind), "cpu")
+    assert report("ls")[0]["users"] == 1
+    del model
+    gc.collect()
+    eventually(lambda: report("ls")[0]["users"] == 0)
 
 
 def test_transformers_and_pytorch_are_left_as_they_were(tmp_path):
@@ -110,7 +190,7 @@ def test_a_namesake_is_left_alone_and_an_older_version_is_replaced(tmp_path):
 
 
 @pytest.mark.parametrize("resident", [False, True])
-def test_a_copy_trains(tmp_path, device, resident):
+def test_a_copy_trains(tmp_path, device, resident, either_schedule):
     folder = save(tmp_path / "m", "tied")
     if resident:
         vramp.load(folder, device)
@@ -158,7 +238,7 @@ print(type(vramp.torch.from_pretrained(sys.argv[1], "cpu", trust_remote_code=Tru
     assert python(script, folder) == "Own\n"
 
 
-def test_bad_input_is_named_and_loads_nothing(tmp_path):
+def test_bad_input_is_named_and_loads_nothing(tmp_path, either_schedule):
     def refusal(path, kind=vramp.Error, device="cpu", **options):
         with pytest.raises(kind) as raised:
             vramp.torch.from_pretrained(path, device, **options)

@@ -11,7 +11,13 @@ import transformers
 
 import vramp.torch
 from harness import names, run
-from torch_harness import assert_identical, assert_same_model, is_all_in, torch_device
+from torch_harness import (
+    assert_identical,
+    assert_same_model,
+    is_all_in,
+    schedule_loads,
+    torch_device,
+)
 
 MODELS = {
     "openai-community/gpt2": "GPT2LMHeadModel",
@@ -51,10 +57,15 @@ def inputs_of(repository, device):
     return {"input_ids": tokens, **({"decoder_input_ids": tokens} if "t5" in repository else {})}
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float16], ids=["stored", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "is_late"),
+    [(None, False), (None, True), (torch.float16, True)],
+    ids=["stored", "stored-late", "float16-late"],
+)
 @pytest.mark.parametrize("repository", MODELS)
-def test_from_pretrained_matches_transformers(repository, dtype, device):
+def test_from_pretrained_matches_transformers(repository, dtype, is_late, device, monkeypatch):
     folder = snapshot(repository)
+    schedule_loads(monkeypatch, is_late)
     target = torch_device(device)
     model = vramp.torch.from_pretrained(repository, device, dtype=dtype)
     reference = getattr(transformers, MODELS[repository]).from_pretrained(folder, dtype=dtype)

@@ -7,10 +7,8 @@ its own from_pretrained. It is handed the tensors as a state dict.
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
 import torch
@@ -20,54 +18,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from vramp._errors import Error, NotFoundError, about
 from vramp._torch_guard import guard_module, is_read_only
 from vramp._transformers_haste import in_haste
+from vramp._transformers_weights import build_while_loading
 
 _PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "state_dict", "gguf_file")
-
-
-class _StaysWhereItIs(torch.Tensor):
-    """transformers takes each weight by `weight[...].to(device, dtype)`, and without a device_map
-    the device is the CPU. With one it would need accelerate, and allocate the model's size."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    weight: torch.Tensor
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self if index is ... else self.weight[index]
-
-    def to(self, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> torch.Tensor:
-        return self.weight.to(dtype=dtype)
-
-
-class _ArrivingWeights(Mapping[str, torch.Tensor]):
-    """Loads while transformers builds the modules, and waits at its first use."""
-
-    def __init__(self, load: Callable[[], dict[str, torch.Tensor]]) -> None:
-        self._arrival: Future[dict[str, torch.Tensor]] = Future()
-        # Not an executor's thread, which would hold up the exit after Ctrl-C.
-        Thread(target=self._load, args=(load,), name="vramp-load", daemon=True).start()
-
-    def _load(self, load: Callable[[], dict[str, torch.Tensor]]) -> None:
-        try:
-            self._arrival.set_result(load())
-        except BaseException as failure:
-            self._arrival.set_exception(failure)
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        weight = self._arrival.result()[name]
-        standing_in = weight.as_subclass(_StaysWhereItIs)
-        standing_in.weight = weight
-        return standing_in
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrival.result())
-
-    def __len__(self) -> int:
-        return len(self._arrival.result())
-
-    def take_all(self) -> list[torch.Tensor]:
-        """transformers' cycles could keep this object, and so their memory, for long."""
-        weights = self._arrival.result()
-        return [weights.pop(name) for name in list(weights)]
 
 
 def build_model(
@@ -90,14 +43,17 @@ def build_model(
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()  # Of a multimodal model, only that part is asked for.
 
-    weights = _ArrivingWeights(lambda: load(source))
-    with in_haste():
-        built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
-    model = built[0] if options.get("output_loading_info") else built
-    _settle(model, weights.take_all())
-    model.name_or_path = model.config.name_or_path = os.fspath(path)
-    if model.can_generate() and options.get("generation_config") is None:
-        model.generation_config = _read_generation_config(folder)
+    def build(weights: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
+        with in_haste():
+            built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+        model = built[0] if options.get("output_loading_info") else built
+        model.name_or_path = model.config.name_or_path = os.fspath(path)
+        if model.can_generate() and options.get("generation_config") is None:
+            model.generation_config = _read_generation_config(folder)
+        return model, built
+
+    (model, built), weights = build_while_loading(source, load, build)
+    _settle(model, weights)
     return built
 
 

@@ -1,0 +1,101 @@
+"""Tensors without bytes, which transformers can rename, tie and place while the bytes load."""
+
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from vramp._arrays import element_type
+from vramp._checkpoint import safe_open
+from vramp._errors import Error
+
+# All that may be asked of a placeholder. It claims to be on the CPU, as transformers expects.
+_ATTRIBUTES = """
+    device dim dtype grad_fn is_floating_point is_meta ndim numel requires_grad requires_grad_
+    shape size
+"""
+_WITHOUT_BYTES = frozenset(_ATTRIBUTES.split())
+
+
+class BytesNeeded(BaseException):
+    """No Exception, which transformers would report as a weight that it failed to convert."""
+
+
+class Placeholder(torch.Tensor):
+    """Raises BytesNeeded at any other use than becoming a parameter or a buffer as it is."""
+
+    def __new__(cls, shape: list[int], dtype: torch.dtype) -> "Placeholder":
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        called = getattr(func, "__name__", None)
+        if (func.__self__.__name__ if called == "__get__" else called) not in _WITHOUT_BYTES:
+            raise BytesNeeded
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise BytesNeeded
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._itself_if(index is ...)
+
+    def to(
+        self, *positional: Any, dtype: torch.dtype | None = None, **options: Any
+    ) -> torch.Tensor:
+        return self._itself_if(
+            not positional and options.keys() <= {"device"} and dtype in (None, self.dtype)
+        )
+
+    def detach(self) -> torch.Tensor:
+        """For Parameter(), which then marks it as one."""
+        return self._itself_if(not isinstance(self, torch.nn.Parameter))
+
+    def _itself_if(self, is_unchanged: bool) -> torch.Tensor:
+        if not is_unchanged:
+            raise BytesNeeded
+        return self
+
+
+def placeholders_for(source: Path) -> dict[str, Placeholder]:
+    """None at all if a type is unusual, or if the files are amiss, which their load will say."""
+    try:
+        with safe_open(source, "host") as opened:
+            tensors = {name: opened.get_slice(name) for name in opened.offset_keys()}
+    except Error:
+        return {}
+    types = {element_type(one): one for one in vars(torch).values() if type(one) is torch.dtype}
+    if any(one.get_dtype() not in types for one in tensors.values()):
+        return {}
+    return {
+        name: Placeholder(one.get_shape(), types[one.get_dtype()]) for name, one in tensors.items()
+    }
+
+
+def fill_in(
+    placeholders: Mapping[str, Placeholder], weights: Mapping[str, torch.Tensor]
+) -> Mapping[str, torch.Tensor]:
+    """Turns each placeholder into its weight, for all that refer to it, and returns them.
+
+    Raises BytesNeeded, with nothing changed, if they differ or one cannot be turned.
+    """
+    with torch._C.DisableTorchFunctionSubclass():
+        if placeholders.keys() != weights.keys() or any(
+            (one.shape, one.dtype) != (weights[name].shape, weights[name].dtype)
+            or weakref.getweakrefcount(one) > 0
+            or one._use_count() > 1  # type: ignore[attr-defined]
+            for name, one in placeholders.items()
+        ):
+            raise BytesNeeded
+        for name, tensor in placeholders.items():
+            marks, requires_grad = tensor.__dict__, tensor.requires_grad
+            torch.utils.swap_tensors(tensor, weights[name])  # type: ignore[no-untyped-call]
+            tensor.requires_grad = requires_grad
+            if marks.pop("_is_param", False):
+                tensor.__class__ = torch.nn.Parameter  # type: ignore[assignment]
+            tensor.__dict__.update(marks)
+    return placeholders
