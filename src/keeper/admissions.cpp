@@ -357,16 +357,15 @@ bool Admissions::is_restless() const {
   });
 }
 
-// A first load is spared NVML's start. Nothing could make room for it, so the driver's answer will
-// do.
+// Nothing could make room for a lone errand, which asks the driver anyway. So a first load need not
+// wait the 17 ms that NVML takes to start.
 bool Admissions::needs_gpu_usage() const {
   const std::vector<Session*> all = tenants();
-  const bool is_alone =
-      all.size() == 1 && catalog_.entries().empty() && time_now() >= settling_end_;
-  return std::ranges::any_of(all, [&](const Session* one) {
-    const auto want = one->tenancy->open_want(time_now());
-    return want && !(is_alone && one->tenancy->report.role == Role::errand && want->resumes == 0);
-  });
+  if (all.size() == 1 && all.front()->tenancy->report.role == Role::errand &&
+      catalog_.entries().empty() && time_now() >= settling_end_)
+    return false;
+  return std::ranges::any_of(
+      all, [](const Session* one) { return one->tenancy->open_want(time_now()).has_value(); });
 }
 
 void Admissions::serve() {

@@ -1,7 +1,9 @@
 """Small models with random weights, written by transformers."""
 
+import contextlib
 import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -120,7 +122,7 @@ def test_missing_weights_are_drawn_as_transformers_draws_them(tmp_path, either_s
 
 
 class Recurrent(transformers.PreTrainedModel):
-    """An LSTM keeps a list of its weights, and weak references to them."""
+    """An LSTM keeps a list of its weights."""
 
     config_class = transformers.LlamaConfig
 
@@ -135,6 +137,52 @@ def test_a_module_that_keeps_its_own_references_to_its_weights(tmp_path, either_
     model = vramp.torch.from_pretrained(tmp_path, "cpu", model_class=Recurrent)
     steps = torch.randn(3, 4)
     assert torch.equal(model.layer(steps)[0], reference.layer(steps)[0])
+
+
+def alias(model):
+    model.noted.data = model.layer.bias_hh_l0
+
+
+def copy_or_nothing(model):
+    with contextlib.suppress(BaseException):
+        model.noted = model.layer.bias_hh_l0.detach().clone()
+
+
+@pytest.mark.parametrize("note", [alias, copy_or_nothing])
+def test_a_models_own_code_sees_the_real_weights(tmp_path, note, either_schedule):
+    class Noting(Recurrent):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("noted", torch.zeros(16), persistent=False)
+
+        def eval(self):
+            note(self)
+            return super().eval()
+
+    reference = Recurrent(CONFIGS["llama"]())
+    torch.nn.init.normal_(reference.layer.bias_hh_l0)
+    reference.save_pretrained(tmp_path)
+    model = vramp.torch.from_pretrained(tmp_path, "cpu", model_class=Noting, copy=True)
+    assert model.noted.data_ptr() != 0
+    assert torch.equal(model.noted, reference.layer.bias_hh_l0)
+
+
+def test_the_second_builds_error_stands_alone(tmp_path, either_schedule):
+    with pytest.raises(RuntimeError, match="mismatch") as raised:
+        vramp.torch.from_pretrained(save(tmp_path), "cpu", intermediate_size=41, dtype="float32")
+    assert raised.value.__context__ is None
+
+
+def test_a_hook_that_watches_the_parameters(tmp_path, either_schedule):
+    folder, watched = save(tmp_path / "m"), weakref.WeakValueDictionary()
+    with torch.nn.modules.module.register_module_parameter_registration_hook(
+        lambda module, name, parameter: (
+            watched.__setitem__((id(module), name), parameter) if parameter is not None else None
+        )
+    ):
+        model = vramp.torch.from_pretrained(folder, "cpu")
+    assert watched[id(model.lm_head), "weight"] is model.lm_head.weight
+    assert_same_model(model, own(folder))
 
 
 @pytest.mark.parametrize("kind", ["llama", "experts"])

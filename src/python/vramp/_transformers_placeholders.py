@@ -22,6 +22,11 @@ _WITHOUT_BYTES = frozenset(_ATTRIBUTES.split())
 class BytesNeeded(BaseException):
     """No Exception, which transformers would report as a weight that it failed to convert."""
 
+    count = 0  # In this process. A model's own code may still swallow one.
+
+    def __init__(self) -> None:
+        BytesNeeded.count += 1
+
 
 class Placeholder(torch.Tensor):
     """Raises BytesNeeded at any other use than becoming a parameter or a buffer as it is."""
@@ -76,21 +81,26 @@ def placeholders_for(source: Path) -> dict[str, Placeholder]:
     }
 
 
-def fill_in(
-    placeholders: Mapping[str, Placeholder], weights: Mapping[str, torch.Tensor]
-) -> Mapping[str, torch.Tensor]:
-    """Turns each placeholder into its weight, for all that refer to it, and returns them.
+def _holders(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """Those that would be left with the placeholder: weak ones, C++, and `other.data = tensor`."""
+    storage = tensor.untyped_storage()
+    return (
+        weakref.getweakrefcount(tensor),
+        tensor._use_count(),  # type: ignore[attr-defined]
+        torch._C._storage_Use_Count(storage._cdata),
+    )
 
-    Raises BytesNeeded, with nothing changed, if they differ or one cannot be turned.
-    """
+
+def fill_in(placeholders: Mapping[str, Placeholder], weights: Mapping[str, torch.Tensor]) -> bool:
+    """Turns each placeholder into its weight, for all that refer to it, or else changes nothing."""
     with torch._C.DisableTorchFunctionSubclass():
+        unheld = _holders(Placeholder([1], torch.uint8))
         if placeholders.keys() != weights.keys() or any(
             (one.shape, one.dtype) != (weights[name].shape, weights[name].dtype)
-            or weakref.getweakrefcount(one) > 0
-            or one._use_count() > 1  # type: ignore[attr-defined]
+            or _holders(one) != unheld
             for name, one in placeholders.items()
         ):
-            raise BytesNeeded
+            return False
         for name, tensor in placeholders.items():
             marks, requires_grad = tensor.__dict__, tensor.requires_grad
             torch.utils.swap_tensors(tensor, weights[name])  # type: ignore[no-untyped-call]
@@ -98,4 +108,4 @@ def fill_in(
             if marks.pop("_is_param", False):
                 tensor.__class__ = torch.nn.Parameter  # type: ignore[assignment]
             tensor.__dict__.update(marks)
-    return placeholders
+    return True

@@ -1,5 +1,6 @@
 """The state dicts that transformers builds a model from, while its weights are being loaded."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -81,16 +82,18 @@ def build_while_loading(
             placeholders = {} if arrival.done() else placeholders_for(source)
         return placeholders or arrival.result()
 
-    randomness = torch.get_rng_state()
     try:
-        built = build(_StateDict(without_waiting))
-        weights = fill_in(placeholders, arrival.result()) if placeholders else arrival.result()
-    except BytesNeeded:
+        randomness, needs_before = torch.get_rng_state(), BytesNeeded.count
+        with contextlib.suppress(BytesNeeded):
+            built = build(_StateDict(without_waiting))
+            if not placeholders:
+                return built, list(arrival.result().values())
+            if BytesNeeded.count == needs_before and fill_in(placeholders, arrival.result()):
+                return built, list(placeholders.values())
         torch.set_rng_state(randomness)  # Missing weights are drawn as by a single build.
-        built = build(_StateDict(arrival.result))
-        weights = arrival.result()
-    taken = list(weights.values())
-    # transformers' cycles could keep the state dict, and so the memory, for long.
-    for tensors in (arrival.result(), placeholders or {}):
-        tensors.clear()
-    return built, taken
+        return build(_StateDict(arrival.result)), list(arrival.result().values())
+    finally:
+        # transformers' cycles could keep the state dict, and so the memory, for long.
+        (placeholders or {}).clear()
+        if arrival.done() and arrival.exception() is None:
+            arrival.result().clear()
