@@ -75,6 +75,13 @@ def driver(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["early", "late"])
+def either_schedule(request, monkeypatch):
+    from transformers_harness import schedule_loads  # Not for all tests: it takes seconds.
+
+    schedule_loads(monkeypatch, request.param == "late")
+
+
 @pytest.fixture
 def program():
     """Starts a Program, which ends with the test."""

@@ -1,31 +1,6 @@
-import threading
-
 import torch
 
 import vramp
-
-
-def schedule_loads(monkeypatch, is_late, meanwhile=lambda: None):
-    """from_pretrained's load ends before transformers wants the weights, or begins after that."""
-    from vramp import _transformers_weights as weights
-
-    in_background, placeholders_for = weights._in_background, weights.placeholders_for
-    turn = threading.Semaphore(0)
-
-    def scheduled(load):
-        arrival = in_background(lambda: (not is_late or turn.acquire(timeout=60)) and load())
-        if not is_late:
-            arrival.exception()
-        return arrival
-
-    def placeholders_then_load(source):
-        placeholders = placeholders_for(source)
-        meanwhile()
-        turn.release()
-        return placeholders
-
-    monkeypatch.setattr(weights, "_in_background", scheduled)
-    monkeypatch.setattr(weights, "placeholders_for", placeholders_then_load)
 
 
 def torch_device(device):

@@ -1,9 +1,7 @@
 """Small models with random weights, written by transformers."""
 
-import contextlib
 import gc
 import json
-import weakref
 
 import pytest
 import torch
@@ -11,36 +9,8 @@ import transformers
 
 import vramp.torch
 from harness import eventually, names, python, report, run
-from torch_harness import assert_same_model, is_all_in, schedule_loads, torch_device
-
-SMALL = {"vocab_size": 800, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**SMALL, intermediate_size=100),
-    "tied": lambda: transformers.LlamaConfig(
-        **SMALL, intermediate_size=100, tie_word_embeddings=True
-    ),
-    "gpt2": lambda: transformers.GPT2Config(**SMALL, bos_token_id=0, eos_token_id=0),
-    "experts": lambda: transformers.MixtralConfig(
-        **SMALL, intermediate_size=96, num_key_value_heads=2, num_local_experts=4
-    ),
-}
-
-
-@pytest.fixture(params=["early", "late"])
-def either_schedule(request, monkeypatch):
-    schedule_loads(monkeypatch, request.param == "late")
-
-
-def save(folder, kind="llama", seed=0, **options):
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind](), dtype=torch.bfloat16)
-    model.save_pretrained(folder, **options)
-    return folder
-
-
-def own(folder, device="host", **options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-    return model.to(torch_device(device))
+from torch_harness import assert_same_model, is_all_in
+from transformers_harness import CONFIGS, own, save
 
 
 def logits(model):
@@ -72,117 +42,6 @@ def test_a_requested_dtype(tmp_path, device, copy, recwarn, either_schedule):
     assert told == [__file__] * (not copy)
     assert_same_model(model, own(folder, device, dtype=torch.float32))
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
-
-
-@pytest.mark.parametrize(
-    ("kind", "builds"), [("llama", 1), ("tied", 1), ("gpt2", 1), ("experts", 2)]
-)
-def test_only_a_model_that_needs_bytes_is_built_again(tmp_path, monkeypatch, kind, builds):
-    folder, calls = save(tmp_path / "m", kind), []
-    schedule_loads(monkeypatch, is_late=True)
-    build = transformers.PreTrainedModel.from_pretrained.__func__
-    counted = classmethod(lambda *given, **named: calls.append(1) or build(*given, **named))
-    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", counted)
-    model = vramp.torch.from_pretrained(folder, "cpu")
-    assert len(calls) == builds
-    assert {(type(one), one.requires_grad) for one in model.parameters()} == {
-        (torch.nn.Parameter, True)
-    }
-    assert torch.get_default_dtype() == torch.float32
-    assert torch.is_grad_enabled()
-
-
-@pytest.mark.parametrize("change", ["values", "type", "removal"])
-def test_files_that_change_before_they_are_read(tmp_path, monkeypatch, change):
-    folder = save(tmp_path / "m")
-    other = own(save(tmp_path / "other", seed=1), dtype="float32" if change == "type" else "auto")
-    other.save_pretrained(tmp_path / "other")
-    file = folder / "model.safetensors"
-    replace = (tmp_path / "other/model.safetensors").replace
-    schedule_loads(monkeypatch, True, file.unlink if change == "removal" else lambda: replace(file))
-    if change == "removal":
-        with pytest.raises(vramp.NotFoundError, match=r"model\.safetensors"):
-            vramp.torch.from_pretrained(folder, "cpu", copy=True)
-    else:
-        assert_same_model(vramp.torch.from_pretrained(folder, "cpu", copy=True), own(folder))
-
-
-def test_missing_weights_are_drawn_as_transformers_draws_them(tmp_path, either_schedule):
-    transformers.BertModel(transformers.BertConfig(**SMALL, intermediate_size=8)).save_pretrained(
-        tmp_path
-    )
-    # The output layer is tied after the head was drawn, which takes the bytes of its bias.
-    whole = transformers.BertForPreTraining.from_pretrained(tmp_path)
-    kept = {name: one for name, one in whole.state_dict().items() if "relationship" not in name}
-    whole.save_pretrained(tmp_path, state_dict=kept)
-    torch.manual_seed(5)
-    model = vramp.torch.from_pretrained(tmp_path, "cpu")
-    torch.manual_seed(5)
-    assert_same_model(model, transformers.BertForPreTraining.from_pretrained(tmp_path))
-
-
-class Recurrent(transformers.PreTrainedModel):
-    """An LSTM keeps a list of its weights."""
-
-    config_class = transformers.LlamaConfig
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.layer = torch.nn.LSTM(4, 4)
-        self.post_init()
-
-
-def test_a_module_that_keeps_its_own_references_to_its_weights(tmp_path, either_schedule):
-    (reference := Recurrent(CONFIGS["llama"]())).save_pretrained(tmp_path)
-    model = vramp.torch.from_pretrained(tmp_path, "cpu", model_class=Recurrent)
-    steps = torch.randn(3, 4)
-    assert torch.equal(model.layer(steps)[0], reference.layer(steps)[0])
-
-
-def alias(model):
-    model.noted.data = model.layer.bias_hh_l0
-
-
-def copy_or_nothing(model):
-    with contextlib.suppress(BaseException):
-        model.noted = model.layer.bias_hh_l0.detach().clone()
-
-
-@pytest.mark.parametrize("note", [alias, copy_or_nothing])
-def test_a_models_own_code_sees_the_real_weights(tmp_path, note, either_schedule):
-    class Noting(Recurrent):
-        def __init__(self, config):
-            super().__init__(config)
-            self.register_buffer("noted", torch.zeros(16), persistent=False)
-
-        def eval(self):
-            note(self)
-            return super().eval()
-
-    reference = Recurrent(CONFIGS["llama"]())
-    torch.nn.init.normal_(reference.layer.bias_hh_l0)
-    reference.save_pretrained(tmp_path)
-    model = vramp.torch.from_pretrained(tmp_path, "cpu", model_class=Noting, copy=True)
-    assert model.noted.data_ptr() != 0
-    assert torch.equal(model.noted, reference.layer.bias_hh_l0)
-
-
-def test_the_second_builds_error_stands_alone(tmp_path, either_schedule):
-    with pytest.raises(RuntimeError, match="mismatch") as raised:
-        vramp.torch.from_pretrained(save(tmp_path), "cpu", intermediate_size=41, dtype="float32")
-    assert raised.value.__context__ is None
-
-
-def test_a_hook_that_watches_the_parameters(tmp_path, either_schedule):
-    folder, watched = save(tmp_path / "m"), weakref.WeakValueDictionary()
-    with torch.nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, parameter: (
-            watched.__setitem__((id(module), name), parameter) if parameter is not None else None
-        )
-    ):
-        model = vramp.torch.from_pretrained(folder, "cpu")
-    assert watched[id(model.lm_head), "weight"] is model.lm_head.weight
-    assert_same_model(model, own(folder))
 
 
 @pytest.mark.parametrize("kind", ["llama", "experts"])

@@ -11,13 +11,8 @@ import transformers
 
 import vramp.torch
 from harness import names, run
-from torch_harness import (
-    assert_identical,
-    assert_same_model,
-    is_all_in,
-    schedule_loads,
-    torch_device,
-)
+from torch_harness import assert_identical, assert_same_model, is_all_in, torch_device
+from transformers_harness import schedule_loads
 
 MODELS = {
     "openai-community/gpt2": "GPT2LMHeadModel",

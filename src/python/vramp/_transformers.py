@@ -16,6 +16,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from vramp._errors import Error, NotFoundError, about
+from vramp._torch_arrival import Loaded
 from vramp._torch_guard import guard_module, is_read_only
 from vramp._transformers_haste import in_haste
 from vramp._transformers_weights import build_while_loading
@@ -25,7 +26,7 @@ _PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "state_dict", "ggu
 
 def build_model(
     path: str | os.PathLike[str],
-    load: Callable[[Path], dict[str, torch.Tensor]],
+    load: Callable[[Path], Loaded],
     model_class: Any,
     options: dict[str, Any],
 ) -> Any:

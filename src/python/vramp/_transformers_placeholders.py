@@ -11,10 +11,9 @@ from vramp._arrays import element_type
 from vramp._checkpoint import safe_open
 from vramp._errors import Error
 
-# All that may be asked of a placeholder. It claims to be on the CPU, as transformers expects.
+# All that may be asked of a placeholder, besides what its class defines.
 _ATTRIBUTES = """
-    device dim dtype grad_fn is_floating_point is_meta ndim numel requires_grad requires_grad_
-    shape size
+    dim dtype grad_fn is_floating_point ndim numel requires_grad requires_grad_ shape size
 """
 _WITHOUT_BYTES = frozenset(_ATTRIBUTES.split())
 
@@ -31,8 +30,14 @@ class BytesNeeded(BaseException):
 class Placeholder(torch.Tensor):
     """Raises BytesNeeded at any other use than becoming a parameter or a buffer as it is."""
 
+    # As transformers expects. It is really on the meta device, so that the few functions that
+    # bypass a subclass refuse it, and do not read through a null pointer.
+    device = torch.device("cpu")
+    is_meta = False
+
     def __new__(cls, shape: list[int], dtype: torch.dtype) -> "Placeholder":
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+        meta = torch.device("meta")
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=meta)
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,8 +62,9 @@ class Placeholder(torch.Tensor):
         )
 
     def detach(self) -> torch.Tensor:
-        """For Parameter(), which then marks it as one."""
-        return self._itself_if(not isinstance(self, torch.nn.Parameter))
+        """For transformers' Parameter(), which then marks it as one, before it is placed."""
+        is_placed = isinstance(self, torch.nn.Parameter) or hasattr(self, "_is_hf_initialized")
+        return self._itself_if(not is_placed)
 
     def _itself_if(self, is_unchanged: bool) -> torch.Tensor:
         if not is_unchanged:

@@ -1,18 +1,20 @@
 """The state dicts that transformers builds a model from, while its weights are being loaded."""
 
 import contextlib
+import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from pathlib import Path
-from threading import Thread
 from typing import Any, TypeVar
 
 import torch
 
+from vramp._torch_arrival import Arrival, Loaded
 from vramp._transformers_placeholders import BytesNeeded, Placeholder, fill_in, placeholders_for
 
 T = TypeVar("T")
-Weights = dict[str, torch.Tensor]
+
+_log = logging.getLogger("transformers.modeling_utils")
 
 
 class _StaysWhereItIs(torch.Tensor):
@@ -50,50 +52,62 @@ class _StateDict(Mapping[str, torch.Tensor]):
         return len(self._get())
 
 
-def _in_background(load: Callable[[], Weights]) -> Future[Weights]:
-    arrival: Future[Weights] = Future()
+@contextlib.contextmanager
+def _report_held_back(applies: Callable[[], bool]) -> Iterator[list[logging.LogRecord]]:
+    """transformers reports missing weights even of a build that it did not finish."""
+    caller = threading.get_ident()
+    held: list[logging.LogRecord] = []
 
-    def run() -> None:
-        try:
-            arrival.set_result(load())
-        except BaseException as failure:
-            arrival.set_exception(failure)
+    def passes(record: logging.LogRecord) -> bool:
+        is_ours = record.funcName == "log_state_dict_report" and threading.get_ident() == caller
+        if is_ours and applies():
+            held.append(record)
+            return False
+        return True
 
-    # Not an executor's thread, which would hold up the exit after Ctrl-C.
-    Thread(target=run, name="vramp-load", daemon=True).start()
-    return arrival
+    _log.addFilter(passes)
+    try:
+        yield held
+    finally:
+        _log.removeFilter(passes)
 
 
 def build_while_loading(
     source: Path,
-    load: Callable[[Path], Weights],
+    load: Callable[[Path], Loaded],
     build: Callable[[Mapping[str, torch.Tensor]], T],
 ) -> tuple[T, list[torch.Tensor]]:
     """What `build` makes of the weights, and those.
 
-    If they are late it gets placeholders, and if it turns out to need bytes it is called again.
+    If they are late it gets placeholders, and if it then fails or needs bytes it is called again.
     """
-    arrival = _in_background(lambda: load(source))
+    arrival = Arrival(lambda: load(source))
     placeholders: dict[str, Placeholder] | None = None
 
     def without_waiting() -> Mapping[str, torch.Tensor]:
         nonlocal placeholders
         if placeholders is None:
-            placeholders = {} if arrival.done() else placeholders_for(source)
-        return placeholders or arrival.result()
+            placeholders = {} if arrival.has_ended() else placeholders_for(source)
+        return placeholders or arrival.weights()
 
     try:
         randomness, needs_before = torch.get_rng_state(), BytesNeeded.count
-        with contextlib.suppress(BytesNeeded):
-            built = build(_StateDict(without_waiting))
+        try:
+            with _report_held_back(lambda: bool(placeholders)) as report:
+                built = build(_StateDict(without_waiting))
+        except (BytesNeeded, Exception):
             if not placeholders:
-                return built, list(arrival.result().values())
-            if BytesNeeded.count == needs_before and fill_in(placeholders, arrival.result()):
+                raise
+        else:
+            if not placeholders:
+                return built, list(arrival.weights().values())
+            if BytesNeeded.count == needs_before and fill_in(placeholders, arrival.weights()):
+                for record in report:
+                    _log.handle(record)
                 return built, list(placeholders.values())
         torch.set_rng_state(randomness)  # Missing weights are drawn as by a single build.
-        return build(_StateDict(arrival.result)), list(arrival.result().values())
+        return build(_StateDict(arrival.weights)), list(arrival.weights().values())
     finally:
         # transformers' cycles could keep the state dict, and so the memory, for long.
         (placeholders or {}).clear()
-        if arrival.done() and arrival.exception() is None:
-            arrival.result().clear()
+        arrival.close()

@@ -13,6 +13,7 @@ except ModuleNotFoundError as missing:
 
 from vramp import _arguments, _checkpoint, _core, _errors, _models, _sharing, _torch_tensors
 from vramp._save import save_file
+from vramp._torch_arrival import Loaded as _Loaded
 from vramp._torch_assign import assign_weights as _assign_weights
 from vramp._torch_pool import current_tag as _current_tag
 from vramp._torch_pool import empty_cache, pool
@@ -129,13 +130,13 @@ def from_pretrained(
 
     target, tag = _arguments.device_name(_current_device(device)), _current_tag.get()
 
-    def load(source: Path) -> dict[str, torch.Tensor]:
+    def load(source: Path) -> _Loaded:
         encoded = os.fsencode(source)
         if not copy:
-            return _torch_tensors.to_read_only_state_dict(_core.load_and_attach(encoded, target))
+            return _core.load_and_attach(encoded, target), _torch_tensors.to_read_only_state_dict
         if (resident := _core.attach_if_resident(encoded, target)) is not None:
-            return _torch_tensors.to_copied_state_dict(resident)
-        return load_file(source, target, tag=tag)
+            return resident, _torch_tensors.to_copied_state_dict
+        return _models.load_file(source, target, tag=tag), _torch_tensors.to_state_dict
 
     return build_model(path, load, model_class, options)
 
