@@ -24,7 +24,7 @@ def outcome_of(path, device, group):
     before = bytes_read()
     try:
         weights = vramp.torch.load_file(path, device, group=group)
-    except vramp.Error as error:
+    except (vramp.Error, TypeError) as error:
         return [type(error).__name__, str(error)]
     read = bytes_read() - before
     expected = {}
@@ -45,6 +45,7 @@ def main(folder, device):
         "tiny": outcome_of(folder / "tiny", device, world),
         "hollow": outcome_of(folder / "hollow", device, world),
         "missing": outcome_of(folder / "absent" if rank == 2 else good, device, world),
+        "no path": outcome_of(None if rank == 2 else good, device, world),
         "no device": outcome_of(good, "cuda:99" if rank == 1 else device, world),
         "different": outcome_of(folder / "tiny" if rank == 3 else good, device, world),
         "stale": outcome_of(folder / ("stale" if rank == 1 else "tiny"), device, world),
@@ -84,6 +85,7 @@ def test_four_ranks(tmp_path, device):
         assert got["missing"][0] == "NotFoundError"
         assert "absent" in got["missing"][1]
         assert got["missing"][1].startswith("rank 2 failed: ") == (rank != 2)
+        assert "NoneType" in got["no path"][1]
         assert "cuda:99" in got["no device"][1]
         assert "ranks 0 and 3 have different checkpoints" in got["different"][1]
         assert "ranks 0 and 1 have different checkpoints" in got["stale"][1]

@@ -22,8 +22,9 @@ def load_together(
 ) -> dict[str, torch.Tensor]:
     if not dist.is_initialized() or (rank := dist.get_rank(group)) < 0:
         raise Error("this process is not a member of the process group.")
-    ranks, name = dist.get_process_group_ranks(group), os.fsdecode(path)
+    ranks = dist.get_process_group_ranks(group)
     try:
+        name = os.fsdecode(path)
         reader = _core.CheckpointReader.open(os.fsencode(path), device_name(device))
         tensors, memory, bounds = reader.read_share(rank, len(ranks), tag)
         weights, flat = to_state_dict(tensors), to_state_dict({"": memory})[""]
