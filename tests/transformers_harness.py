@@ -1,3 +1,4 @@
+import json
 import threading
 
 import torch
@@ -24,6 +25,11 @@ def save(folder, kind="llama", seed=0, **options):
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind](), dtype=torch.bfloat16)
     model.save_pretrained(folder, **options)
     return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
 def own(folder, device="host", **options):

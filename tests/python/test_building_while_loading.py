@@ -127,6 +127,20 @@ def test_a_models_own_code_sees_the_real_weights(tmp_path, note, either_schedule
     assert torch.equal(model.noted, reference.layer.bias_hh_l0)
 
 
+def test_a_debugger_can_show_a_placeholder(tmp_path, monkeypatch):
+    shown = []
+
+    class Shown(Recurrent):
+        def eval(self):
+            shown.append(repr(self.layer.bias_hh_l0))
+            return super().eval()
+
+    Recurrent(CONFIGS["llama"]()).save_pretrained(tmp_path)
+    schedule_loads(monkeypatch, is_late=True)
+    vramp.torch.from_pretrained(tmp_path, "cpu", model_class=Shown)
+    assert shown == ["<a weight that is being loaded: torch.float32 [16]>"]
+
+
 def test_a_parameter_made_of_a_buffer_leaves_it_a_buffer(tmp_path, either_schedule):
     class Scaled(Recurrent):
         def __init__(self, config):
@@ -164,8 +178,7 @@ def test_it_reports_what_transformers_reports(
         monkeypatch.setattr(transformers.logging.get_logger(), "handlers", [log])
         with pytest.raises(RuntimeError, match="mismatch") if options else contextlib.nullcontext():
             build(tmp_path, **options)
-        # The first line has the path, which transformers is not given.
-        return [sorted(record.getMessage().splitlines()[1:]) for record in log.buffer]
+        return [sorted(record.getMessage().splitlines()) for record in log.buffer]
 
     expected = logged_by(kind.from_pretrained)
     assert len(expected) == reports

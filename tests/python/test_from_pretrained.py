@@ -1,7 +1,6 @@
 """Small models with random weights, written by transformers."""
 
 import gc
-import json
 
 import pytest
 import torch
@@ -10,16 +9,11 @@ import transformers
 import vramp.torch
 from harness import eventually, names, python, report, run
 from torch_harness import assert_same_model, is_all_in
-from transformers_harness import CONFIGS, own, save
+from transformers_harness import CONFIGS, edit_config, own, save
 
 
 def logits(model):
     return model(torch.tensor([[464, 262, 318, 257]], device=model.device)).logits
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -55,18 +49,32 @@ def test_the_attachment_goes_with_the_model(tmp_path, kind, either_schedule):
 
 def test_transformers_and_pytorch_are_left_as_they_were(tmp_path):
     folder, loading = save(tmp_path / "m"), transformers.core_model_loading
-    before = loading.re, loading.ThreadPoolExecutor, torch.nn.Linear.reset_parameters
+    owners = loading, transformers.PreTrainedModel, torch.nn.Linear
+    before = [dict(vars(owner)) for owner in owners]
     vramp.torch.from_pretrained(folder, "cpu")
-    assert before == (loading.re, loading.ThreadPoolExecutor, torch.nn.Linear.reset_parameters)
+    assert before == [dict(vars(owner)) for owner in owners]
 
 
-def test_it_takes_no_memory_of_pytorchs(tmp_path, gpu):
+@pytest.mark.parametrize("default_device", ["cpu", "cuda"])
+def test_it_takes_no_memory_of_pytorchs(tmp_path, gpu, default_device, either_schedule):
     folder = save(tmp_path / "m")
     torch.cuda.init()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    vramp.torch.from_pretrained(folder)
+    with torch.device(default_device):
+        vramp.torch.from_pretrained(folder)
     assert torch.cuda.max_memory_allocated() - before < 4096
+
+
+def test_pytorchs_default_device_is_not_used(tmp_path, either_schedule):
+    folder = save(tmp_path / "m")
+    torch.set_default_device("meta")
+    try:
+        model = vramp.torch.from_pretrained(folder, "cpu")
+        assert torch.empty(1).is_meta
+    finally:
+        torch.set_default_device(None)
+    assert_same_model(model, own(folder))
 
 
 def test_the_weights_outlive_the_process_and_are_found_again(tmp_path):
@@ -140,9 +148,12 @@ def test_a_models_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
         vramp.torch.from_pretrained(folder, "cpu")
     script = """
 import sys, vramp.torch
-print(type(vramp.torch.from_pretrained(sys.argv[1], "cpu", trust_remote_code=True)).__name__)
+model = vramp.torch.from_pretrained(sys.argv[1], "cpu", trust_remote_code=True)
+model.save_pretrained(sys.argv[2])
+print(type(model).__name__)
 """
-    assert python(script, folder) == "Own\n"
+    assert python(script, folder, tmp_path / "again") == "Own\n"
+    assert (tmp_path / "again/own.py").exists()
 
 
 def test_bad_input_is_named_and_loads_nothing(tmp_path, either_schedule):
@@ -158,7 +169,9 @@ def test_bad_input_is_named_and_loads_nothing(tmp_path, either_schedule):
     assert "no device_map" in refusal(folder, device_map="auto")
     assert "cuda:99" in refusal(folder, device="cuda:99")
     assert "model.fp8.safetensors" in refusal(folder, vramp.NotFoundError, variant="fp8")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    assert "model.safetensors" in refusal(folder, vramp.NotFoundError)
+    (folder / "other.safetensors").rename(folder / "pytorch_model.bin")
     assert "pickle" in refusal(folder, vramp.InvalidFileError)
     edit_config(folder, transformers_weights="../other.safetensors")
     assert "outside" in refusal(folder)

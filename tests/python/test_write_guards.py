@@ -1,5 +1,6 @@
 """A write that is not refused ends this process, or its CUDA context."""
 
+import contextlib
 import copy
 import io
 import sys
@@ -26,6 +27,8 @@ WRITES = [
     "w.T.fill_(0)",
     "w.t().view_as(w.t()).clamp_(0, 1)",
     "w.reshape(-1).view(2, -1).chunk(2)[1].zero_()",
+    "w.data.unfold(0, 2, 2).zero_()",
+    "w.H.tensor_split(2)[0].zero_()",
     "next(iter(w)).zero_()",
     "w.to(w.device).masked_fill_(w > 0, 0)",
     "nn.init.normal_(w)",
@@ -67,6 +70,33 @@ def test_in_place_operations(net, mode):
     for write in WRITES:
         with mode(), pytest.raises(vramp.ReadOnlyError, match="copy=True"):
             exec(write, {**globals(), "net": net, "w": net[0].weight})
+
+
+def views_by_every_method(tensor):
+    """Tries each on a few arguments."""
+    tries = [(), (0,), (1,), ([1, 1],), (0, 1), (0, 0, 1), (0, 1, 1), (0, (1, 2)), (tensor,)]
+    tries += [(tensor.shape,), ([1], [1]), (range(tensor.ndim)[::-1],), (tensor.dtype,), ("cpu",)]
+    for name in dir(torch.Tensor):
+        if name.startswith("_") or name.endswith("_") or name in ("backward", "module_load"):
+            continue
+        for arguments in tries:
+            with contextlib.suppress(Exception):
+                member = getattr(tensor, name)
+                result = member(*arguments) if callable(member) else member
+                for part in result if isinstance(result, tuple | list) else [result]:
+                    if part.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+                        yield name, part
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_method_gives_an_unguarded_view(tmp_path):
+    shapes, dtypes = [(2,), (2, 2), (2, 2, 2)], [torch.float32, torch.complex64]
+    tensors = {f"{one}{dtype}": torch.ones(one, dtype=dtype) for one in shapes for dtype in dtypes}
+    safetensors.torch.save_file(tensors, tmp_path / "all.safetensors")
+    attached = vramp.torch.attach(vramp.load(tmp_path / "all.safetensors", "host"))
+    views = [view for one in attached.values() for view in views_by_every_method(one)]
+    assert {"imag", "unfold", "dsplit", "H"} <= {name for name, _ in views}
+    assert {name for name, view in views if type(view) is torch.Tensor} == set()
 
 
 def test_load_state_dict(net, reference):

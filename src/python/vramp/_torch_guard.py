@@ -6,9 +6,11 @@ by half a microsecond. So parameters keep their exact class, and the methods tha
 results share memory, are wrapped on that class. Other tensors get a subclass with the same methods.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from vramp._errors import ReadOnlyError
 
 _MARK = "_vramp_read_only"
+_may_skip: ContextVar[Callable[[torch.Tensor], bool] | None] = ContextVar("may_skip", default=None)
 
 # These end in an underscore, but leave the bytes alone.
 _HARMLESS = """
@@ -29,14 +32,26 @@ _OPERATORS = """
     __irshift__ __isub__ __itruediv__ __ixor__ __setitem__
 """
 _VIEWS = """
-    __getitem__ as_strided chunk detach diagonal expand expand_as flatten movedim narrow permute
-    ravel reshape reshape_as select split squeeze swapaxes t transpose unbind unflatten unsqueeze
-    view view_as
+    __getitem__ adjoint align_as align_to as_strided broadcast_to chunk conj detach diagonal dsplit
+    expand expand_as flatten hsplit moveaxis movedim narrow new permute ravel refine_names rename
+    reshape reshape_as select slice_inverse split split_with_sizes squeeze swapaxes swapdims t
+    tensor_split transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes
+    unsqueeze view view_as vsplit
 """
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and hasattr(tensor.untyped_storage(), _MARK)
+
+
+@contextlib.contextmanager
+def skipping_writes(may_skip: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+    """An in-place method does nothing, and is not refused, if `may_skip` says so of its tensor."""
+    before = _may_skip.set(may_skip)
+    try:
+        yield
+    finally:
+        _may_skip.reset(before)
 
 
 def _refusal(what: str) -> ReadOnlyError:
@@ -76,9 +91,11 @@ def _refusing(name: str) -> Callable[..., Any]:
     write = getattr(torch.Tensor, name)
 
     def method(self: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        if _is_guarded(self):
-            raise _refusal(f"Tensor.{name}")
-        return write(self, *arguments, **options)
+        if not _is_guarded(self):
+            return write(self, *arguments, **options)
+        if (may_skip := _may_skip.get()) and may_skip(self):
+            return self
+        raise _refusal(f"Tensor.{name}")
 
     return method
 
@@ -115,11 +132,16 @@ def _numpy(self: torch.Tensor, *, force: bool = False) -> Any:
 def _wrap_methods(kind: type[torch.Tensor]) -> None:
     in_place = {name for name in dir(torch.Tensor) if name.endswith("_") and name[-2] != "_"}
     writers = in_place - set(_HARMLESS.split()) | set(_OPERATORS.split())
+    views = set(_VIEWS.split()) & set(dir(torch.Tensor))  # Not every release has them all.
     wrapped = {
         **{name: _refusing(name) for name in writers},
-        **{name: _passing_on(getattr(torch.Tensor, name)) for name in _VIEWS.split()},
+        **{name: _passing_on(getattr(torch.Tensor, name)) for name in views},
         "T": _view_property("T", lambda self: self.permute(list(range(self.ndim))[::-1])),
         "mT": _view_property("mT", lambda self: self.transpose(-2, -1)),
+        "H": _view_property("H", lambda self: self.t().conj()),
+        "mH": _view_property("mH", torch.adjoint),
+        "real": _view_property("real", torch.real),
+        "imag": _view_property("imag", torch.imag),
         "data": _view_property("data", lambda self: self.detach()),
         "numpy": _numpy,
     }

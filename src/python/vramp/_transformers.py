@@ -1,7 +1,7 @@
 """A transformers model over given tensors.
 
-transformers does the renaming, tying and converting, so that every architecture comes out as from
-its own from_pretrained. It is handed the tensors as a state dict.
+The model's own from_pretrained runs on the user's path and options, so that every architecture
+comes out as it always does. Only its reading of the weights is replaced.
 """
 
 import contextlib
@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from vramp._checkpoint import safe_open
 from vramp._errors import Error, NotFoundError, about
 from vramp._torch_arrival import Loaded
 from vramp._torch_guard import guard_module, is_read_only
 from vramp._transformers_haste import in_haste
+from vramp._transformers_reading import read_as
 from vramp._transformers_weights import build_while_loading
 
-_PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "state_dict", "gguf_file")
+_PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "tp_size", "state_dict", "gguf_file")
 
 
 def build_model(
@@ -36,26 +37,26 @@ def build_model(
         )
     if given := [option for option in _PLACEMENTS if options.pop(option, None) is not None]:
         raise Error(f"from_pretrained puts all weights on `device`, and takes no {given[0]}.")
+    trusts = bool(options.get("trust_remote_code"))  # None would ask on the terminal.
+    options.update(local_files_only=True, use_safetensors=True, trust_remote_code=trusts)
     folder = _find_folder(os.fspath(path), options)
-    trusts = bool(options.pop("trust_remote_code", False))
-    config = _read_config(folder, trusts, options)
-    model_class = _choose_class(model_class, config, folder, trusts)
-    source = _weights_in(folder, config, options.pop("variant", None))
-    if model_class.config_class is type(config.get_text_config()):
-        config = config.get_text_config()  # Of a multimodal model, only that part is asked for.
+    settings = _settings_of(options.get("config") or folder)
+    model_class = model_class or _class_named_by(settings, trusts)
+    source = _weights_in(folder, settings, options.get("variant"))
 
-    def build(weights: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
-        with in_haste():
-            built = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
-        model = built[0] if options.get("output_loading_info") else built
-        model.name_or_path = model.config.name_or_path = os.fspath(path)
-        if model.can_generate() and options.get("generation_config") is None:
-            model.generation_config = _read_generation_config(folder)
-        return model, built
+    def build(weights: Mapping[str, torch.Tensor]) -> Any:
+        with in_haste(), _without_default_device(), read_as(source, weights):
+            return model_class.from_pretrained(os.fspath(path), **options)
 
-    (model, built), weights = build_while_loading(source, load, build)
-    _settle(model, weights)
+    built, weights = build_while_loading(source, load, build)
+    _settle(built[0] if options.get("output_loading_info") else built, weights)
     return built
+
+
+def _without_default_device() -> Any:
+    """transformers would take it for a device_map, and allocate the model's size there."""
+    is_set = torch.get_default_device().type != "cpu"
+    return torch.device("cpu") if is_set else contextlib.nullcontext()
 
 
 def _settle(model: torch.nn.Module, weights: list[torch.Tensor]) -> None:
@@ -65,7 +66,7 @@ def _settle(model: torch.nn.Module, weights: list[torch.Tensor]) -> None:
             tensor.data = tensor.data.to(weights[0].device)
     guard_module(model)
     private = sum(tensor.nbytes for tensor in tensors if not is_read_only(tensor))
-    if weights and is_read_only(weights[0]) and private > sum(one.nbytes for one in tensors) / 2:
+    if any(map(is_read_only, weights)) and private > sum(one.nbytes for one in tensors) / 2:
         warnings.warn(
             "most of this model is a private copy beside the resident weights, since transformers "
             "converted their type or layout. copy=True keeps nothing resident.",
@@ -74,10 +75,8 @@ def _settle(model: torch.nn.Module, weights: list[torch.Tensor]) -> None:
 
 
 def _find_folder(path: str, options: dict[str, Any]) -> Path:
-    place = {key: options.pop(key, None) for key in ("cache_dir", "revision")}
-    subfolder = options.pop("subfolder", "")
-    for for_downloads in ("local_files_only", "token", "use_safetensors"):
-        options.pop(for_downloads, None)
+    place = {key: options.get(key) for key in ("cache_dir", "revision")}
+    subfolder = options.get("subfolder") or ""
     config = None
     with contextlib.suppress(OSError, ValueError):
         config = transformers.utils.cached_file(
@@ -102,57 +101,36 @@ def _find_folder(path: str, options: dict[str, Any]) -> Path:
     return folder
 
 
-def _read_config(folder: Path, trusts: bool, options: dict[str, Any]) -> Any:
-    """Takes from `options` those that are settings of the config."""
-    config = options.pop("config", None)
+def _settings_of(config: Any) -> Mapping[str, Any]:
+    """Of a config or its path, without its class, which may be the model's own code."""
     if isinstance(config, transformers.PreTrainedConfig):
-        return config
-    for_the_model = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
-    config, unused = transformers.AutoConfig.from_pretrained(
-        config or folder, return_unused_kwargs=True, trust_remote_code=trusts, **options
-    )
-    kept = {key: value for key, value in options.items() if key in unused}
-    options.clear()
-    options.update(kept, **for_the_model)
-    return config
+        return dict(vars(config))
+    return dict(transformers.PreTrainedConfig.get_config_dict(config, local_files_only=True)[0])
 
 
-def _choose_class(asked: Any, config: Any, folder: Path, trusts: bool) -> Any:
-    if asked is not None and issubclass(asked, transformers.PreTrainedModel):
-        return asked
-    architecture = (config.architectures or ["AutoModel"])[0]
-    for auto_class, reference in getattr(config, "auto_map", {}).items() if trusts else ():
-        wanted = asked.__name__ if asked is not None else architecture
-        if wanted in (auto_class, str(reference).rpartition(".")[2]):
-            return get_class_from_dynamic_module(reference, folder)
-    if asked is None and not hasattr(transformers, architecture):
+def _class_named_by(settings: Mapping[str, Any], trusts: bool) -> Any:
+    architecture = (settings.get("architectures") or ["AutoModel"])[0]
+    for auto_class, reference in (settings.get("auto_map") or {}).items() if trusts else ():
+        if architecture == str(reference).rpartition(".")[2] and hasattr(transformers, auto_class):
+            return getattr(transformers, auto_class)
+    if not hasattr(transformers, architecture):
         raise Error(
             f"transformers {transformers.__version__} has no {architecture!r}, which the model's "
             "config names.\nPass model_class, or trust_remote_code=True if the model has its own."
         )
-    chosen = asked or getattr(transformers, architecture)
-    if issubclass(chosen, transformers.PreTrainedModel):
-        return chosen
-    # An Auto class's from_pretrained insists on a path, which excludes a state dict.
-    if (found := chosen._model_mapping.get(type(config), None)) is None:
-        raise Error(f"{chosen.__name__} has no class for a {type(config).__name__}.")
-    candidates = found if isinstance(found, tuple) else (found,)
-    return next((one for one in candidates if one.__name__ == architecture), candidates[0])
+    return getattr(transformers, architecture)
 
 
-def _weights_in(folder: Path, config: Any, variant: str | None) -> Path:
-    """What transformers would choose, else the folder, whose load then says what is amiss."""
-    if named := getattr(config, "transformers_weights", None):
-        if Path(named).is_absolute() or ".." in Path(named).parts:
-            raise Error(f"the config names weights outside {str(folder)!r}: {named!r}.")
-        return folder / str(named)
+def _weights_in(folder: Path, settings: Mapping[str, Any], variant: str | None) -> Path:
+    """The file or index that transformers will choose. Raises if it could not be loaded."""
     infix = f".{variant}" if variant else ""
     files = [folder / f"model{infix}.safetensors", folder / f"model.safetensors.index{infix}.json"]
-    return next((file for file in files if file.exists()), files[0] if variant else folder)
-
-
-def _read_generation_config(folder: Path) -> Any:
-    read = transformers.GenerationConfig.from_pretrained
-    if (folder / "generation_config.json").exists():
-        return read(folder)
-    return read(folder, config_file_name="config.json", _from_model_config=True)
+    if named := settings.get("transformers_weights"):
+        if Path(named).is_absolute() or ".." in Path(named).parts:
+            raise Error(f"the config names weights outside {str(folder)!r}: {named!r}.")
+        files = [folder / named]
+    source = next((file for file in files if file.exists()), files[0])
+    if not (source.exists() or named or variant):
+        safe_open(folder, "host").close()  # Its error tells a pickle from a missing index.
+    safe_open(source, "host").close()
+    return source

@@ -51,6 +51,9 @@ class Placeholder(torch.Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise BytesNeeded
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a weight that is being loaded: {self.dtype} {list(self.shape)}>"
+
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self._itself_if(index is ...)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from vramp._torch_arrival import Arrival, Loaded
+from vramp._torch_guard import skipping_writes
 from vramp._transformers_placeholders import BytesNeeded, Placeholder, fill_in, placeholders_for
 
 T = TypeVar("T")
@@ -72,6 +73,31 @@ def _report_held_back(applies: Callable[[], bool]) -> Iterator[list[logging.LogR
         _log.removeFilter(passes)
 
 
+class _Writes:
+    """Which read-only weights a build tried to change, as some models' initialization does."""
+
+    def __init__(self, arrival: Arrival) -> None:
+        self._arrival = arrival
+        self._name_by_storage: dict[int, str] = {}
+        self.names: set[str] = set()
+
+    def note(self, tensor: torch.Tensor) -> bool:
+        """False if it is part of no weight."""
+        self._name_by_storage = self._name_by_storage or {
+            one.untyped_storage()._cdata: name for name, one in self._arrival.weights().items()
+        }
+        if (name := self._name_by_storage.get(tensor.untyped_storage()._cdata)) is not None:
+            self.names.add(name)
+        return name is not None
+
+    def make_private(self) -> None:
+        for name in self.names:
+            weights = self._arrival.weights()
+            with torch.inference_mode(False):
+                weights[name] = weights[name].clone()
+        self._name_by_storage, self.names = {}, set()
+
+
 def build_while_loading(
     source: Path,
     load: Callable[[Path], Loaded],
@@ -80,8 +106,10 @@ def build_while_loading(
     """What `build` makes of the weights, and those.
 
     If they are late it gets placeholders, and if it then fails or needs bytes it is called again.
+    So it is, with copies of them, if it writes to some that are read-only.
     """
     arrival = Arrival(lambda: load(source))
+    writes = _Writes(arrival)
     placeholders: dict[str, Placeholder] | None = None
 
     def without_waiting() -> Mapping[str, torch.Tensor]:
@@ -90,23 +118,30 @@ def build_while_loading(
             placeholders = {} if arrival.has_ended() else placeholders_for(source)
         return placeholders or arrival.weights()
 
+    def is_draft() -> bool:
+        return bool(placeholders or writes.names)
+
     try:
-        randomness, needs_before = torch.get_rng_state(), BytesNeeded.count
-        try:
-            with _report_held_back(lambda: bool(placeholders)) as report:
-                built = build(_StateDict(without_waiting))
-        except (BytesNeeded, Exception):
-            if not placeholders:
-                raise
-        else:
-            if not placeholders:
-                return built, list(arrival.weights().values())
-            if BytesNeeded.count == needs_before and fill_in(placeholders, arrival.weights()):
-                for record in report:
-                    _log.handle(record)
-                return built, list(placeholders.values())
-        torch.set_rng_state(randomness)  # Missing weights are drawn as by a single build.
-        return build(_StateDict(arrival.weights)), list(arrival.weights().values())
+        randomness = torch.get_rng_state()
+        while True:
+            needs_before = BytesNeeded.count
+            try:
+                with _report_held_back(is_draft) as report, skipping_writes(writes.note):
+                    built = build(_StateDict(without_waiting))
+            except (BytesNeeded, Exception):
+                if not is_draft():
+                    raise
+            else:
+                if not is_draft():
+                    return built, list(arrival.weights().values())
+                is_sound = BytesNeeded.count == needs_before and not writes.names
+                if placeholders and is_sound and fill_in(placeholders, arrival.weights()):
+                    for record in report:
+                        _log.handle(record)
+                    return built, list(placeholders.values())
+            placeholders = {}
+            writes.make_private()
+            torch.set_rng_state(randomness)  # Missing weights are drawn as by a single build.
     finally:
         # transformers' cycles could keep the state dict, and so the memory, for long.
         (placeholders or {}).clear()
