@@ -1,6 +1,9 @@
 """Small models with random weights, written by transformers."""
 
 import gc
+import json
+import socket
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import transformers
 
 import vramp.torch
 from harness import eventually, names, python, report, run
-from torch_harness import assert_same_model, is_all_in
+from torch_harness import assert_identical, assert_same_model, is_all_in
 from transformers_harness import CONFIGS, edit_config, own, save
 
 
@@ -137,6 +140,37 @@ def test_options_reach_transformers(tmp_path, shard_size):
     assert type(base) is transformers.LlamaModel
 
 
+def test_a_config_from_elsewhere(tmp_path):
+    save(tmp_path / "m/sub")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "m/sub", rms_norm_eps=0.5)
+    config.save_pretrained(tmp_path / "other")
+    build = partial(vramp.torch.from_pretrained, tmp_path / "m", "cpu", subfolder="sub")
+    for given in (tmp_path / "other", tmp_path / "other/config.json", config):
+        assert build(config=given).config.rms_norm_eps == 0.5
+    with pytest.raises(vramp.Error, match="would ignore a path"):
+        build(config=tmp_path / "other", model_class=transformers.AutoModel)
+    with pytest.raises(vramp.NotFoundError, match=r"no config\.json"):
+        build(config=tmp_path)
+
+
+def test_a_revision_in_a_cache_without_asking_the_hub(tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--model"
+    (repository / "refs").mkdir(parents=True)
+    for seed, revision in enumerate(["main", "v2"]):
+        (repository / "refs" / revision).write_text(str(seed) * 40)
+        folder = save(repository / "snapshots" / (str(seed) * 40), seed=seed)
+    of_main = transformers.AutoConfig.from_pretrained(repository / "snapshots" / ("0" * 40))
+    asked = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *given, **_: asked.append(given) or 1 / 0)
+    # With peft, an Auto class looks for an adapter whatever local_files_only says.
+    monkeypatch.setattr("transformers.models.auto.auto_factory.is_peft_available", lambda: True)
+    options = {"cache_dir": tmp_path, "revision": "v2", "subfolder": None}
+    for more in ({"model_class": transformers.AutoModelForCausalLM}, {"config": of_main}):
+        model = vramp.torch.from_pretrained("some/model", "cpu", **options, **more)
+        assert_identical(model.state_dict(), own(folder).state_dict())
+    assert asked == []
+
+
 def test_a_models_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = save(tmp_path / "m")
@@ -167,10 +201,18 @@ def test_bad_input_is_named_and_loads_nothing(tmp_path, either_schedule):
     assert "no config.json" in refusal(tmp_path, vramp.NotFoundError)
     folder = save(tmp_path / "m")
     assert "no device_map" in refusal(folder, device_map="auto")
+    assert "downloads nothing" in refusal(folder, force_download=True)
+    edit_config(folder, model_type="own")
+    assert "no model_type 'own'" in refusal(folder)
+    edit_config(folder, model_type="llama")
     assert "cuda:99" in refusal(folder, device="cuda:99")
     assert "model.fp8.safetensors" in refusal(folder, vramp.NotFoundError, variant="fp8")
     (folder / "model.safetensors").rename(folder / "other.safetensors")
-    assert "model.safetensors" in refusal(folder, vramp.NotFoundError)
+    assert "transformers_weights" in refusal(folder, vramp.NotFoundError)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"lm_head.weight": "other.safetensors"}}))
+    assert '"metadata"' in refusal(folder, vramp.InvalidFileError)
+    index.unlink()
     (folder / "other.safetensors").rename(folder / "pytorch_model.bin")
     assert "pickle" in refusal(folder, vramp.InvalidFileError)
     edit_config(folder, transformers_weights="../other.safetensors")

@@ -133,6 +133,22 @@ def test_other_checkpoints_and_threads_are_read_as_ever(plain, tmp_path):
     assert_same_model(read["other"], own(other))
 
 
+def test_a_model_that_loads_others_shares_nothing_with_them(plain, tmp_path):
+    other = save(tmp_path / "other")
+
+    class Teaching(Plain):
+        @classmethod
+        def from_pretrained(cls, path, **options):
+            model = super().from_pretrained(path, **options)
+            model.twin = Plain.from_pretrained(path)
+            model.pupil = vramp.torch.from_pretrained(other, "cpu")
+            return model
+
+    model = vramp.torch.from_pretrained(plain, "cpu", model_class=Teaching, copy=True)
+    assert model.layer.weight.data_ptr() != model.twin.layer.weight.data_ptr()
+    assert is_all_in(model.pupil, "other")
+
+
 def test_a_class_that_reads_no_weights_is_refused(plain):
     class Wilful(Plain):
         @classmethod

@@ -31,12 +31,12 @@ _OPERATORS = """
     __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ __ipow__
     __irshift__ __isub__ __itruediv__ __ixor__ __setitem__
 """
+# Not those of named tensors, which torch.compile could not trace once wrapped.
 _VIEWS = """
-    __getitem__ adjoint align_as align_to as_strided broadcast_to chunk conj detach diagonal dsplit
-    expand expand_as flatten hsplit moveaxis movedim narrow new permute ravel refine_names rename
-    reshape reshape_as select slice_inverse split split_with_sizes squeeze swapaxes swapdims t
-    tensor_split transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes
-    unsqueeze view view_as vsplit
+    __getitem__ adjoint as_strided broadcast_to chunk conj detach diagonal dsplit expand expand_as
+    flatten hsplit moveaxis movedim narrow new permute ravel reshape reshape_as select slice_inverse
+    split split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten
+    unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view view_as vsplit
 """
 
 
@@ -87,9 +87,7 @@ def _is_guarded(tensor: torch.Tensor) -> bool:
     return is_ours and not torch.compiler.is_dynamo_compiling() and is_read_only(tensor)
 
 
-def _refusing(name: str) -> Callable[..., Any]:
-    write = getattr(torch.Tensor, name)
-
+def _refusing(name: str, write: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         if not _is_guarded(self):
             return write(self, *arguments, **options)
@@ -118,7 +116,7 @@ def _view_property(name: str, traceable: Callable[[torch.Tensor], torch.Tensor])
     get = _passing_on(original.__get__)
     return property(
         lambda self: traceable(self) if torch.compiler.is_dynamo_compiling() else get(self),
-        original.__set__,
+        _refusing(name, original.__set__) if name in ("real", "imag") else original.__set__,
     )
 
 
@@ -134,7 +132,7 @@ def _wrap_methods(kind: type[torch.Tensor]) -> None:
     writers = in_place - set(_HARMLESS.split()) | set(_OPERATORS.split())
     views = set(_VIEWS.split()) & set(dir(torch.Tensor))  # Not every release has them all.
     wrapped = {
-        **{name: _refusing(name) for name in writers},
+        **{name: _refusing(name, getattr(torch.Tensor, name)) for name in writers},
         **{name: _passing_on(getattr(torch.Tensor, name)) for name in views},
         "T": _view_property("T", lambda self: self.permute(list(range(self.ndim))[::-1])),
         "mT": _view_property("mT", lambda self: self.transpose(-2, -1)),

@@ -5,8 +5,8 @@ configs, adapters and models' own code all need.
 """
 
 import contextlib
+import functools
 import inspect
-import json
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,27 +16,29 @@ import torch
 import transformers
 
 from vramp._errors import Error
+from vramp._transformers_files import ModelFiles
 
 _READ = "_load_pretrained_model"
 
 
 @contextlib.contextmanager
-def read_as(source: Path, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """For one thread at a time. Other threads and other checkpoints are read as ever.
+def read_as(files: ModelFiles, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """For one thread at a time. Other threads, other checkpoints and a second read go as ever.
 
     Raises at the end unless `weights` were taken.
     """
-    owner, caller, files = transformers.PreTrainedModel, threading.get_ident(), _files_of(source)
+    owner, caller = transformers.PreTrainedModel, threading.get_ident()
     original = vars(owner).get(_READ)
     if not isinstance(original, staticmethod | classmethod):
-        raise _not_taken(source)
+        raise _not_taken(files.source)
     signature, were_taken = inspect.signature(original.__func__), False
 
+    @functools.wraps(original.__func__)
     def read(*positional: Any, **named: Any) -> Any:
         nonlocal were_taken
         call = signature.bind(*positional, **named)
         wanted = {Path(file).resolve() for file in call.arguments.get("checkpoint_files") or ()}
-        if threading.get_ident() == caller and wanted == files:
+        if threading.get_ident() == caller and wanted == files.shards and not were_taken:
             call.arguments["state_dict"], were_taken = weights, True
         return original.__func__(*call.args, **call.kwargs)
 
@@ -46,14 +48,7 @@ def read_as(source: Path, weights: Mapping[str, torch.Tensor]) -> Iterator[None]
     finally:
         setattr(owner, _READ, original)
     if not were_taken:
-        raise _not_taken(source)
-
-
-def _files_of(source: Path) -> set[Path]:
-    if source.suffix != ".json":
-        return {source.resolve()}
-    shards = set(json.loads(source.read_bytes())["weight_map"].values())
-    return {(source.parent / shard).resolve() for shard in shards}
+        raise _not_taken(files.source)
 
 
 def _not_taken(source: Path) -> Error:
