@@ -24,7 +24,7 @@ demo: build
 	@$(WITH_PACKAGE) $(VENV)/bin/python examples/demo.py $${MODEL:+"$$MODEL"}
 
 # The tests' packages take minutes of one core, so they are installed during the build.
-test: configure
+test: configure build/headers/installed
 	$(MAKE) $(VENV)/test.installed & installing=$$!; \
 	  cmake --build build/release; built=$$?; wait $$installing && exit $$built
 	$(CTEST) build/release -j $(JOBS)
@@ -80,4 +80,8 @@ $(VENV)/pyvenv.cfg:
 
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+build/headers/installed: requirements/headers.txt | $(VENV)/pyvenv.cfg
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) -r $<
 	touch $@

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: all.sh RESULTS WORK [BENCHMARK...]
-# Runs the benchmarks, by default all, and writes each one's report into RESULTS. WORK has the
+# Runs the benchmarks, by default all but `engines`, and writes each one's report into RESULTS. WORK has the
 # libraries of peers, and gets a model of 16 GB. `vramp` and a python3 that has it are on PATH.
 set -u
 results=$1 work=$2 here=$(dirname "$0")
@@ -24,6 +24,7 @@ measure() {
       status=$?
       kill $roudi
       return $status ;;
+    engines) python3 "$here/engines.py" ${ENGINES:?set it to the arguments of engines.py} --json "$2" ;;
     io_peers | rotation) python3 "$here/$1.py" >"$2" ;;
     *) echo "there is no benchmark $1" >&2; return 1 ;;
   esac

@@ -22,8 +22,10 @@ set(fake_folder "${PROJECT_BINARY_DIR}/fake-driver")
 set_target_properties(fake_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
 
-file(MAKE_DIRECTORY "${fake_folder}")
-file(CREATE_LINK libcuda.so.1 "${fake_folder}/libnvidia-ml.so.1" SYMBOLIC)
+add_library(fake_nvml SHARED doubles/nvml/fake_nvml.cpp)
+target_link_libraries(fake_nvml PRIVATE fake_cuda)
+target_link_options(fake_nvml PRIVATE LINKER:--no-as-needed)
+set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
 
 add_library(fake_cufile MODULE doubles/cufile/fake_cufile.cpp)
 target_link_libraries(fake_cufile PRIVATE fake_cuda vramp_testing)
@@ -63,7 +65,7 @@ foreach(group "support;base;device;transfer;memory" "format;io;share;keeper;mode
 endforeach()
 target_link_libraries(vramp-tests PRIVATE vramp vramp_testing "${VRAMP_GMOCK_LIBRARY}"
   "${VRAMP_GTEST_MAIN_LIBRARY}" "${VRAMP_GTEST_LIBRARY}" "${VRAMP_RAPIDCHECK_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
-add_dependencies(vramp-tests vramp-keeper fake_cuda fake_cufile fake_profiler)
+add_dependencies(vramp-tests vramp-keeper fake_cuda fake_cufile fake_nvml fake_profiler)
 
 # The same binary runs three ways: as the machine is, and its cuda tests and its fault injection
 # against the fake driver.

@@ -19,6 +19,7 @@ NVIDIAS_WHEELS = next(
     Path("/usr/local/cuda"),
 )
 CUFILE_HEADER = NVIDIAS_WHEELS / "include/cufile.h"
+NEWEST_HEADERS = ROOT / "build/headers/nvidia/cu13/include"  # See requirements/headers.txt.
 SANITIZED = BUILD.name in ("asan", "tsan")
 MIB = 2**20
 GIB = 2**30

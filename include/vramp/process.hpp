@@ -22,9 +22,11 @@ class ProcessHandle;
 /// std::uint32_t with static_cast.
 enum class ProcessState : std::uint32_t {
   running = 0,
-  locked = 1,        ///< Its CUDA calls wait.
-  checkpointed = 2,  ///< Locked, with its GPU memory on the host and the GPU released.
-  failed = 3,        ///< For good.
+  locked = 1,         ///< Its CUDA calls wait.
+  checkpointed = 2,   ///< Locked, with its GPU memory on the host and the GPU released.
+  failed = 3,         ///< For good.
+  checkpointing = 4,  ///< On its way from locked to checkpointed.
+  restoring = 5,      ///< On its way back.
 
   /// vramp's own, which only process_state() gives: its regions are off the GPU and its CUDA calls
   /// wait, but it has its context. To the driver it is running.
@@ -35,7 +37,7 @@ enum class ProcessState : std::uint32_t {
 std::string to_string(ProcessState state);
 std::ostream& operator<<(std::ostream& out, ProcessState state);
 
-/// Throws Error (invalid_argument) for a value that is none of the driver's four.
+/// Throws Error (invalid_argument) for a value that is none of the driver's six.
 ProcessState checked_process_state(std::uint32_t value);
 
 /// `Native` is CUprocessState, which this header cannot name.

@@ -83,6 +83,8 @@ HostMemory host_memory(const fs::path& root, const std::string& process) {
                     .total = read_counter(root / "proc/meminfo", "MemTotal:") * kKiB};
   for (const auto& folder : cgroup_folders(root, process, "memory")) {
     cap_by_cgroup(memory, folder / "memory.max", folder / "memory.current", "");
+    // Past this one the kernel stalls the process, for good if it has nothing to reclaim.
+    cap_by_cgroup(memory, folder / "memory.high", folder / "memory.current", "");
     cap_by_cgroup(memory, folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes",
                   "total_");
   }

@@ -130,8 +130,9 @@ class CommandLine : CommonOptions {
         app_.add_subcommand("run", "Run a CUDA program so that it suspends quickly");
     command->add_option("--name", launch_.name, "A name that works wherever its pid does")
         ->check([](const std::string& name) { return detail::fault_in_process_name(name); });
-    command->add_flag("--legacy-ipc", launch_.legacy_ipc,
-                      "Leave its allocations to the driver, as legacy CUDA IPC needs");
+    command->add_flag(
+        "--legacy-ipc", launch_.legacy_ipc,
+        "Leave its allocations to the driver, for CUDA IPC with programs outside vramp run");
     command->add_flag("--cufile", launch_.cufile, "Give it vramp's libcufile in place of NVIDIA's");
     CLI::Option* idle = add_time_option(
         *command, "--idle", idle_seconds_,

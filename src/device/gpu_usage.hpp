@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,9 +20,15 @@ struct GpuUsage {
   std::map<pid_t, std::uint64_t> bytes_by_process;
 };
 
-/// Every GPU of the machine, by NVML: unlike a CUDA context, that takes none of the memory which it
-/// reports. A process that is checkpointed must not call it. Throws Error (no_device,
+/// Every GPU that may be read, by NVML: unlike a CUDA context, that takes none of the memory which
+/// it reports. A process that is checkpointed must not call it. Throws Error (no_device,
 /// device_failure).
 std::vector<GpuUsage> read_gpu_usage();
+
+/// Whether `usage`, which this process has read, leaves out a GPU of the machine.
+bool has_unreadable_gpu(std::span<const GpuUsage> usage);
+
+/// Whether those GPUs are in persistence mode; false if that cannot be told.
+bool gpus_are_persistent();
 
 }  // namespace vramp::detail

@@ -19,10 +19,13 @@ namespace vramp::detail {
 class ProgramMemory {
  public:
   struct Block {
-    Device* device = nullptr;
     std::span<std::byte> bytes;
-    std::span<std::byte> region;  ///< The mapping that it lies in.
+    std::span<std::byte> region;  ///< The mapped memory that it lies in.
   };
+
+  /// A region consists of pieces of this size, but for the last. A process that is evicted gives
+  /// its memory to the next piece by piece.
+  static constexpr std::size_t kPieceBytes = std::size_t{1} << 30U;
 
   ProgramMemory() = default;
   ProgramMemory(const ProgramMemory&) = delete;
@@ -38,15 +41,17 @@ class ProgramMemory {
   /// No queued work may still use the block. It does nothing unless one starts there.
   virtual void free(const std::byte* start) = 0;
 
-  virtual std::optional<Block> block_around(const std::byte* address) = 0;
-  virtual std::vector<Block> blocks_on(const Device& device) = 0;
-
-  /// The same in the order of a native stream, from one pool on one device. Without a stream, the
-  /// free waits.
-  virtual std::byte* allocate_on(Device& device, std::size_t bytes, void* stream) = 0;
-  virtual void free_on(std::byte* start, std::optional<void*> stream) = 0;
+  /// The same in the order of a stream, from one pool on one device.
+  virtual std::byte* allocate_on(Device& device, std::size_t bytes, void* native_stream) = 0;
+  virtual void free_on(std::byte* start, void* native_stream) = 0;
   virtual std::size_t pooled_bytes() = 0;
+
+  /// Waits for the pool's frees, and gives back all that is free.
   virtual void trim() = 0;
+
+  /// Gives back what is free by now, down to `keep` bytes in all, without waiting. Returns false if
+  /// unfinished frees kept it from getting there.
+  virtual bool trim_finished(std::size_t keep) = 0;
 };
 
 /// The layers above. Both functions may be called often, and at once.
@@ -68,9 +73,9 @@ std::vector<Mapping> programs_mappings();
 /// The bytes of its own virtual memory, mapped or not, by a GPU's ordinal.
 std::map<int, std::size_t> programs_virtual_bytes();
 
-/// Gives back the free memory of the pools that vramp stands in for, unless a graph is being
-/// captured.
-void trim_program_pools();
+/// Waits for the program's frees, and gives back their memory and what its pools hold free. It does
+/// nothing while a graph is being captured. Returns whether there was any.
+bool release_freed_memory();
 
 /// Those on which the process may have a context.
 std::vector<Device*> gpus_in_use();

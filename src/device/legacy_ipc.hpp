@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "base/descriptor.hpp"
@@ -40,6 +41,7 @@ class LegacyMapping {
  private:
   Device& gpu_;
   std::byte* start_ = nullptr;
+  std::span<std::byte> region_;  // Empty unless the exporter is under `vramp run`.
 };
 
 }  // namespace vramp::detail

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/failure.hpp"
 #include "device/admission.hpp"
 #include "device/discovery.hpp"
 #include "device/interception.hpp"
@@ -12,7 +13,7 @@ namespace {
 
 struct MappingRegistry {
   std::mutex mutex;
-  std::map<std::byte*, Mapping> by_address;
+  std::map<const std::byte*, Mapping> by_address;
   std::map<Device*, std::size_t> evacuated;
 };
 
@@ -75,6 +76,23 @@ void unregister_mapping(std::byte* start) noexcept {
   auto& registry = process_local<MappingRegistry>();
   const std::scoped_lock lock(registry.mutex);
   registry.by_address.erase(start);
+}
+
+Device* gpu_of_mapping(const std::byte* address) {
+  auto& registry = process_local<MappingRegistry>();
+  const std::scoped_lock lock(registry.mutex);
+  const auto after = registry.by_address.upper_bound(address);
+  if (after == registry.by_address.begin()) return nullptr;
+  const Mapping& mapping = std::prev(after)->second;
+  return address < mapping.addresses.data() + mapping.addresses.size() ? mapping.device : nullptr;
+}
+
+void renew_access(Device& gpu) {
+  for (const Mapping& mapping : usable_mappings()) {
+    if (mapping.device != &gpu || mapping.foreign || !mapping.access) continue;
+    // Another thread may have unmapped it meanwhile.
+    failure_of([&] { gpu.backend().set_access(mapping.addresses, *mapping.access); });
+  }
 }
 
 std::map<Device*, HeldBytes> held_bytes() {

@@ -51,6 +51,12 @@ void register_mapping(Mapping mapping);
 void register_access(std::span<std::byte> addresses, Access access);
 void unregister_mapping(std::byte* start) noexcept;
 
+/// The GPU on which vramp has mapped that address; null if it has not.
+Device* gpu_of_mapping(const std::byte* address);
+
+/// Sets the access of all mappings on `gpu` again, so that a new peer gets it too.
+void renew_access(Device& gpu);
+
 struct HeldBytes {
   std::size_t own = 0;        ///< With the program's virtual memory.
   std::size_t evacuated = 0;  ///< Of that.

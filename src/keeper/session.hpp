@@ -7,9 +7,9 @@
 #include <optional>
 #include <set>
 
+#include "base/socket.hpp"
 #include "keeper/catalog.hpp"
 #include "keeper/tenancy_record.hpp"
-#include "share/socket.hpp"
 
 namespace vramp::detail {
 

@@ -63,6 +63,10 @@ class Allocator {
   void configure(const ManagerOptions& options, std::shared_ptr<const FailureCallback> on_failure);
   [[nodiscard]] bool callback_threw() const noexcept { return callback_threw_; }
   std::size_t trim(const Deadline& deadline);
+
+  /// Gives back untagged memory that is free by now, down to `keep` bytes, without waiting. Returns
+  /// false if unfinished frees kept it from getting there.
+  bool trim_finished(std::size_t keep);
   Statistics statistics();
 
   // allocator_parking.cpp

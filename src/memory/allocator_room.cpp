@@ -286,6 +286,16 @@ std::size_t Allocator::trim(const Deadline& deadline) {
   return before - std::min(before, reserved());
 }
 
+bool Allocator::trim_finished(std::size_t keep) {
+  const Lock lock = enter();
+  Pool& pool = untagged_.pool;
+  if (pool.arena().reserved() <= keep) return true;
+  pool.seal_all();
+  pool.clean_finished_batches();
+  pool.trim(keep);
+  return pool.seal_all().empty();
+}
+
 Statistics Allocator::statistics() {
   const Lock lock = enter();
   Statistics all{

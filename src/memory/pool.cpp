@@ -271,8 +271,8 @@ std::vector<Pool::Fence> Pool::seal_all() {
   return fences;
 }
 
-void Pool::trim() {
-  for (const Extent& free : clean_.take_all_free()) give_back_clean(free, 0);
+void Pool::trim(std::size_t keep) {
+  for (const Extent& free : clean_.take_all_free()) give_back_clean(free, keep);
   arena_.drop_empty_ranges();
 }
 

@@ -66,8 +66,8 @@ class Pool {
   std::vector<Fence> seal_all();
   void clean_finished_batches();
 
-  /// Releases every clean piece.
-  void trim();
+  /// Releases clean pieces, as long as the pool still has `keep` bytes.
+  void trim(std::size_t keep = 0);
 
   const std::shared_ptr<StreamHeap>& heap_of(const StreamRef& stream);
 

@@ -9,12 +9,9 @@ namespace {
 constexpr std::size_t kLargestSmallBlock = kMiB;
 constexpr std::size_t kDriversAlignment = 512;
 
-/// A process that is evicted gives its memory to the next in pieces of this size.
-constexpr std::size_t kPieceBytes = kGiB;
-
 /// Its destructor would wait for the device.
 void unmap_pieces(AddressRange& range, std::size_t bytes) {
-  for (std::size_t at = 0; at < bytes; at += kPieceBytes) range.unmap(at);
+  for (std::size_t at = 0; at < bytes; at += ProgramMemory::kPieceBytes) range.unmap(at);
 }
 
 }  // namespace
@@ -22,7 +19,7 @@ void unmap_pieces(AddressRange& range, std::size_t bytes) {
 ProgramMemory::Block ProgramHeap::allocate(Device& device, std::size_t bytes) {
   if (bytes > kLargestBlock) throw OutOfMemory(device.name(), bytes, device.memory().free);
   const std::scoped_lock lock(mutex_);
-  Block block{&device, {}, {}};
+  Block block;
   if (bytes <= kLargestSmallBlock) {
     block = allocate_small(device, bytes);
   } else {
@@ -49,7 +46,7 @@ ProgramMemory::Block ProgramHeap::allocate_small(Device& device, std::size_t byt
   }
   const auto block = Extent{address, bytes}.span();
   const auto reserved = std::prev(regions_.upper_bound(block.data()))->second->addresses();
-  return {&device, block, reserved.first(reserved.size() - step)};
+  return {block, reserved.first(reserved.size() - step)};
 }
 
 std::span<std::byte> ProgramHeap::add_region(Device& device, std::size_t bytes, std::size_t gap) {
@@ -75,7 +72,7 @@ void ProgramHeap::free(const std::byte* start) {
   const auto entry = blocks_.extract(start);
   if (entry.empty()) return;
   const Block& block = entry.mapped();
-  Heap& heap = small_blocks_[block.device];
+  Heap& heap = small_blocks_[&regions_.at(block.region.data())->device()];
   if (const auto small = heap.take_live(reinterpret_cast<Address>(start))) {
     const Extent joined = heap.take_around(*small);
     if (joined.bytes < block.region.size()) {
@@ -91,20 +88,20 @@ bool ProgramHeap::has_small_room(const Device& device, std::size_t bytes) {
   return small_blocks_[&device].largest_free() >= 2 * round_up(bytes, kDriversAlignment);
 }
 
-std::byte* ProgramHeap::allocate_on(Device& device, std::size_t bytes, void* stream) {
+std::byte* ProgramHeap::allocate_on(Device& device, std::size_t bytes, void* native_stream) {
   if (pool_ == nullptr) {
     const std::scoped_lock lock(mutex_);
     if (pool_ == nullptr) pool_ = new Allocator(device);
   }
   if (bytes > kLargestBlock) throw OutOfMemory(device.name(), bytes, 0);
   // Every block is then aligned as the driver's are.
-  return reinterpret_cast<std::byte*>(
-      pool_.load()->allocate(round_up(bytes, kDriversAlignment), StreamView::native(stream), {}));
+  return reinterpret_cast<std::byte*>(pool_.load()->allocate(
+      round_up(bytes, kDriversAlignment), StreamView::native(native_stream), {}));
 }
 
-void ProgramHeap::free_on(std::byte* start, std::optional<void*> stream) {
-  std::ignore = pool_.load()->deallocate(reinterpret_cast<Address>(start),
-                                         stream ? StreamView::native(*stream) : StreamView());
+void ProgramHeap::free_on(std::byte* start, void* native_stream) {
+  std::ignore =
+      pool_.load()->deallocate(reinterpret_cast<Address>(start), StreamView::native(native_stream));
 }
 
 std::size_t ProgramHeap::pooled_bytes() {
@@ -115,21 +112,8 @@ void ProgramHeap::trim() {
   if (pool_ != nullptr) pool_.load()->trim({});
 }
 
-std::optional<ProgramMemory::Block> ProgramHeap::block_around(const std::byte* address) {
-  const std::scoped_lock lock(mutex_);
-  const auto after = blocks_.upper_bound(address);
-  if (after == blocks_.begin()) return std::nullopt;
-  const Block& block = std::prev(after)->second;
-  return address < block.bytes.data() + block.bytes.size() ? std::optional(block) : std::nullopt;
-}
-
-std::vector<ProgramMemory::Block> ProgramHeap::blocks_on(const Device& device) {
-  const std::scoped_lock lock(mutex_);
-  std::vector<Block> found;
-  for (const auto& [start, block] : blocks_) {
-    if (block.device == &device) found.push_back(block);
-  }
-  return found;
+bool ProgramHeap::trim_finished(std::size_t keep) {
+  return pool_ == nullptr || pool_.load()->trim_finished(keep);
 }
 
 }  // namespace vramp::detail

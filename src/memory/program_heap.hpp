@@ -18,13 +18,12 @@ class ProgramHeap final : public ProgramMemory {
   Block allocate(Device& device, std::size_t bytes) override;
   bool has_small_room(const Device& device, std::size_t bytes) override;
   void free(const std::byte* start) override;
-  std::optional<Block> block_around(const std::byte* address) override;
-  std::vector<Block> blocks_on(const Device& device) override;
 
-  std::byte* allocate_on(Device& device, std::size_t bytes, void* stream) override;
-  void free_on(std::byte* start, std::optional<void*> stream) override;
+  std::byte* allocate_on(Device& device, std::size_t bytes, void* native_stream) override;
+  void free_on(std::byte* start, void* native_stream) override;
   std::size_t pooled_bytes() override;
   void trim() override;
+  bool trim_finished(std::size_t keep) override;
 
  private:
   std::span<std::byte> add_region(Device& device, std::size_t bytes, std::size_t gap);

@@ -6,19 +6,16 @@
 #include <algorithm>
 
 #include "base/failure.hpp"
-#include "base/log.hpp"
 #include "base/random.hpp"
 #include "base/settings.hpp"
-#include "base/system_error.hpp"
+#include "base/socket.hpp"
 #include "base/text.hpp"
-#include "base/thread.hpp"
 #include "device/waiting.hpp"
 #include "process/footprint.hpp"
 #include "process/process_files.hpp"
 #include "process/suspender.hpp"
 #include "process/tenant.hpp"
 #include "share/keeper_directory.hpp"
-#include "share/socket.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -35,7 +32,7 @@ struct Agent {
 /// One command's connection.
 class Conversation {
  public:
-  explicit Conversation(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit Conversation(const Descriptor& socket) : socket_(socket) {}
   Conversation(const Conversation&) = delete;
   Conversation& operator=(const Conversation&) = delete;
 
@@ -107,37 +104,16 @@ class Conversation {
     });
   }
 
-  Descriptor socket_;  // It closes last, which tells the command that all is settled.
+  const Descriptor& socket_;  // It closes afterwards, which tells the command that all is settled.
   Agent& agent_ = process_local<Agent>();
   Suspender& suspender_ = Suspender::of_this_process();
   Tenant* tenant_ = Tenant::of_this_process();
   std::optional<AgentClaim> claim_;
 };
 
-void converse(Descriptor socket) noexcept {
+void converse(const Descriptor& socket) {
   exempt_this_thread();
-  try {
-    for (Conversation conversation(std::move(socket)); conversation.answer_next();) {
-    }
-  } catch (const std::exception& error) {
-    log(text("the agent has dropped a command: {}", error.what()));
-  }
-}
-
-void admit_command(const Descriptor& listener) {
-  wait_for(listener.get(), POLLIN, {}, "a command");
-  const auto socket = std::make_shared<Descriptor>(
-      accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!*socket) throw system_error(errno, "accept", "a command");
-  if (const uid_t user = peer_of(*socket).uid; user != geteuid() && user != 0) return;
-  start_thread("vramp-agent", [socket] { converse(std::move(*socket)); }).detach();
-}
-
-[[noreturn]] void listen_for_commands(const Descriptor& listener) noexcept {
-  for (;;) {
-    // Out of descriptors or threads, which may pass.
-    if (failure_of([&] { admit_command(listener); }))
-      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  for (Conversation conversation(socket); conversation.answer_next();) {
   }
 }
 
@@ -160,7 +136,7 @@ void start_agent(Gated gated) {
   agent.listener = listen_at(agent_address(label));
   Descriptor marker = create_memory_file(label.c_str(), 0);
   Suspender::prepare_for_exit();
-  start_thread("vramp-agent", [&agent] { listen_for_commands(agent.listener); }).detach();
+  serve_own_user(agent.listener, "vramp-agent", converse);
   agent.marker = std::move(marker);
 }
 

@@ -3,8 +3,8 @@
 #include <poll.h>
 
 #include "base/failure.hpp"
+#include "base/socket.hpp"
 #include "base/text.hpp"
-#include "share/socket.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {

@@ -25,7 +25,7 @@ std::vector<Member> cuda_family(pid_t pid, Turns* turns, const Deadline& deadlin
         family.push_back(std::move(*member));
     } catch (const Error& error) {
       // A descendant that is gone, stopped or another user's matters only if it uses CUDA.
-      if (one == pid || (error.code() != Errc::not_found && has_loaded_the_driver(one))) throw;
+      if (one == pid || (error.code() != Errc::not_found && has_mapped(one, "/libcuda.so"))) throw;
     }
   }
   return family;

@@ -68,6 +68,14 @@ void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage) {
   }
 }
 
+void require_readable(const std::string& uuid, std::span<const GpuUsage> usage) {
+  if (std::ranges::any_of(usage, [&](const GpuUsage& gpu) { return gpu.uuid == uuid; })) return;
+  throw Error(Errc::refused, uuid,
+              text("NVML may not read the free memory of {}, so a resume could not be made safe",
+                   local_device_name(uuid)),
+              "Nothing has changed. See what `nvidia-smi` says, or use --keep-context.");
+}
+
 void require_host_room(pid_t pid, std::uint64_t bytes) {
   const std::uint64_t free = host_memory("/", std::to_string(pid)).available;
   if (bytes <= free) return;

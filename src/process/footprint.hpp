@@ -53,6 +53,10 @@ BytesByUuid room_needed(std::span<const Checkpointed> processes, const BytesByUu
 /// Throws no_room_to_resume() unless every GPU has it.
 void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage);
 
+/// Throws Error (refused) unless `usage` has that GPU. A process that was checkpointed on one whose
+/// free memory cannot be read could never be resumed safely.
+void require_readable(const std::string& uuid, std::span<const GpuUsage> usage);
+
 /// For the driver's share of that process. Throws OutOfMemory.
 void require_host_room(pid_t pid, std::uint64_t bytes);
 

@@ -25,6 +25,13 @@ Stage stage_after(Step step) {
   }
 }
 
+/// NVML starts the driver through a private entry, which passes no hook, and the driver then counts
+/// the process as running CUDA. Until it has a context it holds nothing on any GPU, and a
+/// checkpoint would only make its calls of NVML hang.
+bool only_uses_nvml(pid_t pid) {
+  return has_mapped(pid, "/libnvidia-ml.so") && !has_cuda_context(pid);
+}
+
 }  // namespace
 
 std::optional<Member> Member::of(const Process& process, Purpose purpose,
@@ -38,6 +45,8 @@ std::optional<Member> Member::of(const Process& process, Purpose purpose,
   const auto value = reach(process.handle(), driver_process_state);
   if (!value) return std::nullopt;
   const auto state = static_cast<ProcessState>(*value);
+  if (!agent && state == ProcessState::running && only_uses_nvml(process.pid()))
+    return std::nullopt;
   std::string obstacle = agent ? agent->status().obstacle : "";
   if (agent && agent->status().stage == Stage::running) {
     // Without the gate only the program knows a safe point. And what another tool has begun, the

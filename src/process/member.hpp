@@ -13,7 +13,8 @@ class Member {
  public:
   enum class Purpose { look, change };
 
-  /// Nothing if it has not started CUDA. To change it, this waits for its agent's claim.
+  /// Nothing if it has not started CUDA, or only NVML has. To change it, this waits for its agent's
+  /// claim.
   static std::optional<Member> of(const Process& process, Purpose purpose,
                                   const Deadline& deadline);
 
@@ -32,11 +33,11 @@ class Member {
   /// What its agent knows would not survive, even if the driver takes the steps; or empty.
   [[nodiscard]] const std::string& obstacle() const noexcept { return obstacle_; }
 
-  /// `deadline` ends a hold or a save, and it then runs again. `lent` stays open through the step,
-  /// even if the caller is killed.
   /// Keeps it suspended until a command resumes it. Returns whether it was asleep.
   bool detain();
 
+  /// `deadline` ends a hold or a save, and it then runs again. `lent` stays open through the step,
+  /// even if the caller is killed.
   void take(const AgentRequest& request, const Deadline& deadline, const Descriptor& lent);
 
  private:

@@ -85,7 +85,10 @@ class Mover {
     prepare_answers();
     answer_queries_at_gate();
     // What the driver holds cannot be asked afterwards, and a restore without that room is fatal.
-    if (settings_.keep_context == 0) read_gpu_usage();
+    if (settings_.keep_context == 0) {
+      const std::vector<GpuUsage> usage = read_gpu_usage();
+      for (const Device* gpu : gpus_in_use()) require_readable(gpu->uuid(), usage);
+    }
     const Tenant::Places places =
         settings_.folder.empty() ? tenant_.places() : Tenant::Places{settings_.folder, ""};
     const auto depart = [&](const std::string& folder) {

@@ -4,6 +4,13 @@
 
 namespace vramp::detail {
 
+std::string_view why_without_agent(const Member& member) {
+  if (member.state() != ProcessState::running) return "was locked by another tool";
+  return has_mapped(member.pid(), "/libvramp-preload.so")
+             ? "has reached the driver in a way that `vramp run` cannot see"
+             : "is not under `vramp run`";
+}
+
 std::vector<std::string> notes_about(const Member& member, const std::string& folder,
                                      bool keep_context) {
   const AgentStatus* agent = member.agent();
@@ -17,10 +24,9 @@ std::vector<std::string> notes_about(const Member& member, const std::string& fo
   if (member.stage() == Stage::checkpointed) return notes;
   if (agent == nullptr) {
     return {
-        text("process {} is not under `vramp run`, or another tool had locked it, so it took the "
-             "driver's own path. That is slow, and "
-             "cannot see memory imported from another process, with which it could never resume",
-             member.pid())};
+        text("process {} {}, so it took the driver's own path. That is slow, and cannot see memory "
+             "imported from another process, with which it could never resume",
+             member.pid(), why_without_agent(member))};
   }
   std::string kinds;
   for (const std::string& kind : agent->unmanaged) kinds += (kinds.empty() ? "" : "; ") + kind;

@@ -12,7 +12,8 @@
 namespace vramp {
 namespace {
 
-constexpr std::array kStateNames{"running", "locked", "checkpointed", "failed"};
+constexpr std::array kStateNames{"running", "locked",        "checkpointed",
+                                 "failed",  "checkpointing", "restoring"};
 
 }  // namespace
 

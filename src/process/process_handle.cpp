@@ -1,10 +1,9 @@
 #include "process/process_handle.hpp"
 
-#include <poll.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <map>
@@ -14,6 +13,7 @@
 #include "base/sizes.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -27,6 +27,7 @@ fs::path proc_entry(pid_t pid, const char* name) {
 struct KernelStatus {
   char state = 0;
   pid_t parent = 0;
+  int threads = 0;  // With the first, even if that has exited.
   std::uint64_t start_time = 0;
 };
 
@@ -38,8 +39,8 @@ std::optional<KernelStatus> kernel_status(pid_t pid) {
   KernelStatus status;
   fields >> status.state >> status.parent;
   std::string skipped;
-  for (int field = 5; field < 22; ++field) fields >> skipped;
-  if (fields >> status.start_time) return status;
+  for (int field = 5; field < 20; ++field) fields >> skipped;
+  if (fields >> status.threads >> skipped >> status.start_time) return status;
   return std::nullopt;
 }
 
@@ -59,14 +60,21 @@ Error no_such_process(pid_t pid) {
           text("there is no process {}; it may have exited", pid)};
 }
 
+/// /proc may be mounted so that it hides other users' processes.
+Error unseen_process(pid_t pid) {
+  if (kill(pid, 0) == 0 || errno != EPERM) return no_such_process(pid);
+  return {std::make_error_code(std::errc::operation_not_permitted), std::to_string(pid),
+          text("process {} belongs to another user", pid), "Run the command as that user."};
+}
+
 }  // namespace
 
 fs::path live_entry(pid_t pid, const char* name) { return proc_entry(live_thread_of(pid), name); }
 
-bool has_loaded_the_driver(pid_t pid) {
+bool has_mapped(pid_t pid, std::string_view part) {
   std::ifstream maps(live_entry(pid, "maps"));
   for (std::string line; std::getline(maps, line);) {
-    if (line.find("/libcuda.so") != std::string::npos) return true;
+    if (line.find(part) != std::string::npos) return true;
   }
   return false;
 }
@@ -87,14 +95,9 @@ std::optional<std::uint64_t> start_time_of(pid_t pid) {
 ProcessHandle::ProcessHandle(pid_t pid) : pid_(pid) {
   if (pid <= 0)
     throw Error(Errc::invalid_argument, std::to_string(pid), text("{} is not a process id", pid));
-  pidfd_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
-  if (!pidfd_) {
-    const int error_number = errno;
-    // The last two are for the id of a thread.
-    if (error_number == ESRCH || error_number == EINVAL || error_number == ENOENT)
-      throw no_such_process(pid);
-    throw system_error(error_number, "open process", std::to_string(pid));
-  }
+  // /proc also has an entry for the id of each thread.
+  if (read_counter(proc_entry(pid, "status"), "Tgid:") != static_cast<std::uint64_t>(pid))
+    throw unseen_process(pid);
   start_time_ = start_time_of(pid).value_or(0);
   const std::uint64_t owner = read_counter(proc_entry(pid, "status"), "Uid:");
   require_alive();
@@ -105,8 +108,11 @@ ProcessHandle::ProcessHandle(pid_t pid) : pid_(pid) {
 }
 
 bool ProcessHandle::alive() const {
-  pollfd exited{pidfd_.get(), POLLIN, 0};
-  return retry_on_signal([&] { return poll(&exited, 1, 0); }) == 0;
+  const auto status = kernel_status(pid_);
+  // Reading fails also when this process is out of descriptors.
+  if (!status) return kill(pid_, 0) == 0;
+  if (status->start_time != start_time_ || status->state == 'X') return false;
+  return status->state != 'Z' || status->threads > 1;
 }
 
 bool ProcessHandle::stopped() const {

@@ -6,13 +6,13 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
-
-#include "base/descriptor.hpp"
 
 namespace vramp::detail {
 
-/// One of the user's processes, by pidfd, and what the kernel says about it. Thread-safe.
+/// One of the user's processes, and what /proc says about it. A later process with the same pid is
+/// not taken for it. Thread-safe.
 class ProcessHandle {
  public:
   /// Throws Error (not_found, invalid_argument), and EPERM for another user's.
@@ -43,15 +43,17 @@ class ProcessHandle {
 
  private:
   pid_t pid_;
-  Descriptor pidfd_;
   std::uint64_t start_time_ = 0;
 };
 
 /// /proc/PID/`name`, or that of another of its threads if the first has exited.
 std::filesystem::path live_entry(pid_t pid, const char* name);
 
-/// False also where that cannot be seen.
-bool has_loaded_the_driver(pid_t pid);
+/// Whether it has mapped a file whose path contains `part`. False also where that cannot be seen.
+bool has_mapped(pid_t pid, std::string_view part);
+
+/// A CUDA context maps that device. Starting the driver, as NVML does too, only opens it.
+inline bool has_cuda_context(pid_t pid) { return has_mapped(pid, "/dev/nvidia-uvm"); }
 
 /// Its arguments, with spaces between them.
 std::string command_line_of(pid_t pid);

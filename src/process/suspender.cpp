@@ -177,7 +177,7 @@ void Suspender::quieten(const Deadline& deadline) {
 void Suspender::hold(const Deadline& deadline) {
   prepare_for_exit();
   quieten(deadline);
-  failure_of(trim_program_pools);
+  failure_of(release_freed_memory);
   publish([](AgentStatus& status) { status.stage = Stage::held; });
 }
 

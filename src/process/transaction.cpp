@@ -28,10 +28,28 @@ std::chrono::milliseconds since(Clock::time_point start) {
 void require_agent(const Member& member) {
   if (member.agent() != nullptr) return;
   throw Error(Errc::refused, std::to_string(member.pid()),
-              text("process {} is not under `vramp run`, or another tool has locked it, and the "
-                   "driver alone can neither park in a folder nor keep a context or a copy",
-                   member.pid()),
+              text("process {} {}, and the driver alone can neither park in a folder nor keep a "
+                   "context or a copy",
+                   member.pid(), why_without_agent(member)),
               "Leave those options out, or start it with `vramp run`.");
+}
+
+/// Nothing tells which GPU it uses, and a restore there could not be checked for room.
+Error may_use_unreadable_gpu(const Member& member, std::string_view advice) {
+  return {Errc::refused, std::to_string(member.pid()),
+          text("process {} may be on a GPU whose free memory NVML may not read", member.pid()),
+          text("{} See what `nvidia-smi` says.", advice)};
+}
+
+/// Throws unless the room for its restore can be checked, on every GPU that it is known to use.
+void require_readable_gpus(const Member& member, std::span<const GpuUsage> usage) {
+  const auto regions =
+      member.agent() != nullptr ? member.agent()->regions : std::vector<BytesOnGpu>();
+  for (const auto& [uuid, bytes] : regions) require_readable(uuid, usage);
+  const bool is_listed = std::ranges::any_of(
+      usage, [&](const GpuUsage& gpu) { return gpu.bytes_by_process.contains(member.pid()); });
+  if (regions.empty() && !is_listed && has_unreadable_gpu(usage) && has_cuda_context(member.pid()))
+    throw may_use_unreadable_gpu(member, "Nothing has changed.");
 }
 
 }  // namespace
@@ -113,9 +131,15 @@ void Transaction::leave_gpus(const SuspendOptions& options, Turns& gpus) {
     enroll_while_suspended(directory_, member.process().handle());
   // The GPUs' turns keep the room for a roll-back.
   BytesByUuid used = regions_from(Stage::saved);
-  for (const GpuUsage& gpu : options.keep_context ? std::vector<GpuUsage>() : gpu_usage()) {
+  if (!options.keep_context) {
+    const std::vector<GpuUsage> usage = gpu_usage();
     for (const Member& member : family_) {
-      if (gpu.bytes_by_process.contains(member.pid())) used.try_emplace(gpu.uuid);
+      if (member.stage() != Stage::checkpointed) require_readable_gpus(member, usage);
+    }
+    for (const GpuUsage& gpu : usage) {
+      for (const Member& member : family_) {
+        if (gpu.bytes_by_process.contains(member.pid())) used.try_emplace(gpu.uuid);
+      }
     }
   }
   for (const auto& [uuid, bytes] : used) gpus.take_gpu(uuid, deadline_);
@@ -220,8 +244,11 @@ void Transaction::return_to_gpus(Turns& gpus, std::chrono::milliseconds wait) {
   const BytesByUuid parked = regions_from(Stage::parked);
   std::vector<Checkpointed> waiting;
   for (const Member& member : family_) {
-    if (member.stage() == Stage::checkpointed && member.process().handle().alive())
-      waiting.push_back(checkpointed(member));
+    if (member.stage() != Stage::checkpointed || !member.process().handle().alive()) continue;
+    const bool is_recorded = footprints_.load<Footprint>(member.process().handle()).has_value();
+    if (!is_recorded && !has_checkpointed_this_process() && has_unreadable_gpu(gpu_usage()))
+      throw may_use_unreadable_gpu(member, kStillSuspended);
+    waiting.push_back(checkpointed(member));
   }
   // A lone agent that has its context sees the room by itself, and sooner.
   const bool ask_nvml = !waiting.empty() || (family_.size() > 1 && !parked.empty());
@@ -287,12 +314,14 @@ Checkpointed Transaction::checkpointed(const Member& member) const {
   return {footprints_.load<Footprint>(process).value_or(unknown), process.private_bytes()};
 }
 
+bool Transaction::has_checkpointed_this_process() const {
+  return std::any_of(family_.begin(), family_.end(), [](const Member& member) {
+    return member.pid() == getpid() && member.stage() == Stage::checkpointed;
+  });
+}
+
 std::vector<GpuUsage> Transaction::gpu_usage() const {
-  const bool is_checkpointed =
-      std::any_of(family_.begin(), family_.end(), [](const Member& member) {
-        return member.pid() == getpid() && member.stage() == Stage::checkpointed;
-      });
-  return is_checkpointed ? read_gpu_usage_elsewhere(deadline_) : read_gpu_usage();
+  return has_checkpointed_this_process() ? read_gpu_usage_elsewhere(deadline_) : read_gpu_usage();
 }
 
 }  // namespace vramp::detail

@@ -37,6 +37,7 @@ class Transaction {
 
   [[nodiscard]] BytesByUuid regions_from(Stage least) const;
   [[nodiscard]] Checkpointed checkpointed(const Member& member) const;
+  [[nodiscard]] bool has_checkpointed_this_process() const;
   [[nodiscard]] std::vector<GpuUsage> gpu_usage() const;
 
   Process root_;

@@ -4,8 +4,8 @@
 #include <optional>
 #include <span>
 
+#include "base/socket.hpp"
 #include "share/protocol.hpp"
-#include "share/socket.hpp"
 
 namespace vramp::detail {
 

@@ -18,7 +18,6 @@
 namespace vramp::detail {
 
 inline constexpr std::uint32_t kProtocolVersion = 1;
-inline constexpr std::size_t kPacketLimit = 16384;
 inline constexpr std::size_t kNameLimit = 255;
 
 inline constexpr std::size_t kMostNames = 4096;

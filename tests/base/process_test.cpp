@@ -75,6 +75,9 @@ TEST(Resources, FollowTheTightestCgroupV2Ancestor) {
   EXPECT_EQ(usable_cpus(root.path()), 1U);
   EXPECT_EQ(host_memory(root.path()).available, 400U);
   EXPECT_EQ(host_memory(root.path()).total, 1000U);
+
+  root.write("sys/fs/cgroup/pod/memory.high", "700\n");
+  EXPECT_EQ(host_memory(root.path()).available, 100U);
 }
 
 TEST(Resources, FollowCgroupV1AsAContainerSeesIt) {

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from harness import BUILD, MIB, failure, report, run
+from harness import BUILD, COMMAND, MIB, failure, report, run
+from suspension_harness import TEST_PROGRAM
 
 
 def test_the_program_is_the_same_process_with_the_same_arguments():
@@ -104,11 +105,28 @@ def test_a_wrong_allocation_gets_the_drivers_answer(fake, program, size, error):
     assert program().ask(f"reserve {size}") == f"CUDA error {error}"
 
 
-def test_legacy_ipc_is_told_its_switch(driver, program, capfd):
-    assert program("allocate 4096").ask("legacy-ipc") == "CUDA error 1"
-    assert "vramp run --legacy-ipc" in capfd.readouterr().err
+def test_legacy_ipc_leaves_allocations_to_the_driver(driver, program):
     running = program("allocate 4096", options=["--legacy-ipc"])
     assert "plain allocations" in running.cycle()["notes"][0]
     assert running.ask("legacy-ipc") == "ok"
     assert "uses a legacy CUDA IPC handle" in failure("suspend", running.pid)
     assert running.is_well()
+
+
+def test_it_runs_where_pidfd_open_is_missing(fake, program):
+    forbid = """
+import ctypes, os, struct, sys
+ENOSYS, PIDFD_OPEN = 38, 434
+FAIL, ALLOW = 0x50000 | ENOSYS, 0x7FFF0000
+rules = [(0x20, 0, 0, 0), (0x15, 0, 1, PIDFD_OPEN), (6, 0, 0, FAIL), (6, 0, 0, ALLOW)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+prctl = ctypes.CDLL(None).prctl
+seccomp_filter = struct.pack("HP", len(rules), ctypes.addressof(code))
+assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, seccomp_filter) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+    vramp = [sys.executable, "-c", forbid, COMMAND]
+    running = program("allocate 4096", command=[*vramp, "run", TEST_PROGRAM], preloaded=False)
+    for verb, state in ("suspend", "checkpointed"), ("resume", "running"):
+        subprocess.run([*vramp, verb, running.pid], check=True)
+        assert running.state() == state

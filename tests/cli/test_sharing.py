@@ -113,9 +113,11 @@ def test_channels_and_events_work_after_a_suspension(driver, program, mode):
     assert "Start it with `vramp run`" in failure("suspend", plain.pid)
 
 
-def test_a_published_allocation_goes_with_its_owner_and_forbids_suspension(driver, program):
-    settings = {"command": (PEER, "cuda"), "options": ["--legacy-ipc"]}
-    assert program(command=(PEER, "cuda")).ask("publish p") == "refused"
+@pytest.mark.parametrize("options", [[], ["--legacy-ipc"]])
+def test_a_published_allocation_goes_with_its_owner_and_forbids_suspension(
+    driver, program, options
+):
+    settings = {"command": (PEER, "cuda"), "options": options}
     owner, user = program("publish p", **settings), program("buffer p", **settings)
     assert user.ask("peek") == "42"
     os.kill(*keepers(), signal.SIGKILL)

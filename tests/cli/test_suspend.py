@@ -194,6 +194,7 @@ with pytest.raises(vramp.Error, match="not a GPU's UUID"):
 process.restore({"GPU-" + "0" * 31 + "5": "GPU-" + "0" * 31 + "9"}), process.unlock()
 assert process.restore_thread_id() == pid + 1 and vramp.suspend(pid, timeout=None).changed
 assert f"{State.LOCKED} {State(7)}" == "locked unknown(7)" and len({State(7), State(7), 7}) == 1
+assert [str(State.checked(value)) for value in (4, 5)] == ["checkpointing", "restoring"]
 for foreign in (7, State.PARKED):
     with pytest.raises(ValueError):
         State.checked(foreign)

@@ -235,6 +235,69 @@ def batches(handle, memory):
     cufile.cuFileBatchIODestroy(batch)
 
 
+def vectors(handle, memory):
+    """This and the next are of cuFile 1.20."""
+
+    def move(name, *parts, at=0, flags=0, file=handle):
+        function = cufile[f"cuFile{name}"]
+        function.restype = c.c_ssize_t
+        words = (Size * (2 * len(parts)))(*(word for part in parts for word in part))
+        count = function(file, words, Size(len(parts)), Offset(at), flags)
+        return f"errno {c.get_errno()}" if count == -1 else count
+
+    host = c.create_string_buffer(9)
+    parts = (memory.value + 5, MIB + 1), (c.addressof(host), 9), (memory.value + 2 * MIB, 5000)
+    say(
+        "scatter",
+        move("Readv", *parts, at=3),
+        holds(memory, CONTENTS[3 : MIB + 4], 5),
+        host.raw == CONTENTS[MIB + 4 : MIB + 13],
+        holds(memory, CONTENTS[MIB + 13 : MIB + 5013], 2 * MIB),
+    )
+    say("gather", move("Writev", *parts, at=len(CONTENTS)))
+    with open(path, "r+b") as file:
+        say("file after the gather", file.read() == CONTENTS + CONTENTS[3 : MIB + 5013])
+        file.truncate(len(CONTENTS))
+    say("scatter across the end", move("Readv", parts[0], parts[2], at=2 * MIB))
+    say("scatter an empty part", move("Readv", (memory.value, 0), parts[2]))
+    say("scatter no parts", move("Readv"))
+    say("scatter with flags", move("Readv", parts[2], flags=1))
+    say("scatter with a null handle", move("Readv", parts[2], file=None))
+    say("gather from null", move("Writev", parts[2], (0, 1), at=len(CONTENTS)))
+    say("file after that", os.path.getsize(path) == len(CONTENTS))
+
+
+def later_settings(_handle, _memory):
+    text, sizes, counts = c.create_string_buffer(64), (Size * 2)(4, 1024), (Size * 2)(8, 2)
+    say("later flags", *(get("GetParameterBool", c.c_bool, number) for number in (12, 13, 14)))
+    say("transport", call("GetParameterString", 3, text, 64), text.value.decode())
+    say("p2p flags", *(get("DriverGetP2PFlags", c.c_int, kind) for kind in (4, 99)))
+    say("p2p flags to null", call("DriverGetP2PFlags", 4, None))
+    say("set p2p flags", *(call("DriverSetP2PFlags", *pair) for pair in ((4, 0), (4, 2), (99, 0))))
+    say("set p2p dma", call("DriverSetP2PFlags", 4, 1), get("DriverGetP2PFlags", c.c_int, 4))
+    say("topology", call("ExportPCIeTopology", None), call("ExportPCIeTopology", b"topology"))
+    say("bounce slabs while open", call("SetParameterGpuBounceBufferSlabArray", sizes, counts, 2))
+    found = (Size * 9)(), (Size * 9)()
+    lengths = [n for n in range(9) if not call("GetParameterGpuBounceBufferSlabArray", *found, n)]
+    say("default bounce slabs", lengths, *(part[: max(lengths, default=0)] for part in found))
+    while cufile.cuFileUseCount() > 0:
+        call("DriverClose_v2")
+    say("p2p flags while closed", get("DriverGetP2PFlags", c.c_int, 4))
+    say(
+        "wrong bounce slabs",
+        *(
+            call("SetParameterGpuBounceBufferSlabArray", (Size * 2)(*wrong), counts, 2)
+            for wrong in ((5, 1024), (1024, 4))
+        ),
+    )
+    say(
+        "bounce slabs",
+        call("SetParameterGpuBounceBufferSlabArray", sizes, counts, 2),
+        call("GetParameterGpuBounceBufferSlabArray", *found, 2),
+        *(part[:2] for part in found),
+    )
+
+
 def main():
     context, memory = Pointer(), Pointer()
     cuda.cuInit(0)

@@ -12,8 +12,8 @@ import pytest
 
 from harness import (
     BUILD,
-    CUFILE_HEADER,
     MIB,
+    NEWEST_HEADERS,
     NVIDIAS_WHEELS,
     ROOT,
     failure,
@@ -36,7 +36,8 @@ def outcomes_of(library, folder, *groups):
 
 
 def test_it_exports_every_function_of_the_header():
-    declared = set(re.findall(r"^\w+ (cuFile\w+)\(", CUFILE_HEADER.read_text(), re.M))
+    header = (NEWEST_HEADERS / "cufile.h").read_text()
+    declared = set(re.findall(r"^\w+ (cuFile\w+)\(", header, re.M))
     exported = subprocess.check_output(["nm", "-D", "--defined-only", DROP_IN], text=True).split()
     assert len(declared) > 40
     assert declared | {"cuFileDriverClose_v2"} == {name for name in exported if "cuFile" in name}
@@ -45,6 +46,18 @@ def test_it_exports_every_function_of_the_header():
 
 def test_right_and_wrong_calls(driver, tmp_path):
     assert outcomes_of(DROP_IN, tmp_path) == EXPECTED["both"] | EXPECTED["vramp"]
+
+
+@pytest.mark.parametrize("group", ["vectors", "later_settings"])
+def test_what_later_releases_added(driver, tmp_path, group):
+    outcomes = outcomes_of(DROP_IN, tmp_path, group)
+    earlier = EXPECTED["both"].keys() | EXPECTED["vramp"].keys()
+    assert {case: outcomes[case] for case in outcomes.keys() - earlier} == EXPECTED[group]
+
+
+def test_stream_ordered_transfers_on_driver_525(fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_CUDA_VERSION", "12000")
+    assert outcomes_of(DROP_IN, tmp_path, "streams")["read on a stream"] == [0, 70000, True]
 
 
 def test_a_new_stream_does_not_get_the_flags_of_one_that_had_its_handle(fake, tmp_path):

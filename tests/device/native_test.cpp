@@ -14,7 +14,7 @@ TEST(Ptx, VersionsAreReadAndDated) {
   EXPECT_EQ(min_cuda_version("9.0"), 13000);
   for (const char* unknown : {"", "0.0", "5.1", "8.9", "10.0", "x.y"})
     message_of(Errc::invalid_argument, [&] { min_cuda_version(unknown); });
-  EXPECT_GE(min_cuda_version(ptx_version(kernel_ptx())), 12000);
+  EXPECT_EQ(min_cuda_version(ptx_version(kernel_ptx())), 12000);  // Driver 525.
 }
 
 TEST(NativeHandles, AreThoseOfTheWrappers) {

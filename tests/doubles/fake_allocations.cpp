@@ -1,6 +1,5 @@
-// Plain and managed allocations, legacy handles, and looking functions up by name.
+// Plain and managed allocations, and legacy handles.
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -10,6 +9,12 @@
 #include "doubles/fake_state.hpp"
 
 using namespace fake_cuda;
+
+void fake_cuda::free_plain_allocation(CUdeviceptr address) {
+  state().plain_allocations.erase(address);
+  state().mappings.erase(address);
+  state().reservations.erase(address);
+}
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   return call(Needs::context, [&] {
@@ -44,6 +49,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
     const std::string path = handle.reserved;
     if (path.starts_with("/proc/" + std::to_string(getpid()) + "/"))
       return CUDA_ERROR_INVALID_CONTEXT;
+    if (!path.starts_with("/proc/")) return CUDA_ERROR_INVALID_VALUE;
     const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
     if (fd < 0) return CUDA_ERROR_INVALID_HANDLE;
     *address = map_file(fd, std::filesystem::file_size(path));
@@ -54,51 +60,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
   return call(Needs::context_and_never_fails, [&] {
-    require(state().mappings.erase(address) == 1, "only an open handle is closed");
+    if (state().mappings.erase(address) == 0) return CUDA_ERROR_INVALID_VALUE;
     state().reservations.erase(address);
     return CUDA_SUCCESS;
   });
-}
-
-CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr address) {
-  return call(Needs::context, [&] {
-    const auto& [found, mapping] = *std::prev(state().mappings.upper_bound(address));
-    if (start != nullptr) *start = found;
-    if (bytes != nullptr) *bytes = mapping.memory->bytes;
-    return CUDA_SUCCESS;
-  });
-}
-
-// NOLINTNEXTLINE(readability-non-const-parameter): cuda.h's signature.
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
-                                CUdeviceptr address) {
-  if (state().started_by != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
-  const std::scoped_lock lock(state().mutex);
-  const auto after = state().reservations.upper_bound(address);
-  if (after == state().reservations.begin()) return CUDA_SUCCESS;
-  const auto [start, bytes] = *std::prev(after);
-  if (address >= start + bytes) return CUDA_SUCCESS;
-  const int gpu = std::prev(state().mappings.upper_bound(address))->second.memory->gpu;
-  for (unsigned i = 0; i < count; ++i) {
-    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-      *static_cast<unsigned*>(values[i]) = CU_MEMORYTYPE_DEVICE;
-    if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-      *static_cast<int*>(values[i]) = state().visible.at(0) == gpu ? 0 : 1;
-    if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
-      *static_cast<CUdeviceptr*>(values[i]) = start;
-    if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
-      *static_cast<std::size_t*>(values[i]) = bytes;
-  }
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGetProcAddress(const char* name, void** function, int /*version*/, cuuint64_t /*flags*/,
-                          CUdriverProcAddressQueryResult* /*status*/) {
-  // The real driver does not ask dlsym, which the preload library has replaced.
-  const auto look_up =
-      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5"));
-  void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  *function = look_up(self, (std::string(name) + "_v2").c_str());
-  if (*function == nullptr) *function = look_up(self, name);
-  return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }

@@ -1,8 +1,10 @@
 // Start-up, devices, contexts, and the fake's controls.
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -22,7 +24,22 @@ thread_local std::size_t context_depth = 0;
 CUdevice current_ordinal() {
   return *reinterpret_cast<CUdevice*>(context_stack.at(context_depth - 1));
 }
-int gpu_of(CUdevice ordinal) { return state().visible.at(static_cast<std::size_t>(ordinal)); }
+
+// These are read without the lock. An id is 0 while the context is not active.
+std::array<std::atomic<std::uint64_t>, kGpus> context_ids{};
+std::array<std::atomic<unsigned>, kGpus> context_flags{};
+
+std::atomic<std::uint64_t>& id_of(CUdevice ordinal) {
+  return context_ids.at(static_cast<std::size_t>(ordinal));
+}
+
+/// A real context maps that device, and NVML alone does not.
+void show_context_in_maps() {
+  const int fd = memfd_create("/dev/nvidia-uvm", MFD_CLOEXEC);
+  require(mmap(nullptr, 4096, PROT_NONE, MAP_SHARED, fd, 0) != MAP_FAILED,
+          "the fake has descriptors left");
+  close(fd);
+}
 
 template <class T>
 CUresult answer(T* out, T value) {
@@ -45,6 +62,8 @@ void require(bool kept, const char* rule) {
   std::abort();
 }
 
+int gpu_of(CUdevice ordinal) { return state().visible.at(static_cast<std::size_t>(ordinal)); }
+bool can_be_peers() { return std::getenv("FAKE_CUDA_PEERS") != nullptr; }
 int current_gpu() { return gpu_of(current_ordinal()); }
 
 CUresult call(Needs needs, const std::function<CUresult()>& body) {
@@ -54,6 +73,8 @@ CUresult call(Needs needs, const std::function<CUresult()>& body) {
   wait_while_locked();
   const std::scoped_lock lock(driver.mutex);
   ++driver.calls;
+  if (needs != Needs::start && id_of(current_ordinal()) == 0)
+    return CUDA_ERROR_CONTEXT_IS_DESTROYED;
   if (needs == Needs::context_and_never_fails || driver.calls_until_failure == 0) return body();
   driver.failure_injected = --driver.calls_until_failure == 0;
   return driver.failure_injected ? CUDA_ERROR_OUT_OF_MEMORY : body();
@@ -78,7 +99,8 @@ std::size_t fake_cuda_live_objects() {
   State& driver = state();
   const std::scoped_lock lock(driver.mutex);
   return driver.reservations.size() + driver.handles.size() + driver.mappings.size() +
-         driver.pinned.size() + driver.streams_and_events.size() + driver.pools_and_user_objects;
+         driver.pinned.size() + driver.streams_and_events.size() + driver.modules.size() +
+         driver.pools_and_user_objects;
 }
 
 std::size_t fake_cuda_calls() {
@@ -122,7 +144,18 @@ CUresult cuDeviceGetCount(int* count) {
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(device, ordinal); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUdevice /*device*/) {
-  return answer(value, 1);
+  wait_while_locked();
+  *value = 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  *can = can_be_peers() && device != peer ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext /*peer*/, unsigned /*flags*/) {
+  return can_be_peers() ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) { return answer(bytes, capacity()); }
@@ -141,9 +174,56 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return call(Needs::start, [&] {
     *context = reinterpret_cast<CUcontext>(&primary_contexts.at(static_cast<std::size_t>(device)));
-    if (state().active_contexts.insert(device).second) join_processes();
+    if (!state().active_contexts.insert(device).second) return CUDA_SUCCESS;
+    static std::uint64_t last_id = 0;
+    id_of(device) = ++last_id;
+    show_context_in_maps();
+    join_processes();
     return CUDA_SUCCESS;
   });
+}
+
+// Virtual memory, pools and their blocks stay.
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+  return call(Needs::start, [&] {
+    State& driver = state();
+    const auto is_its = [gpu = gpu_of(device)](const auto& entry) { return entry.second == gpu; };
+    for (const auto& queue : driver.queues) queue->run_until(queue->end());
+    for (const CUdeviceptr address : std::set(driver.plain_allocations)) {
+      if (driver.mappings[address].memory->gpu == gpu_of(device)) free_plain_allocation(address);
+    }
+    std::erase_if(driver.pinned, [&](const auto& range) {
+      return driver.pinned_by[range.first] == gpu_of(device);
+    });
+    std::erase_if(driver.streams_and_events, is_its);
+    std::erase_if(driver.modules, is_its);
+    forget_default_streams(gpu_of(device));
+    driver.captures = 0;
+    driver.active_contexts.erase(device);
+    id_of(device) = 0;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  require(state().started_by == getpid(), "cuInit comes first, and no call follows a fork");
+  *id = id_of(*reinterpret_cast<CUdevice*>(context));
+  return *id != 0 ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+CUresult cuCtxGetFlags(unsigned* flags) {
+  *flags = context_flags.at(static_cast<std::size_t>(current_ordinal()));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetFlags(unsigned flags) {
+  context_flags.at(static_cast<std::size_t>(current_ordinal())) = flags;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (context_depth > 0) --context_depth;
+  return context != nullptr ? cuCtxPushCurrent(context) : CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* /*flags*/, int* active) {

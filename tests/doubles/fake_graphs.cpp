@@ -47,6 +47,13 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   });
 }
 
+extern "C" CUresult begin_recapture(CUstream stream,
+                                    CUstreamCaptureMode mode) asm("cuStreamBeginRecaptureToGraph");
+
+CUresult begin_recapture(CUstream stream, CUstreamCaptureMode mode) {
+  return cuStreamBeginCapture(stream, mode);
+}
+
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   return call(Needs::context_and_never_fails, [&] {
     *graph = reinterpret_cast<CUgraph>(std::exchange(live_stream(stream).capture, nullptr));

@@ -107,24 +107,34 @@ std::function<void()> spin(unsigned /*blocks*/, void** parameters) {
 
 using namespace fake_cuda;
 
-CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) {
+// A driver before CUDA 13 takes neither that compiler's machine code nor its PTX, of version 9.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call(Needs::context, [&] {
     if (std::getenv("FAKE_CUDA_NO_KERNELS") != nullptr) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-    *module = reinterpret_cast<CUmodule>(&state());
-    ++state().pools_and_user_objects;
+    int version = 0;
+    cuDriverGetVersion(&version);
+    const std::string_view source = static_cast<const char*>(image);
+    if (version < 13000 && source.find(".version ") == std::string_view::npos)
+      return CUDA_ERROR_INVALID_IMAGE;
+    if (version < 13000 && source.find(".version 9") != std::string_view::npos)
+      return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    static std::uintptr_t last = 0;
+    *module = reinterpret_cast<CUmodule>(++last);
+    state().modules[*module] = current_gpu();
     return CUDA_SUCCESS;
   });
 }
 
-CUresult cuModuleUnload(CUmodule /*module*/) {
-  return call(Needs::context_and_never_fails, [] {
-    --state().pools_and_user_objects;
+CUresult cuModuleUnload(CUmodule module) {
+  return call(Needs::context_and_never_fails, [&] {
+    require(state().modules.erase(module) == 1, "only a loaded module is unloaded");
     return CUDA_SUCCESS;
   });
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   return call(Needs::context, [&] {
+    require(state().modules.contains(module), "the module is loaded");
     static auto* const known =
         new std::map<std::string, CUfunc_st>{{"vramp_fingerprint", {fingerprint}},
                                              {"vramp_halt", {halt}},

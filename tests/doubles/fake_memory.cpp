@@ -17,8 +17,7 @@ namespace fake_cuda {
 namespace {
 
 CUdeviceptr reserve(std::size_t bytes) {
-  // Addresses that no CPU can have, and that are never given twice.
-  static CUdeviceptr next = CUdeviceptr{1} << 60U;
+  static CUdeviceptr next = kFirstAddress;  // None is given twice.
   state().reservations[next] = bytes;
   return std::exchange(next, next + bytes + kGranularity - (bytes % kGranularity));
 }
@@ -108,6 +107,11 @@ Memory::~Memory() {
   close(fd);
 }
 
+const std::pair<const CUdeviceptr, Mapping>* mapping_around(CUdeviceptr address) {
+  return is_mapped_within(address, 1) ? &*std::prev(state().mappings.upper_bound(address))
+                                      : nullptr;
+}
+
 void visit_device_range(CUdeviceptr address, std::size_t bytes, CUmemAccess_flags access,
                         const std::function<void(char*, std::size_t, std::size_t)>& visit) {
   for (std::size_t done = 0; done < bytes;) {
@@ -172,6 +176,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
     for (std::size_t at = kGranularity - 1; at < std::min(bytes, 64 * kGranularity);
          at += kGranularity)
       memory->shadow[at] = '?';
+    memory->is_virtual = true;
+    memory->properties = *properties;
     memory->exportable =
         properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     *handle = add_handle(std::move(memory));
@@ -216,11 +222,13 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
     const auto path =
         "/proc/self/fd/" + std::to_string(reinterpret_cast<std::intptr_t>(descriptor));
     const std::string label = std::filesystem::read_symlink(path);
-    if (label.find(label_of(current_gpu())) == std::string::npos) return CUDA_ERROR_INVALID_DEVICE;
+    const auto gpu = std::ranges::find_if(
+        state().visible, [&](int one) { return label.find(label_of(one)) != std::string::npos; });
+    if (gpu == state().visible.end()) return CUDA_ERROR_INVALID_DEVICE;
     const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
     if (fd < 0) return CUDA_ERROR_OPERATING_SYSTEM;
-    *handle =
-        add_handle(std::make_shared<Memory>(fd, std::filesystem::file_size(path), current_gpu()));
+    *handle = add_handle(std::make_shared<Memory>(fd, std::filesystem::file_size(path), *gpu));
+    memory_of(*handle)->is_virtual = true;
     memory_of(*handle)->set_trait("imported");
     return CUDA_SUCCESS;
   });
@@ -251,13 +259,47 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* wanted,
                         size_t count) {
   return call(Needs::context, [&] {
+    require(count == 1, "the fake gives access to one GPU at a time");
+    const int gpu = gpu_of(wanted->location.id);
+    CUresult result = CUDA_SUCCESS;
     visit_whole_mappings(address, bytes, [&](CUdeviceptr start) {
       Mapping& mapping = state().mappings[start];
-      require(count == 1 && state().visible.at(static_cast<std::size_t>(wanted->location.id)) ==
-                                mapping.memory->gpu,
-              "access is given to the memory's own GPU");
+      if (gpu != mapping.memory->gpu && !can_be_peers()) {
+        result = CUDA_ERROR_INVALID_DEVICE;
+        return;
+      }
       mapping.access = wanted->flags;
+      mapping.open_to.insert(gpu);
     });
+    return result;
+  });
+}
+
+CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location,
+                        CUdeviceptr address) {
+  return call(Needs::context, [&] {
+    const Mapping& mapping = mapping_around(address)->second;
+    *flags = mapping.open_to.contains(gpu_of(location->id)) ? mapping.access : 0;
+    return CUDA_SUCCESS;
+  });
+}
+
+// These two only check the handles that they are given.
+CUresult cuMemMapArrayAsync(CUarrayMapInfo* list, unsigned count, CUstream /*stream*/) {
+  return call(Needs::context, [&] {
+    for (unsigned i = 0; i < count; ++i) memory_of(list[i].memHandle.memHandle);
+    return CUDA_SUCCESS;
+  });
+}
+
+extern "C" CUresult bind_multicast(
+    CUmemGenericAllocationHandle object, CUdevice device, size_t offset,
+    CUmemGenericAllocationHandle memory) asm("cuMulticastBindMem_v2");
+
+CUresult bind_multicast(CUmemGenericAllocationHandle /*object*/, CUdevice /*device*/,
+                        size_t /*offset*/, CUmemGenericAllocationHandle memory) {
+  return call(Needs::context, [&] {
+    memory_of(memory);
     return CUDA_SUCCESS;
   });
 }
@@ -266,6 +308,7 @@ CUresult cuMemHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
   return call(Needs::context, [&] {
     require(state().pinned.emplace(static_cast<char*>(memory), bytes).second,
             "memory is pinned once");
+    state().pinned_by[static_cast<char*>(memory)] = current_gpu();
     return CUDA_SUCCESS;
   });
 }

@@ -29,6 +29,8 @@ std::map<CUdeviceptr, PoolHandle>& pool_blocks() {
   return *blocks;
 }
 
+CUmemoryPool current_pool = nullptr;  // Null for the default one.
+
 /// Returns the step that frees it.
 std::function<void()> take_back(CUdeviceptr address) {
   const auto block = pool_blocks().extract(address);
@@ -62,8 +64,28 @@ CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice /*device*/) {
   });
 }
 
+CUresult cuDeviceSetMemPool(CUdevice /*device*/, CUmemoryPool pool) {
+  current_pool = pool;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetMemPool(CUmemoryPool* pool, CUdevice device) {
+  *pool = current_pool;
+  return *pool != nullptr ? CUDA_SUCCESS : cuDeviceGetDefaultMemPool(pool, device);
+}
+
+CUresult cuMemSetMemPool(CUmemLocation* location, CUmemAllocationType /*type*/, CUmemoryPool pool) {
+  return cuDeviceSetMemPool(location->id, pool);
+}
+
+CUresult cuMemGetMemPool(CUmemoryPool* pool, CUmemLocation* location,
+                         CUmemAllocationType /*type*/) {
+  return cuDeviceGetMemPool(pool, location->id);
+}
+
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   return call(Needs::context_and_never_fails, [&] {
+    if (current_pool == pool) current_pool = nullptr;
     pool_of(pool)->keep(pool_of(pool)->threshold = 0);
     delete &pool_of(pool);
     --state().pools_and_user_objects;
@@ -73,16 +95,19 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool) {
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
   return call(Needs::context, [&] {
-    require(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, "the fake knows the attribute");
-    pool_of(pool)->threshold = *static_cast<cuuint64_t*>(value);
+    if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)
+      pool_of(pool)->threshold = *static_cast<cuuint64_t*>(value);
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
   return call(Needs::context, [&] {
-    require(attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, "the fake knows the attribute");
-    *static_cast<cuuint64_t*>(value) = pool_of(pool)->in_blocks + pool_of(pool)->kept;
+    require(attribute >= CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, "the fake knows the attribute");
+    // It keeps no peaks, and gives the present figures for those.
+    const bool is_reserved = attribute < CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+    *static_cast<cuuint64_t*>(value) =
+        pool_of(pool)->in_blocks + (is_reserved ? pool_of(pool)->kept : 0);
     return CUDA_SUCCESS;
   });
 }
@@ -113,7 +138,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
 
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
   CUmemoryPool pool = nullptr;
-  const CUresult found = cuDeviceGetDefaultMemPool(&pool, 0);
+  const CUresult found = cuDeviceGetMemPool(&pool, 0);
   return found != CUDA_SUCCESS ? found : cuMemAllocFromPoolAsync(address, bytes, pool, stream);
 }
 
@@ -127,12 +152,13 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   return call(Needs::context_and_never_fails, [&] {
-    if (state().plain_allocations.erase(address) == 0) {
+    if (state().plain_allocations.contains(address)) {
+      for (const auto& queue : state().queues) queue->run_until(queue->end());
+      free_plain_allocation(address);
+    } else if (pool_blocks().contains(address)) {
       take_back(address)();
     } else {
-      for (const auto& queue : state().queues) queue->run_until(queue->end());
-      state().mappings.erase(address);
-      state().reservations.erase(address);
+      return CUDA_ERROR_INVALID_VALUE;
     }
     return CUDA_SUCCESS;
   });

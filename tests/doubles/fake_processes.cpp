@@ -9,6 +9,9 @@
 // The traits are none, busy, managed, imported, unlisted and lost. A test writes PID for any
 // process. With FAKE_CUDA_JOINS, one that starts a context writes its own, and its calls then wait
 // while it is locked. With FAKE_CUDA_KILL_AFTER=N the caller is killed after its Nth step.
+//
+// NVML may not read the GPU whose index is FAKE_NVML_UNREADABLE. Persistence mode is on, unless
+// FAKE_NVML_NOT_PERSISTENT is set.
 
 #include <unistd.h>
 
@@ -83,6 +86,8 @@ std::uint64_t shared_free_bytes() {
 }
 
 std::atomic<bool> has_joined{false};
+
+bool is_persistent() { return std::getenv("FAKE_NVML_NOT_PERSISTENT") == nullptr; }
 
 CUresult step(const std::string& name, int pid, CUprocessState from, CUprocessState to,
               const std::function<CUresult(Target&)>& body) {
@@ -160,6 +165,8 @@ CUresult cuCheckpointProcessCheckpoint(int pid, CUcheckpointCheckpointArgs* /*ar
 }
 
 CUresult cuCheckpointProcessRestore(int pid, CUcheckpointRestoreArgs* arguments) {
+  require(is_persistent() || state().started_by == getpid(),
+          "a restore needs persistence mode or cuInit");
   std::string name = "restore";
   for (unsigned i = 0; i < arguments->gpuPairsCount; ++i) {
     name += ":" + std::to_string(arguments->gpuPairs[i].oldUuid.bytes[15]) + ">" +
@@ -186,7 +193,18 @@ CUresult cuCheckpointProcessUnlock(int pid, CUcheckpointUnlockArgs* /*arguments*
 
 extern "C" {
 
-int nvmlInit_v2() { return 0; }
+// The real one starts the driver without cuInit, and the process then counts as running CUDA.
+int nvmlInit_v2() {
+  if (std::getenv("FAKE_CUDA_JOINS") != nullptr && Target(getpid()).trait.empty()) {
+    std::ofstream(shared_file(std::to_string(getpid()))) << "0 0 unlisted";
+  }
+  return 0;
+}
+
+int nvmlDeviceGetPersistenceMode(void* /*gpu*/, int* is_enabled) {
+  *is_enabled = is_persistent() ? 1 : 0;
+  return 0;
+}
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
   require(Target(getpid()).state != CU_PROCESS_STATE_CHECKPOINTED,
@@ -196,6 +214,9 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** gpu) {
+  constexpr int kNoPermission = 4;
+  const char* unreadable = std::getenv("FAKE_NVML_UNREADABLE");
+  if (unreadable != nullptr && std::stoul(unreadable) == index) return kNoPermission;
   *gpu = index == 0 ? nullptr : &state();  // The second is always empty.
   return 0;
 }

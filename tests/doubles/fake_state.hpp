@@ -16,6 +16,7 @@ namespace fake_cuda {
 
 constexpr std::size_t kGranularity = std::size_t{2} << 20U;
 constexpr int kGpus = 2;
+constexpr CUdeviceptr kFirstAddress = CUdeviceptr{1} << 60U;  // No CPU can have it.
 
 /// Physical memory: a memory file, which only the fake itself maps.
 struct Memory {
@@ -29,6 +30,8 @@ struct Memory {
   int gpu;
   char* shadow;
   bool exportable = false;
+  bool is_virtual = false;  // From the virtual memory API.
+  CUmemAllocationProp properties{};
   const char* trait = nullptr;  // What it makes of its process; see fake_processes.cpp.
 
   void set_trait(const char* name);
@@ -37,6 +40,7 @@ struct Memory {
 struct Mapping {
   std::shared_ptr<Memory> memory;
   CUmemAccess_flags access = CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  std::set<int> open_to{};  // The GPUs that virtual memory has been made accessible to.
 };
 
 struct Queue {
@@ -62,12 +66,14 @@ struct State {
   std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Memory>> handles;  // References.
   std::map<CUdeviceptr, Mapping> mappings;
   std::map<const char*, std::size_t> pinned;
+  std::map<const char*, int> pinned_by;  // The GPU whose context did it.
   std::map<int, std::size_t> used_by_gpu;
   std::set<CUdeviceptr> plain_allocations;
   std::multiset<std::string> traits;
   std::set<CUdevice> active_contexts;
   std::chrono::steady_clock::time_point busy_until;
-  std::set<const void*> streams_and_events;
+  std::map<const void*, int> streams_and_events;  // With their GPUs.
+  std::map<const void*, int> modules;
   std::size_t pools_and_user_objects = 0;
   int captures = 0;
   std::size_t calls = 0;
@@ -83,6 +89,8 @@ void require(bool kept, const char* rule);
 
 /// The GPU of the calling thread's context.
 int current_gpu();
+int gpu_of(CUdevice ordinal);
+bool can_be_peers();
 
 /// What every entry point does around `body`: lock, check for a context, and count or fail.
 enum class Needs { start, context, context_and_never_fails };
@@ -106,6 +114,13 @@ std::size_t free_beside_others();
 CUdeviceptr map_new_memory(std::size_t bytes);
 CUdeviceptr map_file(int fd, std::size_t bytes);
 bool is_pinned(const void* address);
+
+/// Null if nothing is mapped there.
+const std::pair<const CUdeviceptr, Mapping>* mapping_around(CUdeviceptr address);
+void write_device(CUdeviceptr target, const char* source, std::size_t bytes);
+void read_device(char* target, CUdeviceptr source, std::size_t bytes);
+void free_plain_allocation(CUdeviceptr address);
+void forget_default_streams(int gpu);
 
 /// Calls `visit(host view, bytes done, bytes)` for each mapped part of a device range.
 void visit_device_range(CUdeviceptr address, std::size_t bytes, CUmemAccess_flags access,

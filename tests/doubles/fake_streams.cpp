@@ -1,6 +1,7 @@
 // Streams, events and copies. Work runs as late as it may: when something waits for it.
 
 #include <cstring>
+#include <thread>
 
 #include "doubles/fake_state.hpp"
 
@@ -49,7 +50,7 @@ template <class Object>
 CUresult create(Object** out) {
   return call(Needs::context, [&] {
     *out = new (storage<Object>()) Object;
-    state().streams_and_events.insert(*out);
+    state().streams_and_events.emplace(*out, current_gpu());
     std::erase_if(state().queues,
                   [](const auto& queue) { return queue.use_count() == 1 && queue->steps.empty(); });
     state().queues.push_back((*out)->queue);
@@ -81,6 +82,14 @@ CUresult query(Queue& queue, std::size_t position) {
   return CUDA_ERROR_NOT_READY;
 }
 
+/// By GPU and thread; a GPU's legacy stream has no thread.
+std::map<std::pair<int, std::thread::id>, CUstream_st>& default_streams() {
+  static auto* const all = new std::map<std::pair<int, std::thread::id>, CUstream_st>;
+  return *all;
+}
+
+}  // namespace
+
 void write_device(CUdeviceptr target, const char* source, std::size_t bytes) {
   visit_device_range(target, bytes, kWrite, [&](char* view, std::size_t done, std::size_t count) {
     std::memcpy(view, source + done, count);
@@ -94,7 +103,9 @@ void read_device(char* target, CUdeviceptr source, std::size_t bytes) {
                      });
 }
 
-}  // namespace
+void forget_default_streams(int gpu) {
+  std::erase_if(default_streams(), [&](const auto& entry) { return entry.first.first == gpu; });
+}
 
 bool is_pinned(const void* address) {
   const auto* const byte = static_cast<const char*>(address);
@@ -104,9 +115,9 @@ bool is_pinned(const void* address) {
 }
 
 CUstream_st& live_stream(CUstream stream) {
-  if (stream != nullptr) return live(stream);
-  static auto* const defaults = new std::map<int, CUstream_st>;
-  const auto [entry, made] = defaults->try_emplace(current_gpu());
+  if (stream != nullptr && stream != CU_STREAM_PER_THREAD) return live(stream);
+  const auto thread = stream != nullptr ? std::this_thread::get_id() : std::thread::id();
+  const auto [entry, made] = default_streams().try_emplace({current_gpu(), thread});
   if (made) state().queues.push_back(entry->second.queue);
   return entry->second;
 }
@@ -143,14 +154,6 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes,
 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
   return enqueue(stream, [=] { read_device(static_cast<char*>(target), source, bytes); });
-}
-
-CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
-  return enqueue(stream, [=] {
-    std::vector<char> between(bytes);
-    read_device(between.data(), source, bytes);
-    write_device(target, between.data(), bytes);
-  });
 }
 
 // Only CUDA 13's header declares it.
@@ -281,6 +284,7 @@ CUresult cuCtxSynchronize() {
   return call(Needs::context_and_never_fails, [] {
     require(state().captures == 0, "the context is not waited for during a capture");
     for (const auto& queue : state().queues) queue->run_until(queue->end());
+    state().busy_until = {};
     return CUDA_SUCCESS;
   });
 }

@@ -17,13 +17,15 @@ TEST(ProcessStates, KeepTheDriversNumbersAndUnknownOnes) {
   EXPECT_EQ(to_native<CUprocessState>(ProcessState::checkpointed), CU_PROCESS_STATE_CHECKPOINTED);
   std::ostringstream printed;
   std::unordered_set<ProcessState> distinct;
-  for (const std::uint32_t value : {0U, 1U, 2U, 3U, 3U, UINT32_MAX}) {
+  for (const std::uint32_t value : {0U, 1U, 2U, 3U, 3U, 4U, 5U, UINT32_MAX}) {
     printed << *distinct.insert(static_cast<ProcessState>(value)).first << ' ';
   }
-  EXPECT_EQ(printed.str(), "running locked checkpointed failed failed unknown(4294967295) ");
-  EXPECT_EQ(distinct.size(), 5U);
-  EXPECT_EQ(checked_process_state(3), ProcessState::failed);
-  message_of(Errc::invalid_argument, [] { checked_process_state(4); });
+  EXPECT_EQ(
+      printed.str(),
+      "running locked checkpointed failed failed checkpointing restoring unknown(4294967295) ");
+  EXPECT_EQ(distinct.size(), 7U);
+  EXPECT_EQ(checked_process_state(5), ProcessState::restoring);
+  message_of(Errc::invalid_argument, [] { checked_process_state(6); });
   message_of(Errc::invalid_argument, [] { checked_process_state(VRAMP_PROCESS_PARKED); });
   EXPECT_EQ(to_string(static_cast<ProcessState>(VRAMP_PROCESS_PARKED)), "parked");
 

@@ -162,3 +162,20 @@ with cupy.cuda.Stream(non_blocking=True) as stream:
     assert (result == 3 * weights).all() and not any(other.any() for other in others)
 """
     python(script)
+
+
+def test_pytorch_keeps_an_expandable_segment_and_its_settings(gpu, monkeypatch):
+    """That segment is what makes it copy to a GPU without peer access in a way that works."""
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:128")
+    script = """
+import torch
+from vramp._torch_peers import expandable_byte
+cached = torch.ones(1, device="cuda")
+kept = expandable_byte(0)
+later = torch.ones(2**24, device="cuda")
+torch.cuda.empty_cache()
+snapshot = torch.cuda.memory._snapshot()
+print(sorted(one["is_expandable"] for one in snapshot["segments"]))
+print(snapshot["allocator_settings"]["max_split_size"] // 2**20)
+"""
+    assert python(script) == "[False, False, True]\n128\n"

@@ -170,3 +170,29 @@ def test_training_suspended_at_random_moments_is_bit_identical(gpu, program):
         cycles += 1
     assert cycles >= 5
     assert running.answer() == undisturbed.answer()
+
+
+MULTIPROCESSING = """
+import torch, torch.multiprocessing as multiprocessing
+
+def double(requests, replies):
+    for tensor in iter(requests.get, None):
+        replies.put(tensor.mul_(2).sum().item())
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    requests, replies = context.Queue(), context.Queue()
+    child = context.Process(target=double, args=(requests, replies), daemon=True)
+    child.start()
+    for tensor in [torch.ones(count, device="cuda")[5:] for count in (105, 205, 2**23 + 5)]:
+        requests.put(tensor)
+        print(replies.get(timeout=100), tensor.sum().item())
+    requests.put(None), child.join()
+    assert child.exitcode == 0
+"""
+
+
+def test_tensors_go_through_torch_multiprocessing(gpu, tmp_path):
+    (tmp_path / "send.py").write_text(MULTIPROCESSING)
+    sums = run("run", sys.executable, tmp_path / "send.py").stdout.split()
+    assert list(map(float, sums)) == [200, 200, 400, 400, 2**24, 2**24]

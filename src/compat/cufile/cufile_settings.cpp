@@ -11,12 +11,33 @@
 namespace vramp::compat {
 namespace {
 
-constexpr int kCufileVersion = 1150;  // That of CUDA 13.0.
+constexpr int kCufileVersion = 1150;         // Its statistics have that release's layout.
+constexpr std::uint32_t kStorageKinds = 15;  // CU_FILE_MAX_TARGET_TYPES.
+constexpr unsigned kPcieDmaFlag = 1;         // CU_FILE_P2P_FLAG_PCI_P2PDMA.
 
 struct SizeParameter {
   std::size_t value;
   std::size_t least;
   std::size_t most;
+};
+
+/// Sizes in KiB, and how many buffers there are of each.
+struct Slabs {
+  std::vector<std::size_t> sizes;
+  std::vector<std::size_t> counts;
+
+  void set(const size_t* new_sizes, const size_t* new_counts, int length) {
+    if (length <= 0 || new_sizes == nullptr || new_counts == nullptr)
+      refuse(OpError::invalid_value);
+    sizes.assign(new_sizes, new_sizes + length);
+    counts.assign(new_counts, new_counts + length);
+  }
+
+  void get(size_t* found_sizes, size_t* found_counts, int length) const {
+    if (length <= 0 || length != std::ssize(sizes)) refuse(OpError::invalid_value);
+    std::ranges::copy(sizes, &required(found_sizes));
+    std::ranges::copy(counts, &required(found_counts));
+  }
 };
 
 /// In the order of their enums, with cuFile's defaults and limits.
@@ -35,10 +56,10 @@ struct Settings {
                                        {128, 1, 256},
                                        {4, 4, SIZE_MAX / 4096 * 4},
                                        {5, 1, 1000}}};
-  std::array<bool, 12> flags{false, true, false, false, true, false, true};
-  std::array<std::string, 3> strings{"ERROR", "", ""};
-  std::vector<std::size_t> slab_sizes{4, 1024, 16384};
-  std::vector<std::size_t> slab_counts{128, 64, 64};
+  std::array<bool, 14> flags{false, true, false, false, true, false, true};
+  std::array<std::string, 4> strings{"ERROR", "", "", "DC_V1"};
+  Slabs host_slabs{{4, 1024, 16384}, {128, 64, 64}};
+  Slabs gpu_slabs;
 };
 
 template <class Use>
@@ -223,21 +244,14 @@ CUfileError_t cuFileSetParameterString(CUFileStringConfigParameter_t param, cons
 
 CUfileError_t cuFileSetParameterPosixPoolSlabArray(const size_t* size_values,
                                                    const size_t* count_values, int len) {
-  return while_closed([&](Settings& settings) {
-    if (len <= 0 || size_values == nullptr || count_values == nullptr)
-      refuse(OpError::invalid_value);
-    settings.slab_sizes.assign(size_values, size_values + len);
-    settings.slab_counts.assign(count_values, count_values + len);
-  });
+  return while_closed(
+      [&](Settings& settings) { settings.host_slabs.set(size_values, count_values, len); });
 }
 
 CUfileError_t cuFileGetParameterPosixPoolSlabArray(size_t* size_values, size_t* count_values,
                                                    int len) {
-  return with_settings([&](const Settings& settings) {
-    if (len != std::ssize(settings.slab_sizes)) refuse(OpError::invalid_value);
-    std::ranges::copy(settings.slab_sizes, &required(size_values));
-    std::ranges::copy(settings.slab_counts, &required(count_values));
-  });
+  return with_settings(
+      [&](const Settings& settings) { settings.host_slabs.get(size_values, count_values, len); });
 }
 
 // None of any GPU's BAR is there for this library to use.
@@ -248,4 +262,51 @@ CUfileError_t cuFileGetBARSizeInKB(int gpuIndex,
       refuse(OpError::invalid_value);
     required(barSize) = 0;
   });
+}
+
+// These came after the oldest cufile.h that this builds with, so only their symbols have its names.
+extern "C" {
+CUfileError_t set_gpu_slabs(const size_t* sizes, const size_t* counts,
+                            int length) asm("cuFileSetParameterGpuBounceBufferSlabArray");
+CUfileError_t get_gpu_slabs(size_t* sizes, size_t* counts,
+                            int length) asm("cuFileGetParameterGpuBounceBufferSlabArray");
+CUfileError_t set_dma_flags(std::uint32_t storage, unsigned flags) asm("cuFileDriverSetP2PFlags");
+CUfileError_t get_dma_flags(std::uint32_t storage, unsigned* flags) asm("cuFileDriverGetP2PFlags");
+CUfileError_t export_topology(const char* path) asm("cuFileExportPCIeTopology");
+}
+
+CUfileError_t set_gpu_slabs(const size_t* sizes, const size_t* counts, int length) {
+  return while_closed([&](Settings& settings) {
+    Slabs slabs;
+    slabs.set(sizes, counts, length);
+    if (!std::ranges::is_sorted(slabs.sizes) ||
+        std::ranges::any_of(slabs.sizes, [](std::size_t size) { return size % 4 != 0; }))
+      refuse(OpError::invalid_value);
+    settings.gpu_slabs = std::move(slabs);
+  });
+}
+
+CUfileError_t get_gpu_slabs(size_t* sizes, size_t* counts, int length) {
+  return with_settings(
+      [&](const Settings& settings) { settings.gpu_slabs.get(sizes, counts, length); });
+}
+
+// As with USE_PCIP2PDMA, the wish is accepted, and reading it back must not claim DMA.
+CUfileError_t set_dma_flags(std::uint32_t storage, unsigned flags) {
+  return guarded([&] {
+    if (storage >= kStorageKinds || (flags & ~kPcieDmaFlag) != 0) refuse(OpError::invalid_value);
+  });
+}
+
+CUfileError_t get_dma_flags(std::uint32_t storage, unsigned* flags) {
+  return guarded([&] {
+    if (storage >= kStorageKinds) refuse(OpError::invalid_value);
+    required(flags) = 0;
+  });
+}
+
+// This library detects no topology, for which cufile.h prescribes that error.
+CUfileError_t export_topology(const char* path) {
+  return guarded(
+      [&] { refuse(path == nullptr ? OpError::invalid_value : OpError::internal_error); });
 }

@@ -39,6 +39,37 @@ ssize_t transfer_now(Opcode opcode, CUfileHandle_t handle, const void* base, std
   return count_of(result);
 }
 
+/// CUfileIOVec_t.
+struct BufferPart {
+  void* base;
+  std::size_t bytes;
+};
+
+/// One range of the file, to or from the parts in turn. Nothing moves unless all are well formed.
+ssize_t transfer_parts(Opcode opcode, CUfileHandle_t handle, const BufferPart* parts,
+                       std::size_t count, off_t file_offset, unsigned flags) {
+  const Moment start = std::chrono::steady_clock::now();
+  std::vector<detail::IoRequest> requests;
+  detail::IoResult result;
+  result.failure = detail::failure_of([&] {
+    const auto file = file_of(handle);
+    if (flags != 0 || count == 0) refuse(OpError::invalid_value);
+    for (const auto& [base, bytes] : std::span(&required(parts), count)) {
+      if (bytes == 0) continue;
+      requests.push_back(
+          request_of(opcode, file, detail::BufferExtent::of(base), bytes, file_offset, 0));
+      if (__builtin_add_overflow(file_offset, bytes, &file_offset)) refuse(OpError::invalid_value);
+    }
+    for (const detail::IoRequest& request : requests) {
+      const std::size_t moved = perform(request, {});
+      result.bytes += moved;
+      if (moved < request.memory.size()) break;  // The file ends here.
+    }
+  });
+  count_transfer(opcode, requests.empty() ? nullptr : requests.front().buffer.gpu, result, start);
+  return count_of(result);
+}
+
 /// An argument that is read now if the stream's flags say so, else when the stream gets there.
 template <class T>
 class Late {
@@ -180,6 +211,26 @@ CUfileError_t cuFileWriteAsync(CUfileHandle_t fh, void* bufPtr_base, size_t* siz
 }
 
 // NOLINTEND(readability-identifier-naming)
+
+// These came after the oldest cufile.h that this builds with, so only their symbols have its names.
+extern "C" {
+ssize_t read_parts(CUfileHandle_t handle, const void* parts, size_t count, off_t file_offset,
+                   unsigned flags) asm("cuFileReadv");
+ssize_t write_parts(CUfileHandle_t handle, const void* parts, size_t count, off_t file_offset,
+                    unsigned flags) asm("cuFileWritev");
+}
+
+ssize_t read_parts(CUfileHandle_t handle, const void* parts, size_t count, off_t file_offset,
+                   unsigned flags) {
+  return transfer_parts(Opcode::read, handle, static_cast<const BufferPart*>(parts), count,
+                        file_offset, flags);
+}
+
+ssize_t write_parts(CUfileHandle_t handle, const void* parts, size_t count, off_t file_offset,
+                    unsigned flags) {
+  return transfer_parts(Opcode::write, handle, static_cast<const BufferPart*>(parts), count,
+                        file_offset, flags);
+}
 
 CUfileError_t cuFileStreamRegister(CUstream stream, unsigned flags) {
   return guarded([&] {

@@ -1,5 +1,7 @@
 #include "device/checkpoint_driver.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -8,6 +10,7 @@
 #include "base/text.hpp"
 #include "device/cuda/driver.hpp"
 #include "device/discovery.hpp"
+#include "device/gpu_usage.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -72,6 +75,18 @@ void check_step(CUresult result, std::string_view action, pid_t pid) {
   throw failure(Errc::device_failure, describe(result));
 }
 
+/// A restore needs persistence mode, or a caller that has started CUDA, as a process that restores
+/// itself has. Starting it keeps the caller's forked children from using CUDA, so it is the last
+/// resort.
+void prepare_to_restore(pid_t pid) {
+  if (pid == getpid() || gpus_are_persistent() || !survey_gpus().gpus.empty()) return;
+  const NoGpu& absence = survey_gpus().absence;
+  throw Error(Errc::no_device, std::to_string(pid),
+              text("without persistence mode, restoring process {} needs CUDA here, and {}", pid,
+                   absence.problem),
+              text("It is still suspended, and nothing is lost. {}", absence.advice));
+}
+
 }  // namespace
 
 std::optional<std::uint32_t> driver_process_state(pid_t pid) {
@@ -112,6 +127,7 @@ void driver_restore(pid_t pid, std::span<const std::pair<std::string, std::strin
     require_driver(kMovesVersion, "moving a process to another GPU needs driver 580");
     arguments = {.moves = pairs.data(), .count = static_cast<unsigned>(pairs.size())};
   }
+  prepare_to_restore(pid);
   check_step(call_on_process("cuCheckpointProcessRestore", pid, &arguments), "restore", pid);
 }
 

@@ -3,11 +3,14 @@
 #include <fcntl.h>
 
 #include <array>
+#include <set>
 
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_pool.hpp"
 #include "device/cuda/cuda_stream.hpp"
 #include "device/cuda/driver.hpp"
+#include "device/cuda/hook.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -42,7 +45,9 @@ class CudaPiece final : public BackendMemory {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Driver& driver, CUdevice device, const DeviceIdentity& identity)
-      : Backend(identity), context_(driver, device, identity.name) {}
+      : Backend(identity),
+        context_(driver, device, identity.name),
+        properties_(find_properties()) {}
 
   [[nodiscard]] Context& context() noexcept { return context_; }
   [[nodiscard]] bool host_addressable() const noexcept override { return false; }
@@ -70,23 +75,31 @@ class CudaBackend final : public Backend {
   }
 
   void set_access(std::span<std::byte> range, Access access) override {
-    const CUmemAccessDesc wanted{.location = location(),
-                                 .flags = access == Access::read
-                                              ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                                              : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check_room(context_.attempt(&Driver::cuMemSetAccess, device_pointer(range.data()), range.size(),
-                                &wanted, 1U),
-               range.size(), "make memory accessible");
+    check_room(open_to(identity().ordinal, range, access), range.size(), "make memory accessible");
+    for (const int peer : peers()) {
+      // The memory is still good for its own GPU, and copies to the peer can go through the host.
+      if (const CUresult result = open_to(peer, range, access); result != CUDA_SUCCESS)
+        log(text("cuda:{} cannot reach memory on {}: {}", peer, identity().name, describe(result)));
+    }
+  }
+
+  void add_peer(int ordinal) {
+    const std::scoped_lock lock(peers_mutex_);
+    peers_.insert(ordinal);
+  }
+
+  std::set<int> peers() {
+    const std::scoped_lock lock(peers_mutex_);
+    return peers_;
   }
 
   void unmap(std::span<std::byte> range) noexcept override {
     context_.release(&Driver::cuMemUnmap, device_pointer(range.data()), range.size());
   }
 
-  std::unique_ptr<BackendMemory> create_memory(std::size_t bytes, Sharing sharing) override {
-    const CUmemAllocationProp wanted = properties(sharing);
+  std::unique_ptr<BackendMemory> create_memory(std::size_t bytes, Sharing /*sharing*/) override {
     CUmemGenericAllocationHandle handle = 0;
-    check_room(context_.attempt(&Driver::cuMemCreate, &handle, bytes, &wanted, 0U), bytes,
+    check_room(context_.attempt(&Driver::cuMemCreate, &handle, bytes, &properties_, 0U), bytes,
                "allocate memory");
     return std::make_unique<CudaPiece>(context_, handle);
   }
@@ -98,14 +111,8 @@ class CudaBackend final : public Backend {
     return std::make_unique<CudaPiece>(context_, handle);
   }
 
-  void pin(std::span<std::byte> memory) override {
-    context_.call("pin host memory", &Driver::cuMemHostRegister, memory.data(), memory.size(),
-                  unsigned{CU_MEMHOSTREGISTER_PORTABLE});
-  }
-
-  void unpin(std::span<std::byte> memory) noexcept override {
-    context_.release(&Driver::cuMemHostUnregister, memory.data());
-  }
+  void pin(std::span<std::byte> memory) override { context_.pin(memory); }
+  void unpin(std::span<std::byte> memory) noexcept override { context_.unpin(memory); }
 
   std::unique_ptr<BackendStream> create_stream() override { return make_cuda_stream(context_); }
   std::unique_ptr<BackendEvent> create_event() override { return make_cuda_event(context_); }
@@ -136,12 +143,34 @@ class CudaBackend final : public Backend {
     return here;
   }
 
-  [[nodiscard]] CUmemAllocationProp properties(Sharing sharing) const {
+  [[nodiscard]] bool has_feature(CUdevice_attribute attribute) const {
+    int value = 0;
+    context_.driver().cuDeviceGetAttribute(&value, attribute, context_.device());
+    return value != 0;
+  }
+
+  /// Memory from cudaMalloc can be given to another process, a network card or the decompression
+  /// engine at any time. Virtual memory can only if it was made so, which costs nothing.
+  [[nodiscard]] CUmemAllocationProp find_properties() const {
     CUmemAllocationProp wanted{};
     wanted.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     wanted.location = location();
-    if (sharing == Sharing::shareable) wanted.requestedHandleTypes = kByDescriptor;
+    if (has_feature(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED))
+      wanted.requestedHandleTypes = kByDescriptor;
+    if (has_feature(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED))
+      wanted.allocFlags.gpuDirectRDMACapable = 1;
+    if (has_feature(CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK))
+      wanted.allocFlags.usage = CU_MEM_CREATE_USAGE_HW_DECOMPRESS;
     return wanted;
+  }
+
+  CUresult open_to(int ordinal, std::span<std::byte> range, Access access) {
+    CUmemAccessDesc wanted{.location = location(),
+                           .flags = access == Access::read ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                           : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    wanted.location.id = ordinal;
+    return context_.attempt(&Driver::cuMemSetAccess, device_pointer(range.data()), range.size(),
+                            &wanted, 1U);
   }
 
   std::size_t query_granularity() {
@@ -153,10 +182,9 @@ class CudaBackend final : public Backend {
                   text("{} ({}) lacks CUDA's virtual memory management, which vramp needs",
                        identity().name, identity().model));
     }
-    const CUmemAllocationProp wanted = properties(Sharing::exclusive);
     std::size_t granularity = 0;
     context_.call("ask for the granularity", &Driver::cuMemGetAllocationGranularity, &granularity,
-                  &wanted, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+                  &properties_, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
     return granularity;
   }
 
@@ -167,7 +195,10 @@ class CudaBackend final : public Backend {
   }
 
   Context context_;
+  CUmemAllocationProp properties_;
   std::atomic<std::size_t> granularity_{0};
+  std::mutex peers_mutex_;
+  std::set<int> peers_;  // The other GPUs that may reach this one's memory.
 };
 
 /// As nvidia-smi prints it.
@@ -209,6 +240,13 @@ CudaSurvey survey_cuda() {
         driver, device,
         DeviceIdentity{DeviceKind::cuda, ordinal, text("cuda:{}", ordinal), format_uuid(uuid),
                        model.data()}));
+    // Enabling peer access does not open virtual memory, and only `vramp run` sees a program do
+    // it. So elsewhere the memory is open from the start to each GPU that could be a peer.
+    for (int peer = 0; peer < count && !is_intercepting(); ++peer) {
+      int is_possible = 0;
+      if (peer != ordinal) driver.cuDeviceCanAccessPeer(&is_possible, peer, device);
+      if (is_possible != 0) add_peer(*survey.backends.back(), peer);
+    }
   }
   return survey;
 }
@@ -220,6 +258,18 @@ std::unique_ptr<PlainDriverPool> PlainDriverPool::create(Device& device) {
 }
 
 Context& context_of(Backend& gpu) { return static_cast<CudaBackend&>(gpu).context(); }
+
+Descriptor export_mapped_piece(Backend& gpu, std::byte* address) {
+  CUmemGenericAllocationHandle handle = 0;
+  context_of(gpu).call("export memory", &Driver::cuMemRetainAllocationHandle, &handle, address);
+  return CudaPiece(context_of(gpu), handle).export_descriptor();
+}
+
+void add_peer(Backend& gpu, int ordinal) { static_cast<CudaBackend&>(gpu).add_peer(ordinal); }
+
+bool has_peer(Backend& gpu, int ordinal) {
+  return static_cast<CudaBackend&>(gpu).peers().contains(ordinal);
+}
 
 std::size_t current_gpu_ordinal(Backend& any) {
   CUdevice device = 0;

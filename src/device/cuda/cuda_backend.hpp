@@ -21,6 +21,13 @@ CudaSurvey survey_cuda();
 class Context;
 Context& context_of(Backend& gpu);
 
+/// A descriptor for the piece of memory that `gpu` made, and that is mapped at `address`.
+Descriptor export_mapped_piece(Backend& gpu, std::byte* address);
+
+/// From now on, set_access() on `gpu` also opens the memory to the GPU with that ordinal.
+void add_peer(Backend& gpu, int ordinal);
+bool has_peer(Backend& gpu, int ordinal);
+
 /// The ordinal of the calling thread's current context; 0 if it has none. `any` is any GPU.
 std::size_t current_gpu_ordinal(Backend& any);
 

@@ -26,7 +26,6 @@ class HaltStation {
   explicit HaltStation(Device& gpu)
       : gpu_(gpu),
         module_(context_of(gpu.backend())),
-        kernel_(module_.function("vramp_halt")),
         memory_(gpu, 2 * kMiB),
         unused_(reinterpret_cast<HaltMailbox*>(memory_.bytes().data()),
                 2 * kMiB / sizeof(HaltMailbox)) {
@@ -45,8 +44,9 @@ class HaltStation {
   void launch(CUstream stream, HaltMailbox* mailbox) {
     try {
       context_of(gpu_.backend())
-          .call("halt a stream", &Driver::cuLaunchKernel, kernel_, 1U, 1U, 1U, kHaltThreads, 1U, 1U,
-                0U, stream, std::array<void*, 1>{static_cast<void*>(&mailbox)}.data(), nullptr);
+          .call("halt a stream", &Driver::cuLaunchKernel, module_.function("vramp_halt"), 1U, 1U,
+                1U, kHaltThreads, 1U, 1U, 0U, stream,
+                std::array<void*, 1>{static_cast<void*>(&mailbox)}.data(), nullptr);
     } catch (...) {
       std::atomic_ref(mailbox->left) = 1;
       throw;
@@ -84,7 +84,6 @@ class HaltStation {
 
   Device& gpu_;
   KernelModule module_;
-  CUfunction kernel_;
   PinnedBuffer memory_;
   std::mutex mutex_;
   std::span<HaltMailbox> unused_;

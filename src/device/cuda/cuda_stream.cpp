@@ -3,6 +3,9 @@
 #include <array>
 #include <vector>
 
+#include "base/failure.hpp"
+#include "device/cuda/renewable.hpp"
+
 namespace vramp::detail {
 namespace {
 
@@ -12,37 +15,56 @@ bool is_done(const Context& context, CUresult answer) {
   return true;
 }
 
+CUevent create_event(Context& context) {
+  CUevent event = nullptr;
+  context.call("create an event", &Driver::cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  return event;
+}
+
+CUstream create_stream(Context& context) {
+  CUstream stream = nullptr;
+  context.call("create a stream", &Driver::cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return stream;
+}
+
+/// For callers that cannot throw. If the handle could not be renewed, their next call fails too.
+template <class Handle>
+Handle handle_or_null(Renewable<Handle>& renewable) noexcept {
+  Handle handle = nullptr;
+  failure_of([&] { handle = renewable.get(); });
+  return handle;
+}
+
 class CudaEvent final : public BackendEvent {
  public:
-  explicit CudaEvent(Context& context) : context_(context) {
-    context_.call("create an event", &Driver::cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
-  }
-  ~CudaEvent() override { context_.release(&Driver::cuEventDestroy, event_); }
+  explicit CudaEvent(Context& context)
+      : context_(context), event_(context, create_event, &Driver::cuEventDestroy) {}
 
   bool done() override {
-    return is_done(context_, context_.attempt(&Driver::cuEventQuery, event_));
+    return is_done(context_, context_.attempt(&Driver::cuEventQuery, event_.get()));
   }
 
   void synchronize() override {
-    context_.call("finish the queued work", &Driver::cuEventSynchronize, event_);
+    context_.call("finish the queued work", &Driver::cuEventSynchronize, event_.get());
   }
 
-  void* native_handle() noexcept override { return event_; }
+  void* native_handle() noexcept override { return handle_or_null(event_); }
 
  private:
   Context& context_;
-  CUevent event_ = nullptr;
+  Renewable<CUevent> event_;
 };
 
-class BorrowedStream : public NativeStream {
+/// What vramp's own streams and the program's have in common.
+class DriverStream : public NativeStream {
  public:
-  BorrowedStream(Context& context, CUstream stream) : context_(context), stream_(stream) {}
+  explicit DriverStream(Context& context) : context_(context) {}
 
   std::optional<Capture> capture() override {
     CUstreamCaptureStatus status{};
     cuuint64_t id = 0;
     CUgraph graph = nullptr;
-    context_.call("use the stream", &Driver::get_capture_info, stream_, &status, &id, &graph,
+    context_.call("use the stream", &Driver::get_capture_info, handle(), &status, &id, &graph,
                   nullptr, nullptr);
     if (status == CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
     return Capture{id, status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? graph : nullptr};
@@ -50,7 +72,7 @@ class BorrowedStream : public NativeStream {
 
   std::uint64_t id() override {
     unsigned long long id = 0;
-    context_.call("use the stream", &Driver::cuStreamGetId, stream_, &id);
+    context_.call("use the stream", &Driver::cuStreamGetId, handle(), &id);
     return id;
   }
 
@@ -58,15 +80,15 @@ class BorrowedStream : public NativeStream {
     switch (kind) {
       case CopyKind::upload:
         context_.call("upload", &Driver::cuMemcpyHtoDAsync, device_pointer(target), source, bytes,
-                      stream_);
+                      handle());
         break;
       case CopyKind::download:
         context_.call("download", &Driver::cuMemcpyDtoHAsync, target, device_pointer(source), bytes,
-                      stream_);
+                      handle());
         break;
       case CopyKind::on_device:
         context_.call("copy", &Driver::cuMemcpyDtoDAsync, device_pointer(target),
-                      device_pointer(source), bytes, stream_);
+                      device_pointer(source), bytes, handle());
         break;
     }
   }
@@ -86,45 +108,45 @@ class BorrowedStream : public NativeStream {
     constexpr std::size_t kFromTheFirst = 0;
     return context_.attempt(&Driver::copy_batch, targets.data(), sources.data(), sizes.data(),
                             sizes.size(), kInStreamOrder.data(), &kFromTheFirst, 1U,
-                            stream_) == CUDA_SUCCESS;
+                            handle()) == CUDA_SUCCESS;
   }
 
   void fill(void* target, std::byte value, std::size_t bytes) override {
     context_.call("fill memory", &Driver::cuMemsetD8Async, device_pointer(target),
-                  std::to_integer<unsigned char>(value), bytes, stream_);
+                  std::to_integer<unsigned char>(value), bytes, handle());
   }
 
   void store_word(std::atomic<std::uint64_t>& word, std::uint64_t value) override {
-    context_.call("signal from a stream", &Driver::cuStreamWriteValue64, stream_,
+    context_.call("signal from a stream", &Driver::cuStreamWriteValue64, handle(),
                   seen_by_gpu(&word), value, CU_STREAM_WRITE_VALUE_DEFAULT);
   }
 
   void await_word(std::atomic<std::uint64_t>& word, std::uint64_t least) override {
-    context_.call("hold a stream", &Driver::cuStreamWaitValue64, stream_, seen_by_gpu(&word), least,
-                  CU_STREAM_WAIT_VALUE_GEQ);
+    context_.call("hold a stream", &Driver::cuStreamWaitValue64, handle(), seen_by_gpu(&word),
+                  least, CU_STREAM_WAIT_VALUE_GEQ);
   }
 
   void record(BackendEvent& event) override {
     context_.call("record an event", &Driver::cuEventRecord,
-                  static_cast<CUevent>(event.native_handle()), stream_);
+                  static_cast<CUevent>(event.native_handle()), handle());
   }
 
   void wait(BackendEvent& event) override {
-    context_.call("wait for an event", &Driver::cuStreamWaitEvent, stream_,
+    context_.call("wait for an event", &Driver::cuStreamWaitEvent, handle(),
                   static_cast<CUevent>(event.native_handle()), 0U);
   }
 
   bool done() override {
-    return is_done(context_, context_.attempt(&Driver::cuStreamQuery, stream_));
+    return is_done(context_, context_.attempt(&Driver::cuStreamQuery, handle()));
   }
 
   void synchronize() override {
-    context_.call("finish the queued work", &Driver::cuStreamSynchronize, stream_);
+    context_.call("finish the queued work", &Driver::cuStreamSynchronize, handle());
   }
 
-  void* native_handle() noexcept override { return stream_; }
+ private:
+  virtual CUstream handle() = 0;
 
- protected:
   CUdeviceptr seen_by_gpu(void* pinned) {
     CUdeviceptr address = 0;
     context_.call("map host memory", &Driver::cuMemHostGetDevicePointer, &address, pinned, 0U);
@@ -132,15 +154,31 @@ class BorrowedStream : public NativeStream {
   }
 
   Context& context_;
+};
+
+class BorrowedStream final : public DriverStream {
+ public:
+  BorrowedStream(Context& context, CUstream stream) : DriverStream(context), stream_(stream) {}
+
+  void* native_handle() noexcept override { return stream_; }
+
+ private:
+  CUstream handle() override { return stream_; }
+
   CUstream stream_;
 };
 
-class CudaStream final : public BorrowedStream {
+class CudaStream final : public DriverStream {
  public:
-  explicit CudaStream(Context& context) : BorrowedStream(context, nullptr) {
-    context_.call("create a stream", &Driver::cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
-  }
-  ~CudaStream() override { context_.release(&Driver::cuStreamDestroy, stream_); }
+  explicit CudaStream(Context& context)
+      : DriverStream(context), stream_(context, create_stream, &Driver::cuStreamDestroy) {}
+
+  void* native_handle() noexcept override { return handle_or_null(stream_); }
+
+ private:
+  CUstream handle() override { return stream_.get(); }
+
+  Renewable<CUstream> stream_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "vramp/error.hpp"
@@ -28,7 +29,6 @@ constexpr std::array kKeptSymbols{"cuCheckpointProcessGetState",
                                   "cuCheckpointProcessCheckpoint",
                                   "cuCheckpointProcessRestore",
                                   "cuCheckpointProcessUnlock",
-                                  "cuCtxRecordEvent",
                                   "cuDriverGetVersion",
                                   "cuGetErrorName",
                                   "cuGetErrorString"};
@@ -82,6 +82,10 @@ std::variant<Driver, NoGpu> Driver::start() {
   resolve("cuStreamGetCaptureInfo_v2", driver.get_capture_info, missing);
   driver.copy_batch =
       reinterpret_cast<decltype(driver.copy_batch)>(own_lookup("cuMemcpyBatchAsync_v2"));
+  driver.set_context_flags =
+      reinterpret_cast<decltype(driver.set_context_flags)>(own_lookup("cuCtxSetFlags"));
+  driver.record_all_work =
+      reinterpret_cast<decltype(driver.record_all_work)>(own_lookup("cuCtxRecordEvent"));
   if (missing != nullptr) {
     return NoGpu{text("NVIDIA's driver is too old: it has no {}", missing), "Update it.", true};
   }
@@ -136,16 +140,54 @@ std::string describe(CUresult result) {
 Context::Context(const Driver& driver, CUdevice device, std::string name)
     : driver_(driver), device_(device), name_(std::move(name)) {}
 
+bool Context::has_same_generation() const {
+  if (context_ == nullptr) return false;
+  unsigned long long id = 0;
+  const CUresult result = driver_.cuCtxGetId(context_, &id);
+  // Any other error is a fault of this same context, which the next call reports.
+  return result == CUDA_SUCCESS ? id == generation_ : result != CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
 CUresult Context::retain() {
-  if (context_ != nullptr) return CUDA_SUCCESS;
+  if (has_same_generation()) return CUDA_SUCCESS;
   const std::scoped_lock lock(start_mutex_);
-  if (context_ != nullptr) return CUDA_SUCCESS;
+  if (has_same_generation()) return CUDA_SUCCESS;
   CUcontext context = nullptr;  // Retained for the life of the process.
-  const CUresult result = driver_.cuDevicePrimaryCtxRetain(&context, device_);
+  unsigned long long id = 0;
+  CUresult result = driver_.cuDevicePrimaryCtxRetain(&context, device_);
+  if (result == CUDA_SUCCESS) result = driver_.cuCtxGetId(context, &id);
   if (result != CUDA_SUCCESS) return result;
   watch_for_exit();
+  driver_.cuCtxPushCurrent(context);
+  for (const auto& [start, bytes] : pinned_) {
+    result = driver_.cuMemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE);
+    if (result != CUDA_SUCCESS) log(text("cannot pin memory after a reset: {}", describe(result)));
+  }
+  driver_.cuCtxPopCurrent(&context);
+  generation_ = id;
   context_ = context;
-  return result;
+  return CUDA_SUCCESS;
+}
+
+std::uint64_t Context::generation() noexcept {
+  if (!driver_is_there()) return generation_;
+  // If the context cannot be started again, the call that follows says so.
+  if (const GatePass pass; pass.granted()) failure_of([&] { retain(); });
+  return generation_;
+}
+
+void Context::pin(std::span<std::byte> memory) {
+  call("pin host memory", &Driver::cuMemHostRegister, memory.data(), memory.size(),
+       unsigned{CU_MEMHOSTREGISTER_PORTABLE});
+  const std::scoped_lock lock(start_mutex_);
+  pinned_.emplace(memory.data(), memory.size());
+}
+
+void Context::unpin(std::span<std::byte> memory) noexcept {
+  if (!driver_is_there()) return;
+  release(&Driver::cuMemHostUnregister, memory.data());
+  const std::scoped_lock lock(start_mutex_);
+  pinned_.erase(memory.data());
 }
 
 CUresult Context::enter() {

@@ -2,7 +2,9 @@
 
 #include <cuda.h>
 
+#include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -25,10 +27,13 @@ namespace vramp::detail {
   X(cuDeviceTotalMem)                  \
   X(cuDeviceGetDefaultMemPool)         \
   X(cuDeviceGetAttribute)              \
+  X(cuDeviceCanAccessPeer)             \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDevicePrimaryCtxGetState)        \
   X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
+  X(cuCtxGetFlags)                     \
+  X(cuCtxGetId)                        \
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \
   X(cuCtxSynchronize)                  \
@@ -60,6 +65,7 @@ namespace vramp::detail {
   X(cuMemHostUnregister)               \
   X(cuMemHostGetDevicePointer)         \
   X(cuMemGetAddressRange)              \
+  X(cuPointerGetAttributes)            \
   X(cuModuleLoadData)                  \
   X(cuModuleUnload)                    \
   X(cuModuleGetFunction)               \
@@ -68,6 +74,8 @@ namespace vramp::detail {
   X(cuMemcpyHtoDAsync)                 \
   X(cuMemcpyDtoHAsync)                 \
   X(cuMemcpyDtoDAsync)                 \
+  X(cuMemcpyPeerAsync)                 \
+  X(cuMemcpy3DPeerAsync)               \
   X(cuMemsetD8Async)                   \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \
@@ -113,6 +121,10 @@ struct Driver {
   CUresult (*copy_batch)(void* const*, const void* const*, const std::size_t*, std::size_t,
                          const int*, const std::size_t*, std::size_t, CUstream) = nullptr;
 
+  /// cuCtxSetFlags and cuCtxRecordEvent; null before drivers 530 and 555.
+  CUresult (*set_context_flags)(unsigned) = nullptr;
+  CUresult (*record_all_work)(CUcontext, CUevent) = nullptr;
+
   /// Loads and starts the driver. Throws Error (forked).
   static std::variant<Driver, NoGpu> start();
 };
@@ -152,8 +164,16 @@ class Context {
   /// while the process exits. Returns whether it succeeded.
   template <class Function, class... Args>
   bool release(Function Driver::* function, Args... args) noexcept {
-    return !guard_.inherited() && !process_exiting() && note_release(attempt(function, args...));
+    return driver_is_there() && note_release(attempt(function, args...));
   }
+
+  /// Pins host memory until unpin(), even across a reset of the context.
+  void pin(std::span<std::byte> memory);
+  void unpin(std::span<std::byte> memory) noexcept;
+
+  /// Changes when the program resets the context, as cudaDeviceReset does. That destroys the
+  /// context's streams, events and modules, but not virtual memory or pools. See Renewable.
+  std::uint64_t generation() noexcept;
 
   void check(CUresult result, std::string_view action) const;
 
@@ -164,7 +184,12 @@ class Context {
   CUcontext if_active();
 
  private:
+  /// Starts the context if this is its first use, or the first after a reset.
   CUresult retain();
+  [[nodiscard]] bool has_same_generation() const;
+  [[nodiscard]] bool driver_is_there() const noexcept {
+    return !guard_.inherited() && !process_exiting();
+  }
   [[nodiscard]] bool note_release(CUresult result) const noexcept;
 
   Driver driver_;
@@ -173,6 +198,8 @@ class Context {
   ForkGuard guard_;
   std::mutex start_mutex_;
   std::atomic<CUcontext> context_{nullptr};
+  std::atomic<std::uint64_t> generation_{0};  // The driver's id for the context.
+  std::map<std::byte*, std::size_t> pinned_;  // Under `start_mutex_`.
 };
 
 inline CUdeviceptr device_pointer(const void* address) {

@@ -20,8 +20,7 @@ std::vector<Fingerprint> fingerprint_chunks(Device& gpu, std::span<std::byte* co
   std::vector<Fingerprint> prints(chunks.size());
   if (chunks.empty()) return prints;
   Context& context = context_of(gpu.backend());
-  // Loaded for each use, so that it takes no GPU memory between them and survives a context's
-  // reset.
+  // Loaded for each use, so that it takes no GPU memory between them.
   KernelModule module(context);
 
   // In host memory, since the GPU may be full.

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/failure.hpp"
 #include "base/text.hpp"
 #include "vramp/error.hpp"
 
@@ -41,15 +42,31 @@ void call_nvml(const char* symbol, Args... args) {
   }
 }
 
-GpuUsage usage_of_gpu(unsigned index) {
-  void* gpu = nullptr;
+/// Calls `read` with the handle of each GPU. One that may not be read is left out: a container may
+/// lack permission for it, or it may be divided by MIG. Throws only if that leaves none.
+template <class Read>
+void for_each_readable_gpu(Read read) {
+  [[maybe_unused]] static const bool started = (call_nvml("nvmlInit_v2"), true);
+  unsigned count = 0;
+  call_nvml("nvmlDeviceGetCount_v2", &count);
+  std::vector<std::exception_ptr> failures;
+  for (unsigned index = 0; index < count; ++index) {
+    const auto failure = failure_of([&] {
+      void* gpu = nullptr;
+      call_nvml("nvmlDeviceGetHandleByIndex_v2", index, &gpu);
+      read(gpu);
+    });
+    if (failure) failures.push_back(failure);
+  }
+  if (count > 0 && failures.size() == count) std::rethrow_exception(failures.front());
+}
+
+GpuUsage usage_of_gpu(void* gpu) {
   std::array<char, 96> uuid{};
   NvmlMemory memory;
   std::vector<NvmlProcess> processes(4096);
   auto count = static_cast<unsigned>(processes.size());
-  call_nvml("nvmlDeviceGetHandleByIndex_v2", index, &gpu);
   call_nvml("nvmlDeviceGetUUID", gpu, uuid.data(), static_cast<unsigned>(uuid.size()));
-
   call_nvml("nvmlDeviceGetComputeRunningProcesses_v3", gpu, &count,
             static_cast<void*>(processes.data()));
   processes.resize(count);
@@ -67,13 +84,27 @@ GpuUsage usage_of_gpu(unsigned index) {
 }  // namespace
 
 std::vector<GpuUsage> read_gpu_usage() {
-  [[maybe_unused]] static const bool started = (call_nvml("nvmlInit_v2"), true);
+  std::vector<GpuUsage> all;
+  for_each_readable_gpu([&](void* gpu) { all.push_back(usage_of_gpu(gpu)); });
+  return all;
+}
+
+bool has_unreadable_gpu(std::span<const GpuUsage> usage) {
   unsigned count = 0;
   call_nvml("nvmlDeviceGetCount_v2", &count);
-  std::vector<GpuUsage> all;
-  all.reserve(count);
-  for (unsigned index = 0; index < count; ++index) all.push_back(usage_of_gpu(index));
-  return all;
+  return usage.size() < count;
+}
+
+bool gpus_are_persistent() {
+  bool are_all = true;
+  const auto failure = failure_of([&] {
+    for_each_readable_gpu([&](void* gpu) {
+      int is_enabled = 0;
+      call_nvml("nvmlDeviceGetPersistenceMode", gpu, &is_enabled);
+      are_all = are_all && is_enabled != 0;
+    });
+  });
+  return are_all && !failure;
 }
 
 }  // namespace vramp::detail

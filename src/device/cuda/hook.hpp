@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "device/cuda/driver.hpp"
+#include "device/cuda/program_blocks.hpp"
 #include "device/forwarding.hpp"
 #include "device/interception.hpp"
 
@@ -18,6 +19,7 @@ struct DriverCall {
   std::array<double, 2> floats;
   StackWords stack;
   AnyDriverFunction target;
+  bool has_stream_per_thread;  ///< It is the _ptsz or _ptds form of the function.
 
   /// One of the first six; a structure that is passed by value does not count.
   template <class T = Word>
@@ -26,6 +28,16 @@ struct DriverCall {
     // NOLINTNEXTLINE(bugprone-sizeof-expression): T may be a pointer.
     std::memcpy(static_cast<void*>(&value), &registers[position], sizeof(T));
     return value;
+  }
+
+  /// What a null stream means to this call.
+  [[nodiscard]] CUstream default_stream() const noexcept {
+    return has_stream_per_thread ? CU_STREAM_PER_THREAD : nullptr;
+  }
+
+  /// An argument that is a stream, as vramp's own calls have to name it.
+  [[nodiscard]] CUstream stream(std::size_t position) const noexcept {
+    return argument(position) != 0 ? argument<CUstream>(position) : default_stream();
   }
 
   /// What the driver has put where its first argument points.
@@ -41,13 +53,10 @@ struct DriverCall {
   }
 };
 
-/// Runs under a pass of the gate, in place of every version of the function. It may throw.
+/// Runs under a pass of the gate, in place of one version of a function. It may throw.
 struct Hook {
-  std::string_view name;                         ///< Without _v2 or _ptsz.
+  std::string_view symbol;                       ///< With its _v2, but without _ptsz or _ptds.
   CUresult (*run)(const DriverCall&) = nullptr;  ///< Null for a query that needs none.
-
-  /// Whether the version from before CUDA 3.2, with its 32-bit addresses, is to be left alone.
-  bool wide_only = false;
 
   /// Makes it a query, which is no sign of activity. While the process sleeps it is called instead,
   /// without a pass; if it gives nothing, the process is woken.
@@ -59,8 +68,12 @@ inline std::optional<CUresult> never_answered(const DriverCall& /*call*/) { retu
 // Each file of hooks has a table.
 std::span<const Hook> capture_hooks();
 std::span<const Hook> context_hooks();
+std::span<const Hook> copy_hooks();
+std::span<const Hook> free_hooks();
+std::span<const Hook> ipc_hooks();
 std::span<const Hook> memory_hooks();
 std::span<const Hook> mapping_hooks();
+std::span<const Hook> pointer_hooks();
 std::span<const Hook> pool_hooks();
 std::span<const Hook> query_hooks();
 std::span<const Hook> sharing_hooks();
@@ -73,6 +86,12 @@ const Driver& started_driver();
 
 // What the files of hooks ask of each other.
 
+/// Null if the calling thread has none.
+CUcontext current_context();
+
+/// The GPU of that context, of whatever kind; null if it has none, or it has been reset.
+Device* gpu_of_current_context();
+
 /// The GPU whose primary context is current; null if none is.
 Device* gpu_of_current_primary_context();
 
@@ -81,8 +100,17 @@ bool has_own_contexts();
 /// After a call that may have changed it.
 void note_current_context();
 
-/// False unless the block is from a pool that vramp stands in for. Without a stream it waits.
-bool free_pooled(Word address, std::optional<void*> stream);
+/// Frees a block that has left the table, as cuMemFree would.
+void free_after_all_work(const ProgramBlock& block);
+
+/// Gives back the memory of the frees whose work has finished, without waiting for the others.
+void collect_finished_frees();
+
+/// Takes a block that has left the table out of its pool's figures.
+void note_pooled_free(const ProgramBlock& block);
+
+/// Gives back what the pools hold free above their release thresholds, without waiting.
+void apply_release_thresholds();
 
 /// Calls `step` unless a graph is being captured, and lets no capture begin meanwhile.
 bool outside_captures(const std::function<void()>& step);
@@ -91,12 +119,10 @@ bool outside_captures(const std::function<void()>& step);
 CUresult with_admission(CUdevice device, std::size_t bytes,
                         const std::function<CUresult()>& allocate);
 
-void free_program_memory_on(CUdevice device);
-void let_peer_reach(CUdevice owner, CUdevice peer);
-
 /// Runs a call that ends the object in its first argument, which may have been an obstacle.
 CUresult end_object(const DriverCall& call);
 
+inline constexpr const char* kLegacyHandle = "a legacy CUDA IPC handle";
 inline constexpr const char* kImportedMemory = "memory that it imported from another process";
 inline constexpr const char* kExportedMemory = "memory that it exported to another process";
 inline constexpr const char* kLentMemory = "memory that it lent to another device or library";
@@ -105,7 +131,12 @@ inline constexpr const char* kLentMemory = "memory that it lent to another devic
 const char* obstacle_among_mappings();
 bool has_mappings_for_the_driver();
 
+/// An obstacle lasts until the memory at that address goes, or the context that owns it.
+void note_obstacle_at(Word address, const char* what, CUcontext owner);
 void forget_obstacles_at(Word address);
+void forget_obstacles_in(CUcontext context);
+void forget_captures_in(CUcontext context);
+void forget_handles_opened_in(CUcontext context);
 void note_lasting_obstacle(const char* what);
 void note_unmanaged_memory(const char* kind);
 

@@ -48,19 +48,38 @@ CUresult hook_create_context(const DriverCall& call) {
   return result;
 }
 
+/// Frees and forgets what the driver takes with a context: not pools, their blocks or virtual
+/// memory.
+void end_context(CUcontext context) {
+  if (context == nullptr) return;
+  forget_captures_in(context);
+  forget_handles_opened_in(context);
+  for (const ProgramBlock& block : remove_program_blocks_in(context)) {
+    forget_obstacles_at(block.start());
+    free_after_all_work(block);
+  }
+  forget_obstacles_in(context);
+  release_freed_memory();  // Frees that are still queued would otherwise start the context again.
+}
+
 CUresult hook_destroy_context(const DriverCall& call) {
   auto& contexts = process_local<OwnContexts>();
   std::unique_lock lock(contexts.mutex);
-  contexts.all.erase(call.argument<CUcontext>(0));
+  const bool is_own = contexts.all.erase(call.argument<CUcontext>(0)) > 0;
   lock.unlock();
+  if (is_own) end_context(call.argument<CUcontext>(0));
   return call.proceed();
 }
 
+/// A program often resets a context because it has failed, so no error here may stop that.
 CUresult hook_reset_context(const DriverCall& call) {
-  free_program_memory_on(call.argument<CUdevice>(0));
+  const std::vector<Device*>& gpus = survey_gpus().gpus;
+  if (const auto ordinal = call.argument<unsigned>(0); ordinal < gpus.size())
+    failure_of([&] { end_context(context_of(gpus[ordinal]->backend()).if_active()); });
   return call.proceed();
 }
 
+/// Virtual memory is open only to the GPUs that it names, whatever the contexts allow.
 CUresult hook_enable_peer(const DriverCall& call) {
   const CUresult result = call.proceed();
   if (result != CUDA_SUCCESS) return result;
@@ -73,22 +92,30 @@ CUresult hook_enable_peer(const DriverCall& call) {
   driver.cuCtxPushCurrent(owners_context);
   driver.cuCtxGetDevice(&owner);
   driver.cuCtxPopCurrent(&owners_context);
-  let_peer_reach(owner, peer);
+  Device& gpu = *survey_gpus().gpus.at(static_cast<std::size_t>(owner));
+  add_peer(gpu.backend(), peer);
+  renew_access(gpu);
+  for (const ProgramBlock& block : imported_program_blocks()) {
+    if (block.gpu == &gpu) gpu.backend().set_access(block.region, Access::read_write);
+  }
   return result;
 }
 
 constexpr std::array kContextHooks{
     Hook{"cuDevicePrimaryCtxRetain", hook_retain_context},
-    Hook{"cuCtxCreate", hook_create_context},
+    Hook{"cuCtxCreate_v2", hook_create_context},
+    Hook{"cuCtxCreate_v3", hook_create_context},
+    Hook{"cuCtxCreate_v4", hook_create_context},
     Hook{"cuCtxDestroy", hook_destroy_context},
+    Hook{"cuCtxDestroy_v2", hook_destroy_context},
     Hook{"cuDevicePrimaryCtxReset", hook_reset_context},
+    Hook{"cuDevicePrimaryCtxReset_v2", hook_reset_context},
     Hook{"cuCtxEnablePeerAccess", hook_enable_peer},
 };
 
 /// By an event, since a thread that was left behind in cuCtxSynchronize would hold up the gate.
 void await_context(const Driver& driver, CUcontext context, const Deadline& deadline) {
-  using RecordAll = CUresult (*)(CUcontext, CUevent);  // Headers before 12.5 lack it.
-  static const auto record_all = reinterpret_cast<RecordAll>(own_lookup("cuCtxRecordEvent"));
+  const auto record_all = driver.record_all_work;
   CUevent event = nullptr;
   CUresult result = record_all != nullptr ? driver.cuCtxPushCurrent(context) : CUDA_ERROR_NOT_FOUND;
   std::exception_ptr failure;
@@ -113,17 +140,28 @@ void await_context(const Driver& driver, CUcontext context, const Deadline& dead
 
 std::span<const Hook> context_hooks() { return kContextHooks; }
 
-Device* gpu_of_current_primary_context() {
-  const Driver& driver = started_driver();
+CUcontext current_context() {
   CUcontext current = nullptr;
+  started_driver().cuCtxGetCurrent(&current);
+  return current;
+}
+
+Device* gpu_of_current_context() {
+  const Driver& driver = started_driver();
   CUdevice device = 0;
-  if (driver.cuCtxGetCurrent(&current) != CUDA_SUCCESS ||
-      driver.cuCtxGetDevice(&device) != CUDA_SUCCESS)
+  unsigned long long id = 0;  // A context that has been reset has a device, but no id.
+  if (driver.cuCtxGetDevice(&device) != CUDA_SUCCESS ||
+      driver.cuCtxGetId(current_context(), &id) != CUDA_SUCCESS)
     return nullptr;
+  return survey_gpus().gpus.at(static_cast<std::size_t>(device));
+}
+
+Device* gpu_of_current_primary_context() {
+  Device* const gpu = gpu_of_current_context();
+  auto* const current = current_context();
   auto& contexts = process_local<OwnContexts>();
   const std::scoped_lock lock(contexts.mutex);
-  return contexts.all.contains(current) ? nullptr
-                                        : survey_gpus().gpus.at(static_cast<std::size_t>(device));
+  return contexts.all.contains(current) ? nullptr : gpu;
 }
 
 bool has_own_contexts() {

@@ -28,6 +28,7 @@ struct Allocation {
   std::size_t bytes = 0;
   CUmemAllocationProp properties{};
   const char* obstacle = nullptr;
+  bool backs_an_array = false;
 };
 
 struct ProgramsMapping {
@@ -39,7 +40,8 @@ struct ProgramsMapping {
 
   [[nodiscard]] bool can_be_parked() const {
     return gpu != nullptr && !stays_with_driver && allocation->mappings == 1 &&
-           allocation->bytes == bytes && allocation->obstacle == nullptr;
+           allocation->bytes == bytes && allocation->obstacle == nullptr &&
+           !allocation->backs_an_array;
   }
 };
 
@@ -235,20 +237,50 @@ CUresult hook_unmap(const DriverCall& call) {
   return result;
 }
 
+/// The handles are inside the structures. An array's mapping cannot be made again by its address,
+/// so its memory stays with the driver.
+CUresult hook_map_arrays(const DriverCall& call) {
+  const auto* const given = call.argument<const CUarrayMapInfo*>(0);
+  if (given == nullptr) return call.proceed();
+  std::vector<CUarrayMapInfo> list(given, given + call.argument<unsigned>(1));
+  with_virtual_memory([&](const VirtualMemory& memory) {
+    for (CUarrayMapInfo& entry : list) {
+      const auto allocation = memory.find(entry.memHandle.memHandle);
+      if (entry.memOperationType != CU_MEM_OPERATION_TYPE_MAP || !allocation) continue;
+      allocation->backs_an_array = true;
+      entry.memHandle.memHandle = allocation->handle;
+    }
+  });
+  DriverCall translated = call;
+  translated.registers[0] = reinterpret_cast<Word>(list.data());
+  return translated.proceed();
+}
+
+/// The driver refuses these calls for the address of a block that it has allocated, and libraries
+/// such as NCCL tell the kinds of memory apart by that. The address is the argument at `Position`.
+template <std::size_t Position, CUresult (*Run)(const DriverCall&)>
+CUresult unless_in_block(const DriverCall& call) {
+  return program_block_around(call.argument(Position)) ? CUDA_ERROR_INVALID_VALUE : Run(call);
+}
+
 constexpr std::array kMappingHooks{
     Hook{"cuMemCreate", hook_create},
     Hook{"cuMemImportFromShareableHandle", hook_import},
     Hook{"cuMulticastCreate", hook_import},
     Hook{"cuMemExportToShareableHandle", hook_export},
-    Hook{"cuMemRetainAllocationHandle", hook_retain},
+    Hook{"cuMemRetainAllocationHandle", unless_in_block<1, hook_retain>},
     Hook{"cuMemRelease", hook_release},
     Hook{"cuMemMap", hook_map},
-    Hook{"cuMemSetAccess", hook_set_access},
-    Hook{"cuMemUnmap", hook_unmap},
+    Hook{"cuMemSetAccess", unless_in_block<0, hook_set_access>},
+    Hook{"cuMemUnmap", unless_in_block<0, hook_unmap>},
+    Hook{"cuMemMapArrayAsync", hook_map_arrays},
     Hook{"cuMemGetAllocationPropertiesFromHandle", with_handles<1>},
     Hook{"cuMulticastAddDevice", with_handles<0>},
     Hook{"cuMulticastBindAddr", with_handles<0>},
+    Hook{"cuMulticastBindAddr_v2", with_handles<0>},
     Hook{"cuMulticastBindMem", with_handles<0, 2>},
+    Hook{"cuMulticastBindMem_v2", with_handles<0, 3>},
+    Hook{"cuLogicalEndpointBindMem", with_handles<3>},
     Hook{"cuMulticastUnbind", with_handles<0>},
 };
 

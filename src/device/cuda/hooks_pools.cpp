@@ -17,6 +17,7 @@ namespace vramp::detail {
 namespace {
 
 struct PoolUse {
+  std::size_t release_threshold = 0;
   std::size_t used = 0;
   std::size_t most_used = 0;
   std::size_t most_reserved = 0;
@@ -28,7 +29,16 @@ struct ServedPools {
   CUmemoryPool default_pool = nullptr;
   CUmemoryPool current = nullptr;
   std::map<CUmemoryPool, PoolUse> pools;
-  std::map<Word, std::pair<CUmemoryPool, std::size_t>> blocks;
+  std::atomic<bool> may_hold_too_much{false};  // Since a free, or a change of a threshold.
+
+  /// What the pools may hold together, if each may hold `limit(handle, use)` or what it uses.
+  template <class Limit>
+  [[nodiscard]] std::size_t bytes_to_keep(Limit limit) const {
+    std::size_t sum = 0;
+    for (const auto& [handle, use] : pools)
+      sum += std::min(std::max(use.used, limit(handle, use)), SIZE_MAX - sum);
+    return sum;
+  }
 
   std::size_t unused() {
     const std::size_t reserved = reserved_by(current);
@@ -44,25 +54,21 @@ struct ServedPools {
   }
 };
 
-/// Null unless allocations can be served.
-Device* gpu_for_pools() {
-  if (legacy_ipc_setting() || survey_gpus().gpus.size() != 1) return nullptr;
-  Device* const gpu = gpu_of_current_primary_context();
-  auto& served = process_local<ServedPools>();
-  const std::scoped_lock lock(served.mutex);
-  if (gpu != nullptr && served.default_pool == nullptr &&
-      started_driver().cuDeviceGetDefaultMemPool(&served.default_pool, 0) == CUDA_SUCCESS) {
-    served.pools.try_emplace(served.default_pool);
-    if (served.current == nullptr) served.current = served.default_pool;
-  }
-  return gpu;
-}
-
 template <class Use>
 auto with_pools(Use use) {
   auto& served = process_local<ServedPools>();
   const std::scoped_lock lock(served.mutex);
   return use(served);
+}
+
+bool can_serve_pools() { return !legacy_ipc_setting() && survey_gpus().gpus.size() == 1; }
+
+void know_default_pool(ServedPools& served) {
+  if (served.default_pool != nullptr || !can_serve_pools() ||
+      started_driver().cuDeviceGetDefaultMemPool(&served.default_pool, 0) != CUDA_SUCCESS)
+    return;
+  served.pools.try_emplace(served.default_pool);
+  if (served.current == nullptr) served.current = served.default_pool;
 }
 
 CUresult allocate_by_pool(const DriverCall& call) {
@@ -74,9 +80,10 @@ CUresult allocate_by_pool(const DriverCall& call) {
 
 /// A null `pool` is the current one.
 CUresult allocate_in_order(const DriverCall& call, CUmemoryPool pool, void* stream) {
-  Device* const gpu = gpu_for_pools();
+  Device* const gpu = can_serve_pools() ? gpu_of_current_primary_context() : nullptr;
   const std::size_t bytes = call.argument(1);
   const bool is_served = with_pools([&](ServedPools& served) {
+    know_default_pool(served);
     return served.pools.contains(pool = pool != nullptr ? pool : served.current);
   });
   if (gpu == nullptr || !is_served || call.argument(0) == 0 || bytes == 0)
@@ -85,7 +92,7 @@ CUresult allocate_in_order(const DriverCall& call, CUmemoryPool pool, void* stre
   if (admission() != nullptr && bytes >= 64 * kMiB &&
       bytes > with_pools([](ServedPools& served) { return served.unused(); }) &&
       !admission()->await_room(*gpu, bytes))
-    trim_program_pools();
+    release_freed_memory();
   std::byte* block = nullptr;
   for (int attempt = 0; block == nullptr; ++attempt) {
     try {
@@ -93,6 +100,7 @@ CUresult allocate_in_order(const DriverCall& call, CUmemoryPool pool, void* stre
               [&] { block = interception_client().memory().allocate_on(*gpu, bytes, stream); }))
         return allocate_by_pool(call);
     } catch (const OutOfMemory&) {
+      if (attempt == 0 && release_freed_memory()) continue;
       // It grows by whole pieces, at either end of the block.
       if (attempt == 2 || admission() == nullptr ||
           !admission()->await_room(*gpu, bytes + (attempt == 0 ? 0 : 128 * kMiB)))
@@ -103,21 +111,23 @@ CUresult allocate_in_order(const DriverCall& call, CUmemoryPool pool, void* stre
     }
   }
   call.result() = device_pointer(block);
+  add_program_block(
+      {.kind = ProgramBlock::Kind::pooled, .gpu = gpu, .bytes = {block, bytes}, .pool = pool});
   with_pools([&](ServedPools& served) {
-    served.blocks[device_pointer(block)] = {pool, bytes};
     PoolUse& use = served.pools[pool];
     use.most_used = std::max(use.most_used, use.used += bytes);
+    use.most_reserved = std::max(use.most_reserved, use.used);
   });
   return CUDA_SUCCESS;
 }
 
 CUresult hook_allocate_async(const DriverCall& call) {
-  return allocate_in_order(call, nullptr, call.argument<void*>(2));
+  return allocate_in_order(call, nullptr, call.stream(2));
 }
 
 CUresult hook_allocate_from_pool(const DriverCall& call) {
   auto* const pool = call.argument<CUmemoryPool>(2);
-  return pool != nullptr ? allocate_in_order(call, pool, call.argument<void*>(3)) : call.proceed();
+  return pool != nullptr ? allocate_in_order(call, pool, call.stream(3)) : call.proceed();
 }
 
 CUresult hook_create_pool(const DriverCall& call) {
@@ -137,6 +147,7 @@ CUresult hook_destroy_pool(const DriverCall& call) {
   with_pools([&, pool = call.argument<CUmemoryPool>(0)](ServedPools& served) {
     if (pool == served.default_pool) return;
     served.pools.erase(pool);
+    served.may_hold_too_much = true;
     if (served.current == pool) served.current = served.default_pool;
   });
   return end_object(call);
@@ -149,9 +160,27 @@ CUresult hook_choose_pool(const DriverCall& call) {
   return result;
 }
 
+CUresult hook_choose_pool_at(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS &&
+      call.argument<const CUmemLocation*>(0)->type == CU_MEM_LOCATION_TYPE_DEVICE &&
+      call.argument<CUmemAllocationType>(1) == CU_MEM_ALLOCATION_TYPE_PINNED)
+    with_pools([&](ServedPools& served) { served.current = call.argument<CUmemoryPool>(2); });
+  return result;
+}
+
 CUresult hook_trim_pool(const DriverCall& call) {
-  if (call.argument(1) < interception_client().memory().pooled_bytes()) trim_program_pools();
-  return call.proceed();
+  const CUresult result = call.proceed();
+  auto* const pool = call.argument<CUmemoryPool>(0);
+  const std::size_t keep = with_pools([&](const ServedPools& served) {
+    if (!served.pools.contains(pool)) return SIZE_MAX;
+    return served.bytes_to_keep([&](CUmemoryPool other, const PoolUse& /*use*/) {
+      return other == pool ? call.argument(1) : 0;
+    });
+  });
+  if (result == CUDA_SUCCESS)
+    outside_captures([&] { interception_client().memory().trim_finished(keep); });
+  return result;
 }
 
 /// Adds vramp's share to the driver's figure, which is `fresh` if it could be asked.
@@ -185,13 +214,21 @@ CUresult hook_pool_attribute(const DriverCall& call) {
 }
 
 CUresult hook_set_pool_attribute(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result != CUDA_SUCCESS) return result;
   with_pools([&, attribute = call.argument<CUmemPool_attribute>(1)](ServedPools& served) {
+    know_default_pool(served);
     const auto found = served.pools.find(call.argument<CUmemoryPool>(0));
     if (found == served.pools.end()) return;
-    if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) found->second.most_used = found->second.used;
-    if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) found->second.most_reserved = 0;
+    PoolUse& use = found->second;
+    if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) use.most_used = use.used;
+    if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) use.most_reserved = 0;
+    if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
+      use.release_threshold = *call.argument<const cuuint64_t*>(2);
+      served.may_hold_too_much = true;
+    }
   });
-  return call.proceed();
+  return result;
 }
 
 template <CUmemoryPool ServedPools::* Which>
@@ -212,34 +249,37 @@ constexpr std::array kPoolHooks{
     Hook{"cuMemPoolCreate", hook_create_pool},
     Hook{"cuMemPoolDestroy", hook_destroy_pool},
     Hook{"cuDeviceSetMemPool", hook_choose_pool},
+    Hook{"cuMemSetMemPool", hook_choose_pool_at},
     Hook{"cuMemPoolTrimTo", hook_trim_pool},
     Hook{"cuMemPoolSetAttribute", hook_set_pool_attribute},
-    Hook{"cuMemPoolGetAttribute", hook_pool_attribute, false,
+    Hook{"cuMemPoolGetAttribute", hook_pool_attribute,
          [](const DriverCall& call) { return give_pool_figure(call, {}); }},
-    Hook{"cuDeviceGetDefaultMemPool", nullptr, false, known_pool<&ServedPools::default_pool>},
-    Hook{"cuDeviceGetMemPool", nullptr, false, known_pool<&ServedPools::current>},
+    Hook{"cuDeviceGetDefaultMemPool", nullptr, known_pool<&ServedPools::default_pool>},
+    Hook{"cuDeviceGetMemPool", nullptr, known_pool<&ServedPools::current>},
 };
 
 }  // namespace
 
 std::span<const Hook> pool_hooks() { return kPoolHooks; }
 
-bool free_pooled(Word address, std::optional<void*> stream) {
-  const bool is_ours = with_pools([&](ServedPools& served) {
-    const auto block = served.blocks.extract(address);
-    if (block.empty()) return false;
-    const auto [pool, bytes] = block.mapped();
-    if (const auto use = served.pools.find(pool); use != served.pools.end())
-      use->second.used -= std::min(bytes, use->second.used);
-    return true;
+void note_pooled_free(const ProgramBlock& block) {
+  with_pools([&](ServedPools& served) {
+    served.may_hold_too_much = true;
+    if (const auto use = served.pools.find(block.pool); use != served.pools.end())
+      use->second.used -= std::min(block.bytes.size(), use->second.used);
   });
-  if (is_ours)
-    interception_client().memory().free_on(reinterpret_cast<std::byte*>(address), stream);
-  return is_ours;
 }
 
-void trim_program_pools() {
-  if (is_intercepting()) outside_captures([] { interception_client().memory().trim(); });
+void apply_release_thresholds() {
+  std::atomic<bool>& may_hold_too_much = process_local<ServedPools>().may_hold_too_much;
+  if (!may_hold_too_much || !may_hold_too_much.exchange(false)) return;
+  const std::size_t keep = with_pools([](const ServedPools& served) {
+    return served.bytes_to_keep(
+        [](CUmemoryPool /*handle*/, const PoolUse& use) { return use.release_threshold; });
+  });
+  bool is_done = false;
+  outside_captures([&] { is_done = interception_client().memory().trim_finished(keep); });
+  if (!is_done) may_hold_too_much = true;
 }
 
 }  // namespace vramp::detail

@@ -28,7 +28,7 @@ struct Answers {
   std::vector<KnownGpu> gpus;
   int version = 0;
 
-  // Null unless just one context is active: the versions of cuCtxGetDevice cannot be told apart.
+  // Null unless just one context is active.
   CUcontext context = nullptr;
   CUdevice device = 0;
   MemoryInfo memory;
@@ -132,23 +132,27 @@ Answer finished(const DriverCall& /*call*/) { return CUDA_SUCCESS; }
 Answer not_capturing(const DriverCall& call) { return put(call, 1, CU_STREAM_CAPTURE_STATUS_NONE); }
 
 constexpr std::array kQueryHooks{
-    Hook{"cuCtxGetCurrent", nullptr, false, known<in_context<the_context>>},
-    Hook{"cuCtxGetDevice", nullptr, false, known<in_context<the_device>>},
-    Hook{"cuCtxSetCurrent", hook_switch_context, false, known<in_context<the_same_context>>},
-    Hook{"cuCtxPushCurrent", hook_switch_context, false, never_answered},
-    Hook{"cuCtxPopCurrent", hook_switch_context, false, never_answered},
-    Hook{"cuMemGetInfo", hook_memory_info, true, known<in_context<the_memory>>},
-    Hook{"cuDriverGetVersion", nullptr, false, known<the_version>},
-    Hook{"cuDeviceGetCount", nullptr, false, known<the_count>},
-    Hook{"cuDeviceGet", nullptr, false, known<about_gpu<1, its_ordinal>>},
-    Hook{"cuDeviceGetUuid", nullptr, false, known<about_gpu<1, its_uuid>>},
-    Hook{"cuDeviceTotalMem", nullptr, true, known<about_gpu<1, its_size>>},
-    Hook{"cuDeviceGetName", nullptr, false, known<about_gpu<2, its_name>>},
-    Hook{"cuDeviceGetAttribute", nullptr, false, known<about_gpu<2, its_attribute>>},
-    Hook{"cuDevicePrimaryCtxGetState", nullptr, false, known<about_gpu<0, its_state>>},
-    Hook{"cuEventQuery", nullptr, false, finished},
-    Hook{"cuStreamQuery", nullptr, false, finished},
-    Hook{"cuStreamIsCapturing", nullptr, false, not_capturing},
+    Hook{"cuCtxGetCurrent", nullptr, known<in_context<the_context>>},
+    Hook{"cuCtxGetDevice", nullptr, known<in_context<the_device>>},
+    Hook{"cuCtxGetDevice_v2", nullptr, known<in_context<the_device>>},
+    Hook{"cuCtxSetCurrent", hook_switch_context, known<in_context<the_same_context>>},
+    Hook{"cuCtxPushCurrent", hook_switch_context, never_answered},
+    Hook{"cuCtxPushCurrent_v2", hook_switch_context, never_answered},
+    Hook{"cuCtxPopCurrent", hook_switch_context, never_answered},
+    Hook{"cuCtxPopCurrent_v2", hook_switch_context, never_answered},
+    Hook{"cuMemGetInfo_v2", hook_memory_info, known<in_context<the_memory>>},
+    Hook{"cuDriverGetVersion", nullptr, known<the_version>},
+    Hook{"cuDeviceGetCount", nullptr, known<the_count>},
+    Hook{"cuDeviceGet", nullptr, known<about_gpu<1, its_ordinal>>},
+    Hook{"cuDeviceGetUuid", nullptr, known<about_gpu<1, its_uuid>>},
+    Hook{"cuDeviceGetUuid_v2", nullptr, known<about_gpu<1, its_uuid>>},
+    Hook{"cuDeviceTotalMem_v2", nullptr, known<about_gpu<1, its_size>>},
+    Hook{"cuDeviceGetName", nullptr, known<about_gpu<2, its_name>>},
+    Hook{"cuDeviceGetAttribute", nullptr, known<about_gpu<2, its_attribute>>},
+    Hook{"cuDevicePrimaryCtxGetState", nullptr, known<about_gpu<0, its_state>>},
+    Hook{"cuEventQuery", nullptr, finished},
+    Hook{"cuStreamQuery", nullptr, finished},
+    Hook{"cuStreamIsCapturing", nullptr, not_capturing},
 };
 
 KnownGpu describe_gpu(const Driver& driver, CUdevice device) {
@@ -168,7 +172,7 @@ KnownGpu describe_gpu(const Driver& driver, CUdevice device) {
 
 std::span<const Hook> query_hooks() { return kQueryHooks; }
 
-void note_current_context() { started_driver().cuCtxGetCurrent(&this_threads_context); }
+void note_current_context() { this_threads_context = current_context(); }
 
 void prepare_answers() {
   const GpuSurvey& survey = survey_gpus();

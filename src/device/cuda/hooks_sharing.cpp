@@ -1,6 +1,5 @@
 // Follows what the program holds that a checkpoint would refuse, or that could not be restored.
 
-#include <cstdio>
 #include <map>
 #include <set>
 
@@ -9,73 +8,81 @@
 namespace vramp::detail {
 namespace {
 
-constexpr std::array kObstacles{"managed memory", "a legacy CUDA IPC handle",     kImportedMemory,
-                                kExportedMemory,  "a resource of a graphics API", kLentMemory};
+constexpr std::array kObstacles{"managed memory",
+                                kLegacyHandle,
+                                kImportedMemory,
+                                kExportedMemory,
+                                "a resource of a graphics API",
+                                kLentMemory};
 enum Obstacle : std::size_t { kManaged, kLegacyIpc, kImported, kExported, kGraphics, kLent };
+
+struct HeldObstacle {
+  const char* what = nullptr;
+  CUcontext context = nullptr;  // Null for what outlasts a context, as a pool does.
+};
 
 struct Holdings {
   std::mutex mutex;
   const char* lasting_obstacle = nullptr;
-  std::multimap<Word, const char*> obstacles;  // By address or handle.
+  std::multimap<Word, HeldObstacle> obstacles;  // By address or handle.
   std::set<std::string> unmanaged;
 };
 
-/// Calls the driver, and if that succeeds `note`, with the holdings locked.
-template <class Note>
-CUresult noting(const DriverCall& call, Note note) {
+enum class Owner { context, process };
+
+/// If the call succeeds, `object` is an obstacle until it ends. It is read after the call.
+CUresult note_obstacle_after(const DriverCall& call, const Word& object, Obstacle kind,
+                             Owner owner) {
   const CUresult result = call.proceed();
   if (result != CUDA_SUCCESS) return result;
+  const HeldObstacle obstacle{kObstacles[kind],
+                              owner == Owner::context ? current_context() : nullptr};
   auto& held = process_local<Holdings>();
   const std::scoped_lock lock(held.mutex);
-  note(held);
+  if (!held.obstacles.contains(object)) held.obstacles.emplace(object, obstacle);
   return result;
 }
 
-template <Obstacle Kind>
+/// For a call that puts a new object where its first argument points.
+template <Obstacle Kind, Owner Whose = Owner::context>
 CUresult hook_makes(const DriverCall& call) {
-  return noting(call,
-                [&](Holdings& held) { held.obstacles.emplace(call.result(), kObstacles[Kind]); });
+  return call.argument(0) != 0 ? note_obstacle_after(call, call.result(), Kind, Whose)
+                               : call.proceed();
 }
 
-/// The second argument is then an obstacle until it ends.
-template <Obstacle Kind>
+/// For a call that shares the object in its second argument.
+template <Obstacle Kind, Owner Whose = Owner::context>
 CUresult hook_shares(const DriverCall& call) {
-  return noting(call, [&](Holdings& held) {
-    if (!held.obstacles.contains(call.argument(1)))
-      held.obstacles.emplace(call.argument(1), kObstacles[Kind]);
-  });
+  return note_obstacle_after(call, call.argument(1), Kind, Whose);
 }
 
 /// Likewise for the allocation around that address.
-template <Obstacle Kind>
-CUresult hook_shares_address(const DriverCall& call) {
-  const auto block = interception_client().memory().block_around(call.argument<std::byte*>(1));
-  if (block && Kind == kLegacyIpc) {
-    static std::once_flag told;
-    std::call_once(told, std::fputs,
-                   "vramp: this program asks for a legacy CUDA IPC handle, which vramp's memory "
-                   "cannot have.\nStart it with `vramp run --legacy-ipc`.\n",
-                   stderr);
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  CUdeviceptr start = block ? device_pointer(block->bytes.data()) : call.argument(1);
+CUresult hook_lends_address(const DriverCall& call) {
+  const auto block = program_block_around(call.argument(1));
+  CUdeviceptr start = block ? block->start() : call.argument(1);
   if (!block) started_driver().cuMemGetAddressRange(&start, nullptr, call.argument(1));
-  return noting(call, [&](Holdings& held) {
-    if (!held.obstacles.contains(start)) held.obstacles.emplace(start, kObstacles[Kind]);
-  });
+  return note_obstacle_after(call, start, kLent, Owner::process);
+}
+
+/// For a tie whose end vramp does not follow.
+template <Obstacle Kind>
+CUresult hook_ties(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS) note_lasting_obstacle(kObstacles[Kind]);
+  return result;
 }
 
 constexpr std::array kSharingHooks{
     Hook{"cuMemAllocManaged", hook_makes<kManaged>},
-    Hook{"cuIpcGetMemHandle", hook_shares_address<kLegacyIpc>},
-    Hook{"cuIpcOpenMemHandle", hook_makes<kLegacyIpc>},
-    Hook{"cuIpcCloseMemHandle", end_object},
     Hook{"cuIpcGetEventHandle", hook_shares<kLegacyIpc>},
     Hook{"cuIpcOpenEventHandle", hook_makes<kLegacyIpc>},
     Hook{"cuEventDestroy", end_object},
-    Hook{"cuMemGetHandleForAddressRange", hook_shares_address<kLent>},
-    Hook{"cuMemPoolExportToShareableHandle", hook_shares<kExported>},
-    Hook{"cuMemPoolImportFromShareableHandle", hook_makes<kImported>},
+    Hook{"cuEventDestroy_v2", end_object},
+    Hook{"cuMemGetHandleForAddressRange", hook_lends_address},
+    Hook{"cuMemPoolExportToShareableHandle", hook_shares<kExported, Owner::process>},
+    Hook{"cuMemPoolImportFromShareableHandle", hook_makes<kImported, Owner::process>},
+    Hook{"cuLogicalEndpointCreate", hook_ties<kLent>},
+    Hook{"cuLogicalEndpointImport", hook_ties<kImported>},
 
     Hook{"cuImportExternalMemory", hook_makes<kImported>},
     Hook{"cuDestroyExternalMemory", end_object},
@@ -84,7 +91,10 @@ constexpr std::array kSharingHooks{
     Hook{"cuGraphicsGLRegisterBuffer", hook_makes<kGraphics>},
     Hook{"cuGraphicsGLRegisterImage", hook_makes<kGraphics>},
     Hook{"cuGraphicsEGLRegisterImage", hook_makes<kGraphics>},
+    Hook{"cuGraphicsVDPAURegisterOutputSurface", hook_makes<kGraphics>},
+    Hook{"cuGraphicsVDPAURegisterVideoSurface", hook_makes<kGraphics>},
     Hook{"cuGraphicsUnregisterResource", end_object},
+    Hook{"cuStreamBeginCaptureToCig", hook_ties<kGraphics>},
 };
 
 }  // namespace
@@ -102,6 +112,19 @@ CUresult end_object(const DriverCall& call) {
   lock.lock();
   held.obstacles.insert(std::move(entry));
   return result;
+}
+
+void note_obstacle_at(Word address, const char* what, CUcontext owner) {
+  const HeldObstacle obstacle{what, owner};
+  auto& held = process_local<Holdings>();
+  const std::scoped_lock lock(held.mutex);
+  held.obstacles.emplace(address, obstacle);
+}
+
+void forget_obstacles_in(CUcontext context) {
+  auto& held = process_local<Holdings>();
+  const std::scoped_lock lock(held.mutex);
+  std::erase_if(held.obstacles, [&](const auto& entry) { return entry.second.context == context; });
 }
 
 void forget_obstacles_at(Word address) {
@@ -126,7 +149,7 @@ std::optional<std::string> obstacle_to_suspension() {
   auto& held = process_local<Holdings>();
   const std::scoped_lock lock(held.mutex);
   const char* found =
-      held.obstacles.empty() ? held.lasting_obstacle : held.obstacles.begin()->second;
+      held.obstacles.empty() ? held.lasting_obstacle : held.obstacles.begin()->second.what;
   if (found == nullptr) found = obstacle_among_mappings();
   return found != nullptr ? std::optional<std::string>(found) : std::nullopt;
 }

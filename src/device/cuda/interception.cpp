@@ -9,6 +9,7 @@
 #include "base/log.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/driver_symbol.hpp"
 #include "device/cuda/hook.hpp"
 #include "device/discovery.hpp"
 #include "device/gate.hpp"
@@ -77,12 +78,12 @@ namespace {
 
 constexpr std::size_t kStubs = 4096;  // The driver has about 1,500 functions.
 constexpr std::size_t kStubBytes = 16;
-constexpr int kFirstWideVersion = 3020;
 
 struct alignas(32) Route {
   AnyDriverFunction target = nullptr;
   CUresult (*run)(const DriverCall&) = nullptr;
   Errand errand = Errand::work;
+  bool has_stream_per_thread = false;
   const Hook* hook = nullptr;
 };
 
@@ -97,46 +98,77 @@ std::atomic<const InterceptionClient*> the_client{nullptr};
 
 struct KnownStubs {
   std::mutex mutex;
-  std::map<std::pair<void*, const Hook*>, void*> by_route;
+  std::map<std::tuple<void*, const Hook*, bool>, void*> by_route;
 };
 
-void* stub_for(std::string_view name, bool wide, void* function);
+struct DriverStart {
+  std::atomic<bool> has_happened{false};
+};
+
+void* stub_for(const DriverSymbol& symbol, void* function);
 
 CUresult hook_start(const DriverCall& call) {
   const CUresult result = call.proceed();
-  if (result == CUDA_SUCCESS) interception_client().driver_started();
+  if (result != CUDA_SUCCESS) return result;
+  process_local<DriverStart>().has_happened = true;
+  interception_client().driver_started();
   return result;
 }
 
+/// The driver chooses the version of the function by the version of CUDA that the caller names.
 CUresult hook_lookup(const DriverCall& call) {
   const CUresult result = call.proceed();
-  if (void** found = call.argument<void**>(1); result == CUDA_SUCCESS && *found != nullptr) {
-    *found =
-        stub_for(call.argument<const char*>(0), call.argument<int>(2) >= kFirstWideVersion, *found);
+  void** const found = call.argument<void**>(1);
+  if (result != CUDA_SUCCESS || *found == nullptr) return result;
+  const int cuda_version = call.argument<int>(2);
+  DriverSymbol symbol = DriverSymbol::chosen_for(call.argument<const char*>(0), cuda_version);
+  symbol.has_stream_per_thread =
+      (call.argument(3) & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
+  if (cuda_version > kNewestKnownCuda) {
+    void* known = nullptr;
+    DriverCall again = call;
+    again.registers = {call.argument(0), reinterpret_cast<Word>(&known), kNewestKnownCuda,
+                       call.argument(3)};
+    if (again.proceed() != CUDA_SUCCESS || known != *found) symbol.versioned += "_unknown";
   }
+  *found = stub_for(symbol, *found);
   return result;
 }
 
-constexpr std::array kOwnHooks{Hook{"cuInit", hook_start}, Hook{"cuGetProcAddress", hook_lookup}};
-
-const Hook* find_hook(std::string_view name, bool wide) {
-  for (const auto table :
-       {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(), memory_hooks(),
-        mapping_hooks(), pool_hooks(), query_hooks(), sharing_hooks()}) {
-    for (const Hook& hook : table) {
-      if (hook.name == name) return wide || !hook.wide_only ? &hook : nullptr;
-    }
-  }
-  return nullptr;
+/// Its arguments may differ from those that vramp knows, so it goes to the driver as it is.
+CUresult hook_unknown_version(const DriverCall& call) {
+  note_lasting_obstacle("a version of a driver's function that this release cannot follow");
+  return call.proceed();
 }
 
-void* stub_for(std::string_view name, bool wide, void* function) {
+constexpr std::array kOwnHooks{
+    Hook{"cuInit", hook_start},
+    Hook{"cuGetProcAddress", hook_lookup},
+    Hook{"cuGetProcAddress_v2", hook_lookup},
+};
+constexpr Hook kUnknownVersion{"an unknown version of a function", hook_unknown_version};
+
+const Hook* find_hook(const DriverSymbol& symbol) {
+  const Hook* found = nullptr;
+  for (const auto table : {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(),
+                           copy_hooks(), free_hooks(), ipc_hooks(), memory_hooks(), mapping_hooks(),
+                           pointer_hooks(), pool_hooks(), query_hooks(), sharing_hooks()}) {
+    for (const Hook& hook : table) {
+      if (hook.symbol == symbol.versioned) return &hook;
+      if (without_version(hook.symbol) == without_version(symbol.versioned))
+        found = &kUnknownVersion;
+    }
+  }
+  return found;
+}
+
+void* stub_for(const DriverSymbol& symbol, void* function) {
   // A process can ask for its own checkpoint's state, and resume itself.
-  if (name.starts_with("cuCheckpoint")) return function;
-  const Hook* hook = find_hook(name.substr(0, name.find('_')), wide);
+  if (symbol.versioned.starts_with("cuCheckpoint")) return function;
+  const Hook* hook = find_hook(symbol);
   auto& known = process_local<KnownStubs>();
   const std::scoped_lock lock(known.mutex);
-  void*& stub = known.by_route[{function, hook}];
+  void*& stub = known.by_route[{function, hook, symbol.has_stream_per_thread}];
   if (stub != nullptr) return stub;
   const std::size_t index = routes_taken++;
   if (index >= kStubs) {
@@ -145,17 +177,21 @@ void* stub_for(std::string_view name, bool wide, void* function) {
   }
   routes[index] = {reinterpret_cast<AnyDriverFunction>(function),
                    hook != nullptr ? hook->run : nullptr,
-                   hook != nullptr && hook->answer != nullptr ? Errand::query : Errand::work, hook};
+                   hook != nullptr && hook->answer != nullptr ? Errand::query : Errand::work,
+                   symbol.has_stream_per_thread, hook};
   return stub = reinterpret_cast<char*>(&vramp_stubs) + (index * kStubBytes);
 }
 
 CUresult run_hook(const Hook& hook, const DriverCall& call) {
+  // Before cuInit, and in a forked child, the driver has its own error for each call.
+  const bool is_early = hook.run == hook_start || hook.run == hook_lookup;
+  if (!is_early && !process_local<DriverStart>().has_happened) return call.proceed();
   try {
     return hook.run(call);
   } catch (const std::bad_alloc&) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   } catch (const std::exception& error) {
-    log(text("{} failed: {}", hook.name, error.what()));
+    log(text("{} failed: {}", hook.symbol, error.what()));
     return CUDA_ERROR_UNKNOWN;
   }
 }
@@ -170,7 +206,8 @@ vramp_from_stub(Word first, Word second, Word third, Word fourth, Word fifth, Wo
   const DriverCall call{{first, second, third, fourth, fifth, sixth},
                         {first_float, second_float},
                         stack,
-                        route.target};
+                        route.target,
+                        route.has_stream_per_thread};
   // Read here: ThreadSanitizer cannot see the jump that orders this after the route's making.
   const Errand errand = route.errand;
   std::optional<GatePass> pass(std::in_place, errand);
@@ -188,10 +225,8 @@ void* intercept(const char* name, void* function, std::ptrdiff_t spare_word,
   if (is_own_lookup()) return function;
   the_client = &client;
   seat_offset = spare_word;
-  const std::string_view symbol = name;
   void* stub = nullptr;  // Without one, the program sees a driver that lacks the function.
-  failure_of(
-      [&] { stub = stub_for(symbol, symbol.find("_v") != std::string_view::npos, function); });
+  failure_of([&] { stub = stub_for(DriverSymbol::named(name), function); });
   return stub;
 }
 

@@ -18,18 +18,25 @@ extern "C" [[gnu::visibility("hidden")]] const char vramp_kernel_ptx[];
 // NOLINTEND(modernize-avoid-c-arrays)
 
 namespace vramp::detail {
+namespace {
 
-KernelModule::KernelModule(Context& context) : context_(context) {
-  if (context.attempt(&Driver::cuModuleLoadData, &module_, vramp_kernel_machine_code) !=
+/// The machine code needs a driver as new as the compiler. The PTX is for all the others.
+CUmodule load_kernels(Context& context) {
+  CUmodule module = nullptr;
+  if (context.attempt(&Driver::cuModuleLoadData, &module, vramp_kernel_machine_code) !=
       CUDA_SUCCESS)
-    context.call("load vramp's kernel", &Driver::cuModuleLoadData, &module_, vramp_kernel_ptx);
+    context.call("load vramp's kernel", &Driver::cuModuleLoadData, &module, vramp_kernel_ptx);
+  return module;
 }
 
-KernelModule::~KernelModule() { context_.release(&Driver::cuModuleUnload, module_); }
+}  // namespace
+
+KernelModule::KernelModule(Context& context)
+    : context_(context), module_(context, load_kernels, &Driver::cuModuleUnload) {}
 
 CUfunction KernelModule::function(const char* name) {
   CUfunction found = nullptr;
-  context_.call("load vramp's kernel", &Driver::cuModuleGetFunction, &found, module_, name);
+  context_.call("load vramp's kernel", &Driver::cuModuleGetFunction, &found, module_.get(), name);
   return found;
 }
 

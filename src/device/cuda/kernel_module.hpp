@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/driver.hpp"
+#include "device/cuda/renewable.hpp"
 
 namespace vramp::detail {
 
@@ -8,15 +8,13 @@ namespace vramp::detail {
 class KernelModule {
  public:
   explicit KernelModule(Context& context);
-  KernelModule(const KernelModule&) = delete;
-  KernelModule& operator=(const KernelModule&) = delete;
-  ~KernelModule();
 
+  /// The result lasts only until the context is reset, so ask at each launch.
   CUfunction function(const char* name);
 
  private:
   Context& context_;
-  CUmodule module_ = nullptr;
+  Renewable<CUmodule> module_;
 };
 
 }  // namespace vramp::detail

@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/driver.hpp"
+#include "device/cuda/shared_blocks.hpp"
 #include "device/locate.hpp"
 #include "vramp/error.hpp"
 
@@ -15,6 +16,13 @@ LegacyExport export_legacy_memory(const void* address) {
     throw Error(Errc::invalid_argument, subject, text("{} is not in a GPU's memory", subject),
                 "Host memory cannot be shared afterwards. Create a shared buffer, and use that.");
   }
+  if (const auto block = program_block_around(device_pointer(address));
+      block && block->kind == ProgramBlock::Kind::plain) {
+    const CUipcMemHandle handle = handle_for(*block);
+    const std::size_t offset = device_pointer(address) - block->start();
+    return {gpu, std::string(handle.reserved, sizeof handle.reserved), offset,
+            block->bytes.size() - offset};
+  }
   Context& context = context_of(gpu->backend());
   CUdeviceptr start = 0;
   std::size_t bytes = 0;
@@ -26,8 +34,8 @@ LegacyExport export_legacy_memory(const void* address) {
     throw Error(
         Errc::refused, subject,
         text("{} is not from cudaMalloc, so it cannot have a legacy IPC handle", subject),
-        "That is so for vramp's regions and pools, cudaMallocAsync, expandable segments, and "
-        "`vramp run` without --legacy-ipc. Create a shared buffer, and use that.");
+        "That is so for vramp's regions and pools, cudaMallocAsync and expandable segments. "
+        "Create a shared buffer, and use that.");
   }
   context.check(result, "make a legacy IPC handle");
   const std::size_t offset = device_pointer(address) - start;
@@ -45,6 +53,14 @@ std::string export_legacy_event(void* event) {
 LegacyMapping::LegacyMapping(Device& gpu, const std::string& handle) : gpu_(gpu) {
   CUipcMemHandle native{};
   handle.copy(native.reserved, sizeof native.reserved);
+  if (is_vramps_handle(native)) {
+    const auto mapped = map_shared_block(native, gpu);
+    if (const auto* refusal = std::get_if<CUresult>(&mapped))
+      context_of(gpu.backend()).check(*refusal, "open another process's memory");
+    start_ = std::get<ProgramBlock>(mapped).bytes.data();
+    region_ = std::get<ProgramBlock>(mapped).region;
+    return;
+  }
   CUdeviceptr start = 0;
   context_of(gpu.backend())
       .call("open another process's memory", &Driver::cuIpcOpenMemHandle, &start, native,
@@ -54,7 +70,11 @@ LegacyMapping::LegacyMapping(Device& gpu, const std::string& handle) : gpu_(gpu)
 
 LegacyMapping::~LegacyMapping() {
   gpu_.backend().drain();
-  context_of(gpu_.backend()).release(&Driver::cuIpcCloseMemHandle, device_pointer(start_));
+  if (region_.empty()) {
+    context_of(gpu_.backend()).release(&Driver::cuIpcCloseMemHandle, device_pointer(start_));
+  } else {
+    unmap_shared_block(gpu_, region_);
+  }
 }
 
 }  // namespace vramp::detail

@@ -2,7 +2,10 @@
 
 #include <link.h>
 
-#include "device/cuda/hook.hpp"
+#include <array>
+#include <cstring>
+
+#include "device/cuda/program_blocks.hpp"
 #include "device/discovery.hpp"
 #include "vramp/error.hpp"
 
@@ -54,11 +57,8 @@ Whereabouts locate(const void* address) {
           CUDA_SUCCESS ||
       type != CU_MEMORYTYPE_DEVICE)
     return {};
-  if (is_intercepting()) {
-    if (const auto block =
-            interception_client().memory().block_around(static_cast<const std::byte*>(address)))
-      return {block->device, block->bytes};
-  }
+  if (const auto block = program_block_around(device_pointer(address)))
+    return {block->gpu, block->bytes};
   return {survey_gpus().gpus.at(static_cast<std::size_t>(ordinal)), {start, bytes}};
 }
 

@@ -16,6 +16,8 @@ class ProcessState(enum.IntEnum):
     LOCKED = 1
     CHECKPOINTED = 2
     FAILED = 3
+    CHECKPOINTING = 4
+    RESTORING = 5
     PARKED = 1 << 16
     """vramp's own: its memory is off the GPU and its CUDA calls wait, but it has its context."""
 
@@ -29,8 +31,8 @@ class ProcessState(enum.IntEnum):
 
     @classmethod
     def checked(cls, value: int) -> "ProcessState":
-        """Raises ValueError for a value that is none of the driver's four."""
-        if not cls.RUNNING <= value <= cls.FAILED:
+        """Raises ValueError for a value that is none of the driver's six."""
+        if not cls.RUNNING <= value <= cls.RESTORING:
             raise ValueError(f"{int(value)} is not a state of the driver's that this version knows")
         return cls(value)
 

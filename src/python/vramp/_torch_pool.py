@@ -13,6 +13,7 @@ import torch
 from vramp import _core
 from vramp._errors import Error
 from vramp._manager import Manager
+from vramp._torch_peers import prepare_copies_from
 
 current_tag: contextvars.ContextVar[str | None] = contextvars.ContextVar("tag", default=None)
 
@@ -32,6 +33,7 @@ def pool(
     ordinal = _ordinal(device)
     key = (ordinal, tag or "")
     Manager(ordinal)._manager.require_awake(key[1])  # PyTorch would hand out its cache unasked.
+    prepare_copies_from(ordinal)
     with _lock:
         if key in _entered:
             raise Error(f"PyTorch lets one block use a pool at a time, and {tag!r} is in use.")

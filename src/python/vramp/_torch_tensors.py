@@ -6,6 +6,7 @@ from torch.utils.dlpack import from_dlpack
 from vramp._core import Tensor
 from vramp._errors import Error
 from vramp._torch_guard import declare_read_only
+from vramp._torch_peers import prepare_copies_from
 
 Device = str | int | torch.device
 
@@ -30,8 +31,9 @@ def current_device(device: Device) -> str | int:
 
 
 def to_state_dict(tensors: dict[str, Tensor]) -> dict[str, torch.Tensor]:
-    if tensors and next(iter(tensors.values())).device != "host":
+    if tensors and (device := next(iter(tensors.values())).device) != "host":
         torch.cuda.init()  # type: ignore[no-untyped-call]
+        prepare_copies_from(int(device.removeprefix("cuda:")))
     # A bare capsule spares each tensor the protocol's negotiation of versions and streams.
     return {
         name: _view_bytes(name, tensor)

@@ -1,12 +1,18 @@
-#include "share/socket.hpp"
+#include "base/socket.hpp"
 
+#include <poll.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstring>
 
+#include "base/failure.hpp"
+#include "base/log.hpp"
 #include "base/system_error.hpp"
-#include "share/protocol.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -58,6 +64,30 @@ Descriptor connect_to(const std::filesystem::path& path) {
   if (call_with_address(connect, connection, path) == 0) return connection;
   if (errno == ENOENT || errno == ECONNREFUSED || errno == EAGAIN) return {};
   throw system_error(errno, "connect to", path.native());
+}
+
+void serve_own_user(const Descriptor& listener, const char* thread_name,
+                    void (*serve)(const Descriptor& connection)) {
+  const auto admit = [&listener, thread_name, serve] {
+    wait_for(listener.get(), POLLIN, {}, "a connection");
+    const auto connection = std::make_shared<Descriptor>(
+        accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!*connection) throw system_error(errno, "accept", "a connection");
+    if (const uid_t user = peer_of(*connection).uid; user != geteuid() && user != 0) return;
+    start_thread(thread_name, [connection, thread_name, serve] {
+      try {
+        serve(*connection);
+      } catch (const std::exception& error) {
+        log(text("{} has dropped a connection: {}", thread_name, error.what()));
+      }
+    }).detach();
+  };
+  start_thread(thread_name, [admit] {
+    for (;;) {
+      // It fails when the process is out of descriptors or threads, which may pass.
+      if (failure_of(admit)) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    }
+  }).detach();
 }
 
 ucred peer_of(const Descriptor& socket) {

@@ -10,9 +10,11 @@
 
 #include "base/descriptor.hpp"
 
-// Unix sockets that carry packets with descriptors. None of this blocks.
+// Unix sockets that carry packets with descriptors. No call here blocks.
 
 namespace vramp::detail {
+
+inline constexpr std::size_t kPacketLimit = 16384;
 
 struct Packet {
   std::string bytes;
@@ -29,6 +31,12 @@ Descriptor listen_at(const std::filesystem::path& path);
 
 /// Empty if nobody listens there, or the listener's queue is full.
 Descriptor connect_to(const std::filesystem::path& path);
+
+/// Starts a thread that accepts connections for the rest of the process's life, which `listener`
+/// must last too. Each one from this user or root gets a thread that calls `serve`, and logs what
+/// that throws. `thread_name` has at most 15 characters.
+void serve_own_user(const Descriptor& listener, const char* thread_name,
+                    void (*serve)(const Descriptor& connection));
 
 /// Who made the other end.
 ucred peer_of(const Descriptor& socket);
