@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 
@@ -42,6 +43,13 @@ struct flock one_byte(std::uint64_t byte, ByteLock lock) {
   return range;
 }
 
+/// The kernel would answer with SIGXFSZ, which ends a process unless it expects that.
+void require_allowed_size(std::uint64_t bytes, std::string_view action,
+                          const std::string& subject) {
+  if (bytes > process_limit(RLIMIT_FSIZE).value_or(UINT64_MAX))
+    throw system_error(EFBIG, action, subject);
+}
+
 }  // namespace
 
 Descriptor::Descriptor(int fd) : fd_(fd) {
@@ -60,12 +68,13 @@ Descriptor Descriptor::open(const std::filesystem::path& path, int flags, mode_t
 }
 
 Descriptor::Descriptor(Descriptor&& other) noexcept
-    : fd_(std::exchange(other.fd_, -1)), guard_(other.guard_) {}
+    : fd_(std::exchange(other.fd_, -1)), guard_(other.guard_), is_kept_(other.is_kept_) {}
 
 Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
   Descriptor taken(std::move(other));
   std::swap(fd_, taken.fd_);
   std::swap(guard_, taken.guard_);
+  std::swap(is_kept_, taken.is_kept_);
   return *this;
 }
 
@@ -76,6 +85,13 @@ Descriptor::~Descriptor() {
     (*owned)[static_cast<std::size_t>(fd_)] = false;
   }
   close(fd_);
+}
+
+void Descriptor::keep_across_fork() {
+  if (get() < 0) return;
+  const std::scoped_lock lock(owned_mutex);
+  (*owned)[static_cast<std::size_t>(fd_)] = false;
+  is_kept_ = true;
 }
 
 std::filesystem::path Descriptor::self_path() const { return text("/proc/self/fd/{}", get()); }
@@ -144,11 +160,12 @@ void wait_for(int fd, short events, const Deadline& deadline, std::string_view s
 }
 
 void claim_room(int fd, std::uint64_t bytes, const std::string& folder) {
+  const std::string action = text("find room for {} in", human_bytes(bytes));
+  require_allowed_size(bytes, action, folder);
   if (retry_on_signal([&] { return fallocate(fd, 0, 0, static_cast<off_t>(bytes)); }) == 0 ||
       errno == EOPNOTSUPP)
     return;
-  const int error_number = errno;
-  throw system_error(error_number, text("find room for {} in", human_bytes(bytes)), folder);
+  throw system_error(errno, action, folder);
 }
 
 bool try_lock_byte(int fd, std::uint64_t byte, ByteLock lock, const std::string& subject) {
@@ -170,6 +187,7 @@ Descriptor duplicate(int fd, const std::string& subject) {
 }
 
 Descriptor create_memory_file(const char* label, std::size_t bytes) {
+  require_allowed_size(bytes, "create the memory file", label);
   Descriptor file(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {

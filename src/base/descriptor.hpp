@@ -30,7 +30,10 @@ class Descriptor {
   Descriptor& operator=(Descriptor&& other) noexcept;
   ~Descriptor();
 
-  [[nodiscard]] int get() const noexcept { return guard_.inherited() ? -1 : fd_; }
+  /// Leaves it open, and usable, in forked children. For plain files, which hold nothing alive.
+  void keep_across_fork();
+
+  [[nodiscard]] int get() const noexcept { return guard_.inherited() && !is_kept_ ? -1 : fd_; }
   explicit operator bool() const noexcept { return get() >= 0; }
 
   /// A path that names this very file, whatever has happened to its own.
@@ -39,6 +42,7 @@ class Descriptor {
  private:
   int fd_ = -1;
   ForkGuard guard_;
+  bool is_kept_ = false;
 };
 
 /// Fills `target` from `offset` on. Returns the count, which is short only at the end of the file.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <string>
 #include <string_view>
 
 #include "vramp/error.hpp"
@@ -16,6 +17,14 @@ std::exception_ptr failure_of(Step step) noexcept {
   } catch (...) {
     return std::current_exception();
   }
+}
+
+/// The failure's message without its advice and its full stop, for use inside another sentence.
+inline std::string cause_of(const std::exception& failure) {
+  std::string cause = failure.what();
+  cause = cause.substr(0, cause.find('\n'));
+  if (cause.ends_with('.')) cause.pop_back();
+  return cause;
 }
 
 /// Returns `step()`. An Error that it throws gets "`context`: " in front.

@@ -12,7 +12,8 @@ class Replacement {
  public:
   enum class Sync { no, yes };
 
-  /// It has the old file's permissions, and room for `bytes` where that can be promised.
+  /// It has the old file's mode and access control list, its owner and group as far as this user
+  /// may give them, and room for `bytes` where that can be promised.
   Replacement(std::filesystem::path path, std::uint64_t bytes);
   Replacement(const Replacement&) = delete;
   Replacement& operator=(const Replacement&) = delete;

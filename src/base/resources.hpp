@@ -1,8 +1,11 @@
 #pragma once
 
+#include <sys/resource.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 
 // What this process may really use. `root` is where /proc and /sys are found.
@@ -27,7 +30,10 @@ std::uint64_t read_counter(const std::filesystem::path& file, std::string_view k
 /// Equal for processes that know each other by the same pids; 0 without /proc.
 std::uint64_t own_pid_namespace() noexcept;
 
-/// Raises the soft limit on open files to the hard one. For vramp's own programs only.
-void raise_descriptor_limit() noexcept;
+/// The soft limit on a resource such as RLIMIT_AS; nothing if there is none.
+std::optional<std::uint64_t> process_limit(int resource) noexcept;
+
+/// Raises the soft limit on a resource to the hard one. For vramp's own programs only.
+void raise_process_limit(int resource) noexcept;
 
 }  // namespace vramp::detail

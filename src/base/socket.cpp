@@ -137,8 +137,10 @@ SocketStatus receive_packet(const Descriptor& socket, Packet& packet) {
   message.msg_iovlen = 1;
   message.msg_control = control.bytes.data();
   message.msg_controllen = control.bytes.size();
-  const ssize_t count =
-      retry_on_signal([&] { return recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC); });
+  const auto receive = [&] { return recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC); };
+  ssize_t count = retry_on_signal(receive);
+  // A peer that closed without reading is reported first, and its last words come after that.
+  if (count < 0 && errno == ECONNRESET) count = retry_on_signal(receive);
   if (count < 0) return status_after_failure("read from");
   const cmsghdr* header = CMSG_FIRSTHDR(&message);
   if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {

@@ -8,8 +8,12 @@
 
 namespace vramp::detail {
 
-/// "cannot `action` '`subject`': No space left on device".
+/// "cannot `action` '`subject`': No space left on device". Its advice names any resource limit
+/// of the process that could be the cause.
 Error system_error(int error_number, std::string_view action, const std::string& subject);
+
+/// What a std::bad_alloc means to the user.
+Error out_of_host_memory();
 
 /// Repeats a system call for as long as signals interrupt it.
 template <class Call>

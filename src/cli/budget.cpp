@@ -25,7 +25,8 @@ void change_budget(detail::Budget& budget, const BudgetArguments& arguments) {
                                  : Device::open(arguments.device).uuid();
     if (uuid == "host")
       throw Error(Errc::invalid_argument, uuid, "SIZE is for a GPU",
-                  "Use --host SIZE for host memory.");
+                  "--host SIZE limits the host memory of suspended processes. Bundles on the host "
+                  "have no budget.");
     budget.gpus.erase(uuid);
     if (const auto& bytes = *arguments.gpu) budget.gpus[uuid] = static_cast<std::int64_t>(*bytes);
   }
@@ -63,7 +64,7 @@ void budget(const BudgetArguments& arguments, Format format) {
     return;
   }
   if (budget.gpus.empty()) table.add({"GPUs", "no limit"});
-  table.add({"host", budget.host ? shown(*budget.host) : "no limit"});
+  table.add({"host", budget.host ? shown(*budget.host) + " for suspended processes" : "no limit"});
   table.add({"spill", spill.empty() ? "no folder is on a disk; name one with --spill" : spill});
   table.print();
 }

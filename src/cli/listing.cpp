@@ -8,6 +8,7 @@
 #include "cli/commands.hpp"
 #include "device/discovery.hpp"
 #include "model/description.hpp"
+#include "model/file_check.hpp"
 #include "process/listing.hpp"
 #include "share/client.hpp"
 
@@ -45,15 +46,76 @@ std::set<pid_t> users_of(const detail::BundleRecord& object) {
   return {object.user_pids.begin(), object.user_pids.end()};
 }
 
-void print_bundles(std::span<const BundleInfo> bundles) {
+/// "unchanged", "changed" or "unknown" for each bundle. Files that do not answer within a second
+/// are left unknown, so that a hung file system cannot hold up the listing.
+std::vector<std::string> states_of_files(std::span<const detail::BundleRecord> bundles) {
+  using State = detail::FileCheck::State;
+  constexpr std::size_t kAtOnce = 32;
+  std::vector<std::string> states(bundles.size(), "unknown");
+  int slow_rounds = 0;
+  for (std::size_t first = 0; first < bundles.size() && slow_rounds < 2; first += kAtOnce) {
+    std::vector<std::future<detail::FileCheck>> checks;
+    for (const auto& bundle : bundles.subspan(first, std::min(kAtOnce, bundles.size() - first)))
+      checks.push_back(detail::start_file_check(bundle.storage));
+    const auto end = Deadline::Clock::now() + std::chrono::seconds(1);
+    for (std::size_t at = 0; at < checks.size(); ++at) {
+      if (checks[at].wait_until(end) != std::future_status::ready) continue;
+      if (const State state = checks[at].get().state; state != State::unreadable)
+        states[first + at] = state == State::changed ? "changed" : "unchanged";
+    }
+    if (Deadline::Clock::now() >= end) ++slow_rounds;
+  }
+  return states;
+}
+
+std::string pids_text(const detail::BundleRecord& record) {
+  std::string users;
+  for (const pid_t pid : users_of(record))
+    users += (users.empty() ? "" : ",") + std::to_string(pid);
+  return users.empty() ? "none" : users;
+}
+
+void print_bundles(std::span<const BundleInfo> bundles, std::span<const std::string> files) {
   Table table("llrrrrl");
   table.add({"NAME", "DEVICE", "SIZE", "TENSORS", "GENERATION", "USERS", "SOURCE"});
+  auto state = files.begin();
   for (const BundleInfo& bundle : bundles) {
+    std::string source = bundle.source;
+    if (*state != "unchanged")
+      source += *state == "changed" ? " (files changed)" : " (not checked)";
+    ++state;
     table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
                std::to_string(bundle.tensors), std::to_string(bundle.generation),
-               bundle.parked ? "parked" : std::to_string(bundle.users), bundle.source});
+               bundle.parked ? "parked" : std::to_string(bundle.users), source});
   }
   table.print();
+}
+
+void print_dropped(std::span<const detail::BundleRecord> all) {
+  print("These were dropped or replaced, and their memory stays while they are attached:\n");
+  Table table("lllrrl");
+  table.add({"NAME", "KIND", "DEVICE", "SIZE", "GENERATION", "USERS"});
+  for (const detail::BundleRecord& dropped : all) {
+    const detail::StorageRecord& record = dropped.storage;
+    table.add({dropped.name, std::string(to_string(record.traits.kind)),
+               detail::local_device_name(record.device_uuid), human_bytes(record.bytes),
+               std::to_string(dropped.generation), pids_text(dropped)});
+  }
+  table.print();
+}
+
+/// It has a kind of its own, so that no program takes it for something that can be attached.
+Json dropped_json(const detail::BundleRecord& dropped) {
+  const detail::StorageRecord& record = dropped.storage;
+  return {{"kind", "dropped"},
+          {"name", dropped.name},
+          {"device", detail::local_device_name(record.device_uuid)},
+          {"bytes", record.bytes},
+          {"state", "dropped"},
+          {"former_kind", to_string(record.traits.kind)},
+          {"generation", dropped.generation},
+          {"users", dropped.users},
+          {"pids", users_of(dropped)}};
 }
 
 void print_objects(std::span<const detail::BundleRecord> objects) {
@@ -61,12 +123,9 @@ void print_objects(std::span<const detail::BundleRecord> objects) {
   table.add({"NAME", "KIND", "DEVICE", "SIZE", "USERS", "TYPE"});
   for (const detail::BundleRecord& object : objects) {
     const detail::StorageRecord& record = object.storage;
-    std::string users;
-    for (const pid_t pid : users_of(object))
-      users += (users.empty() ? "" : ",") + std::to_string(pid);
     table.add({object.name, std::string(to_string(record.traits.kind)),
                detail::local_device_name(record.device_uuid), human_bytes(record.bytes),
-               users.empty() ? "none" : users, summary_of(record.traits)});
+               pids_text(object), summary_of(record.traits)});
   }
   table.print();
 }
@@ -117,11 +176,16 @@ void list(Format format) {
   const detail::KeeperListing named = detail::request_listing({});
   std::vector<BundleInfo> bundles;
   std::ranges::transform(named.bundles, std::back_inserter(bundles), detail::describe);
+  const std::vector<std::string> files = states_of_files(named.bundles);
   const std::vector<ListedProcess> processes = detail::list_processes();
   if (format == Format::json) {
     Json report = Json::array();
-    for (const BundleInfo& bundle : bundles) report.push_back(bundle_json(bundle));
+    for (std::size_t at = 0; at < bundles.size(); ++at) {
+      report.push_back(bundle_json(bundles[at]));
+      if (files[at] != "unchanged") report.back()["files"] = files[at];
+    }
     for (const auto& object : named.objects) report.push_back(object_json(object));
+    for (const auto& dropped : named.dropped) report.push_back(dropped_json(dropped));
     for (const ListedProcess& process : processes) report.push_back(process_json(process));
     print_json(report);
     return;
@@ -131,9 +195,11 @@ void list(Format format) {
     if (wanted && !std::exchange(is_first, false)) print("\n");
     return wanted;
   };
-  if (section(!bundles.empty() || (named.objects.empty() && processes.empty())))
-    print_bundles(bundles);
+  if (section(!bundles.empty() ||
+              (named.objects.empty() && named.dropped.empty() && processes.empty())))
+    print_bundles(bundles, files);
   if (section(!named.objects.empty())) print_objects(named.objects);
+  if (section(!named.dropped.empty())) print_dropped(named.dropped);
   if (section(!processes.empty())) print_processes(processes);
 }
 

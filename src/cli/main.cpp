@@ -1,14 +1,19 @@
 #include <CLI/CLI.hpp>
 
+#include <csignal>
 #include <cstdio>
 
 #include "base/resources.hpp"
+#include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/completion.hpp"
+#include "cli/help.hpp"
 #include "cli/options.hpp"
+#include "cli/terminal.hpp"
 #include "process/launch.hpp"
 #include "process/roster.hpp"
+#include "share/connection.hpp"
 #include "vramp/error.hpp"
 #include "vramp/version.hpp"
 
@@ -17,10 +22,6 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
-
-void complain(const std::string& message) {
-  std::fputs(detail::text("vramp: {}\n", message).c_str(), stderr);
-}
 
 bool is_pid(const std::string& word) {
   return word.size() < 10 && word.find_first_not_of("0123456789") == std::string::npos &&
@@ -39,16 +40,19 @@ class CommandLine : CommonOptions {
     room_ = add_room_commands(app_);
     bench_ = add_bench_commands(app_);
     add_completion_command(app_);
+    add_help_command(app_);
   }
 
   int run(int argc, char** argv) {
     if (argc > 1 && std::string_view(argv[1]) == "__complete")
       return complete(app_, std::vector<std::string>(argv + 2, argv + argc)) ? 0 : kFailed;
+    detail::announce_long_waits();
     try {
       app_.parse(set_program_aside(argc, argv), argv);
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
-      complain(detail::printable(error.what()) +
+      const std::string unknown = fault_in_command(app_, {argv + 1, argv + argc});
+      complain(detail::printable(unknown.empty() ? error.what() : unknown) +
                "\nRun `vramp --help`, or `vramp COMMAND --help`.");
       return kWrongUsage;
     }
@@ -166,7 +170,9 @@ class CommandLine : CommonOptions {
   int set_program_aside(int argc, char** argv) {
     const std::vector<std::string> words(argv, argv + argc);
     if (words.size() < 2 || words[1] != "run") {
-      detail::raise_descriptor_limit();  // A program would inherit it.
+      // A program would inherit these two.
+      detail::raise_process_limit(RLIMIT_NOFILE);
+      std::signal(SIGXFSZ, SIG_IGN);
       return argc;
     }
     std::size_t first = 2;
@@ -206,7 +212,7 @@ int main(int argc, char** argv) {
   } catch (const vramp::Error& error) {
     complain(error.what());
   } catch (const std::bad_alloc&) {
-    complain("out of host memory.");
+    complain(vramp::detail::out_of_host_memory().what());
   } catch (const std::exception& error) {
     complain(vramp::detail::printable(error.what()));
   }

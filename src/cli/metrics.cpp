@@ -31,6 +31,7 @@ void print_family(std::string_view name, std::string_view help, const Samples& s
 
 void metrics() {
   const Occupancy occupancy = Occupancy::read(until_interrupted());
+  if (!occupancy.budget_trouble.empty()) complain(occupancy.budget_trouble);
   std::map<std::string_view, Samples> bytes;
   for (const Occupancy::Place& place : occupancy.places) {
     const std::string device = label("device", place.uuid);
@@ -55,7 +56,8 @@ void metrics() {
   print_family("total_bytes", "The memory of a GPU or of the host.", bytes["total"]);
   print_family("free_bytes", "What nobody has of that.", bytes["free"]);
   print_family("used_bytes", "What counts against vramp's budget.", bytes["used"]);
-  print_family("budget_bytes", "What vramp may use.", bytes["budget"]);
+  print_family("budget_bytes", "What vramp may use; on the host, for suspended processes only.",
+               bytes["budget"]);
   print_family("held_bytes", "What a process, a bundle or a shared object has.", bytes["held"]);
   print_family("waiting_requests", "Allocations, loads and resumes that wait for room.",
                {{"", static_cast<std::int64_t>(occupancy.overview.waiting)}});

@@ -13,13 +13,15 @@ namespace {
 
 using Places = std::map<std::string, Occupancy::Place>;
 
-void add_named(Places& places, const detail::BundleRecord& named) {
+void add_named(Places& places, const detail::BundleRecord& named, bool is_dropped = false) {
   const detail::StorageRecord& storage = named.storage;
   const bool is_parked = storage.is_parked != 0;
-  const char* const use = named.users > 0 ? "in use" : "unused";
+  const char* state = named.users > 0 ? "in use" : "unused";
+  if (is_parked) state = "parked";
+  if (is_dropped) state = "dropped";
   places[storage.device_uuid].holders.push_back(
-      {std::string(to_string(storage.traits.kind)), named.name, 0, is_parked ? "parked" : use,
-       is_parked ? 0 : static_cast<std::int64_t>(storage.bytes)});
+      {std::string(to_string(storage.traits.kind)), named.name, 0, state,
+       is_parked ? 0 : static_cast<std::int64_t>(storage.bytes), storage.device_uuid != "host"});
 }
 
 void add_tenant(Places& places, const detail::TenantView& tenant) {
@@ -48,20 +50,26 @@ Occupancy Occupancy::read(const Deadline& deadline) {
       measure(gpu.uuid, gpu.memory.total, gpu.memory.free);
   });
   measure("host", host_memory().total, host_memory().available);
+  std::string budget_trouble;
   if (const auto directory = KeeperDirectory::open(keeper_directory_setting())) {
-    const Budget budget = Budget::read(*directory);
-    for (const auto& [uuid, bytes] : budget.gpus) places[uuid].budget = bytes;
-    places["host"].budget = budget.host;
+    try {
+      const Budget budget = Budget::read(*directory);
+      for (const auto& [uuid, bytes] : budget.gpus) places[uuid].budget = bytes;
+      places["host"].budget = budget.host;
+    } catch (const Error& error) {
+      budget_trouble = error.what();
+    }
   }
 
   const auto survey = survey_room(StartKeeper::if_bundles_are_named, deadline);
   const KeeperListing listing = request_listing(deadline);
   for (const BundleRecord& named : listing.bundles) add_named(places, named);
   for (const BundleRecord& named : listing.objects) add_named(places, named);
+  for (const BundleRecord& dropped : listing.dropped) add_named(places, dropped, true);
   for (const TenantView& tenant : survey ? survey->tenants : std::vector<TenantView>())
     add_tenant(places, tenant);
 
-  Occupancy all{survey.has_value(), {}, survey ? survey->overview : Overview()};
+  Occupancy all{survey.has_value(), {}, survey ? survey->overview : Overview(), budget_trouble};
   for (auto& [uuid, place] : places) {
     place.uuid = uuid;
     place.used += bytes_on(all.overview.used, uuid);

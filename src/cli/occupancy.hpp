@@ -17,6 +17,7 @@ struct Occupancy {
     std::int32_t pid = 0;
     std::string state;
     std::int64_t bytes = 0;
+    bool is_budgeted = true;  ///< Bundles and shared objects on the host count against no budget.
   };
 
   struct Place {
@@ -33,6 +34,7 @@ struct Occupancy {
   bool has_keeper = false;
   std::vector<Place> places;
   detail::Overview overview;
+  std::string budget_trouble{};  ///< Why the budget could not be read, if it could not.
 };
 
 }  // namespace vramp::cli

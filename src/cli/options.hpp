@@ -22,7 +22,7 @@ class CommonOptions {
 
   static void add_device_option(
       CLI::App& command, std::string& device,
-      const char* help = "auto (the default), cuda, cuda:N, a GPU's UUID, or host") {
+      const char* help = "auto (the default), cuda, cuda:N, a GPU's UUID, or host (also cpu)") {
     command.add_option("--device", device, help)->check([](const std::string& name) {
       return detail::is_device_name(name)
                  ? ""

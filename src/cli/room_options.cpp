@@ -9,7 +9,9 @@ class RoomCommands : CommonOptions {
     CLI::App* command = add_reporting(app, "budget", "Show or set what vramp may use");
     add_limit(*command, "SIZE", budget_.gpu, "On the GPU, or none");
     add_device_option(*command, budget_.device, "The GPU; by default the first");
-    add_limit(*command, "--host", budget_.host, "For suspended processes in host memory, or none");
+    add_limit(*command, "--host", budget_.host,
+              "For the copies that suspended processes keep in host memory, or none; it does not "
+              "limit bundles");
     command
         ->add_option("--spill", budget_.spill,
                      "The folder for what passes that, or none for the default")

@@ -31,6 +31,10 @@ void print(std::string_view output) {
   detail::write_all(STDOUT_FILENO, detail::bytes_of(output), "standard output");
 }
 
+void complain(const std::string& message) {
+  std::fputs(detail::text("vramp: {}\n", message).c_str(), stderr);
+}
+
 void print_json(const Json& value) {
   print(value.dump(2, ' ', true, Json::error_handler_t::replace) + '\n');
 }

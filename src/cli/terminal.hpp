@@ -17,6 +17,9 @@ using Json = nlohmann::ordered_json;
 /// To stdout. Throws Error if it cannot be written.
 void print(std::string_view output);
 
+/// To stderr, after the program's name.
+void complain(const std::string& message);
+
 /// In ASCII, so that no name can steer a terminal that shows it.
 void print_json(const Json& value);
 

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "base/text.hpp"
@@ -24,24 +25,34 @@ std::string bar_for(std::int64_t bytes, std::int64_t whole) {
          std::string(static_cast<std::size_t>(kWidth - filled), ' ') + ']';
 }
 
+/// A full bar stands for `whole` bytes.
+void print_holders(std::span<const Occupancy::Holder> holders, std::int64_t whole) {
+  Table table("lrllrl");
+  for (const Occupancy::Holder& holder : holders) {
+    table.add({"  " + bar_for(holder.bytes, std::max<std::int64_t>(whole, 1)),
+               size_text(holder.bytes), holder.kind, holder.state,
+               holder.pid != 0 ? std::to_string(holder.pid) : "", holder.name});
+  }
+  table.print();
+}
+
 void print_place(const Occupancy::Place& place) {
-  // Bundles on the host count against no budget.
   const bool is_gpu = place.uuid != "host" && place.uuid != "disk";
-  std::string heading =
-      detail::text("{}: {} {}", detail::printable(detail::local_device_name(place.uuid)),
-                   is_gpu ? "vramp has" : "copies of GPU memory take", size_text(place.used));
+  const std::string name = detail::printable(detail::local_device_name(place.uuid));
+  std::string heading = detail::text(
+      "{}: {} {}", name, is_gpu ? "vramp has" : "copies of GPU memory take", size_text(place.used));
   if (place.budget) heading += " of a budget of " + size_text(*place.budget);
   if (place.total > 0)
     heading += detail::text("; {} of {} is free", size_text(place.free), size_text(place.total));
   print(heading + '\n');
-  const std::int64_t whole =
-      std::max({place.budget.value_or(place.total), place.used, std::int64_t{1}});
-  Table table("lrllrl");
-  for (const Occupancy::Holder& holder : place.holders) {
-    table.add({"  " + bar_for(holder.bytes, whole), size_text(holder.bytes), holder.kind,
-               holder.state, holder.pid != 0 ? std::to_string(holder.pid) : "", holder.name});
-  }
-  table.print();
+  std::vector<Occupancy::Holder> budgeted;
+  std::vector<Occupancy::Holder> others;
+  std::ranges::partition_copy(place.holders, std::back_inserter(budgeted),
+                              std::back_inserter(others), &Occupancy::Holder::is_budgeted);
+  print_holders(budgeted, std::max(place.budget.value_or(place.total), place.used));
+  if (others.empty()) return;
+  print(name + ": bundles and shared objects, which no budget limits\n");
+  print_holders(others, place.total);
 }
 
 Json places_json(const Occupancy& occupancy) {
@@ -55,7 +66,8 @@ Json places_json(const Occupancy& occupancy) {
                          {"name", holder.name},
                          {"pid", holder.pid != 0 ? Json(holder.pid) : Json()},
                          {"state", holder.state},
-                         {"bytes", holder.bytes}});
+                         {"bytes", holder.bytes},
+                         {"budgeted", holder.is_budgeted}});
     }
     places.push_back({{"device", detail::local_device_name(place.uuid)},
                       {"total_bytes", place.total},
@@ -72,7 +84,9 @@ Json places_json(const Occupancy& occupancy) {
 void top(Format format) {
   const Deadline deadline = until_interrupted();
   if (format == Format::json) {
-    print_json(places_json(Occupancy::read(deadline)));
+    const Occupancy occupancy = Occupancy::read(deadline);
+    print_json(places_json(occupancy));
+    if (!occupancy.budget_trouble.empty()) complain(occupancy.budget_trouble);
     return;
   }
   const bool is_live = isatty(STDOUT_FILENO) == 1;
@@ -81,6 +95,7 @@ void top(Format format) {
       const Occupancy occupancy = Occupancy::read(deadline);
       if (is_live) print("\x1b[H\x1b[J");
       for (const Occupancy::Place& place : occupancy.places) print_place(place);
+      if (!occupancy.budget_trouble.empty()) complain(occupancy.budget_trouble);
       if (!is_live) return;
       for (int tick = 0; tick < 10;
            ++tick, std::this_thread::sleep_for(std::chrono::milliseconds(50)))

@@ -48,8 +48,14 @@ std::string cuda_version_name(int version) {
   return text("{}.{}", version / 1000, version % 1000 / 10);
 }
 
+/// PyTorch and safetensors call it the CPU.
+static bool is_host_name(std::string_view name) {
+  return name == "host" || name == "cpu" || name == "cpu:0";
+}
+
 bool is_device_name(std::string_view name) {
-  if (name == "auto" || name == "host" || name == "cuda" || name.starts_with("GPU-")) return true;
+  if (name == "auto" || is_host_name(name) || name == "cuda" || name.starts_with("GPU-"))
+    return true;
   if (!name.starts_with("cuda:")) return false;
   name.remove_prefix(5);
   return !name.empty() && name.find_first_not_of("0123456789") == std::string_view::npos;
@@ -99,7 +105,7 @@ Device& Device::open(std::string_view name) {
     const detail::GpuSurvey& survey = detail::survey_gpus();
     name = survey.gpus.empty() && !survey.absence.is_fault ? "host" : "cuda";
   }
-  if (name == "host") return detail::process_local<detail::HostDevice>().device;
+  if (detail::is_host_name(name)) return detail::process_local<detail::HostDevice>().device;
   if (detail::is_device_name(name)) return detail::open_gpu(name);
   throw Error(Errc::invalid_argument, std::string(name),
               detail::text("{} is not a device", detail::quote(name)),

@@ -15,6 +15,7 @@
 #include "device/gpu_usage.hpp"
 #include "device/shared_region.hpp"
 #include "process/launch.hpp"
+#include "share/budget.hpp"
 #include "share/client.hpp"
 #include "transfer/disk_lane.hpp"
 #include "transfer/pipeline.hpp"
@@ -114,11 +115,16 @@ void check_kernel(Finding& finding) {
 }
 
 void check_keeper(Finding& finding) {
-  const auto listing =
-      request_listing(Deadline::after(std::chrono::seconds(15)), StartKeeper::always);
+  const auto listing = request_listing({}, StartKeeper::always);
   finding.detail =
       text("process {} in {}, holding {}", listing.pid.value_or(0),
            keeper_directory_setting().native(), count_of(listing.bundles.size(), "bundle"));
+}
+
+void check_budget(Finding& finding) {
+  const auto directory = KeeperDirectory::open(keeper_directory_setting());
+  const Budget budget = directory ? Budget::read(*directory) : Budget();
+  finding.detail = budget.gpus.empty() && !budget.host ? "none is set" : "set; see `vramp budget`";
 }
 
 void check_workers(Finding& finding) {
@@ -189,6 +195,7 @@ std::vector<Finding> examine_machine() {
     findings.push_back(examine("kernel", check_kernel));
   }
   findings.push_back(examine("keeper", check_keeper));
+  findings.push_back(examine("budget", check_budget));
   findings.push_back(examine("file engine", check_engine));
   findings.push_back(examine("cpus", check_workers));
   findings.push_back(examine("io_uring", check_io_uring));

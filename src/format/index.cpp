@@ -1,10 +1,9 @@
 #include "format/index.hpp"
 
-#include <iconv.h>
-
 #include <filesystem>
 
 #include "base/text.hpp"
+#include "base/text_file.hpp"
 #include "format/foreign_files.hpp"
 #include "format/json_events.hpp"
 #include "format/safetensors.hpp"
@@ -12,34 +11,32 @@
 namespace vramp::detail {
 namespace {
 
-std::string from_utf16(std::string utf16, const std::string& file) {
-  std::string utf8(2 * utf16.size(), '\0');
-  char* in = utf16.data();
-  char* out = utf8.data();
-  std::size_t in_left = utf16.size();
-  std::size_t out_left = utf8.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) != -1) {
-    iconv(converter, &in, &in_left, &out, &out_left);
-    iconv_close(converter);
+/// Python writes NaN, Infinity and -Infinity into JSON, and reads them back. No caller needs their
+/// values, so each becomes a zero of the same length, which keeps the positions in errors right.
+void zero_non_finite_numbers(std::string& json) {
+  bool in_string = false;
+  for (std::size_t at = 0; at < json.size(); ++at) {
+    if (json[at] == '"') in_string = !in_string;
+    if (in_string) {
+      if (json[at] == '\\') ++at;
+      continue;
+    }
+    for (const std::string_view word : {"NaN", "Infinity"}) {
+      if (json[at] == word.front() && json.compare(at, word.size(), word) == 0)
+        json.replace(at, word.size(), text("{:<{}}", "0.0", word.size()));
+    }
   }
-  if (in_left > 0) throw invalid_file(file, "is UTF-16 that cannot be read", "Save it as UTF-8.");
-  utf8.resize(utf8.size() - out_left);
-  return utf8;
 }
 
-void walk_json_file(std::string_view bytes, JsonVisitor& visitor, const std::string& file) {
-  std::string converted;
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    bytes = converted = from_utf16(std::string(bytes), file);
-  }
-  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.remove_prefix(3);
+void walk_json_file(std::string_view contents, JsonVisitor& visitor, const std::string& file) {
+  std::string bytes = decode_text(std::string(contents), file);
   const auto first = bytes.find_first_not_of(" \t\r\n");
   if (first == std::string_view::npos) throw invalid_file(file, "is empty");
   if (bytes[first] != '{') {
     refuse_foreign_file(bytes.substr(0, kSniffBytes), file);
     throw invalid_file(file, "is damaged: it is not a JSON object");
   }
+  zero_non_finite_numbers(bytes);
   walk_json(bytes, visitor, file, "it");
 }
 
@@ -109,6 +106,19 @@ class ComponentVisitor final : public JsonVisitor {
   std::set<std::string> components_;
 };
 
+class NamedWeightsVisitor final : public JsonVisitor {
+ public:
+  bool visit(const JsonValue& value) override {
+    if (value.key == "transformers_weights") name_ = value.string;
+    return value.depth == 0;
+  }
+
+  std::string take() { return std::move(name_); }
+
+ private:
+  std::string name_;
+};
+
 }  // namespace
 
 WeightMap parse_index(std::string_view bytes, const std::string& file) {
@@ -119,6 +129,12 @@ WeightMap parse_index(std::string_view bytes, const std::string& file) {
 
 std::set<std::string> parse_components(std::string_view bytes, const std::string& file) {
   ComponentVisitor visitor;
+  walk_json_file(bytes, visitor, file);
+  return visitor.take();
+}
+
+std::string parse_named_weights(std::string_view bytes, const std::string& file) {
+  NamedWeightsVisitor visitor;
   walk_json_file(bytes, visitor, file);
   return visitor.take();
 }

@@ -22,4 +22,7 @@ WeightMap parse_index(std::string_view bytes, const std::string& file);
 /// The components that a diffusers model_index.json lists.
 std::set<std::string> parse_components(std::string_view bytes, const std::string& file);
 
+/// The file that a transformers config.json names as its weights; empty if it names none.
+std::string parse_named_weights(std::string_view bytes, const std::string& file);
+
 }  // namespace vramp::detail

@@ -26,14 +26,6 @@ std::string shown_bytes(const GpuBytes& bytes) {
   return human_bytes(static_cast<std::uint64_t>(total_of(bytes)));
 }
 
-GpuBytes size_of(const StorageRecord& record) {
-  GpuBytes bytes;
-  for (const std::uint64_t piece : record.piece_sizes)
-    bytes[record.device_uuid] +=
-        static_cast<std::int64_t>(std::min<std::uint64_t>(piece, kLargestSize));
-  return bytes;
-}
-
 /// So that no sum overflows.
 void require_plausible(const TenantReport& report) {
   const auto is_size = [](std::int64_t number) {
@@ -56,32 +48,29 @@ void require_plausible(const TenantReport& report) {
 
 }  // namespace
 
-Admissions::Admissions(const KeeperDirectory& directory, Catalog& catalog,
-                       std::list<Session>& sessions)
-    : directory_(directory), catalog_(catalog), sessions_(sessions) {}
+Admissions::Admissions(const KeeperDirectory& directory, Catalog& catalog, Sessions& sessions)
+    : directory_(directory),
+      catalog_(catalog),
+      sessions_(sessions),
+      bundle_evictions_(catalog, sessions.waker()) {}
 
 std::vector<Session*> Admissions::tenants() const {
   std::vector<Session*> all;
-  for (Session& session : sessions_) {
-    if (session.tenancy && session.is_open()) all.push_back(&session);
-  }
+  std::ranges::copy_if(tenants_, std::back_inserter(all), &Session::is_open);
   return all;
 }
 
 Session* Admissions::tenant(std::uint64_t id) const {
-  const auto found = std::ranges::find_if(sessions_, [&](const Session& one) {
-    return one.tenancy && one.is_open() && one.tenancy->report.id == id;
+  const auto found = std::ranges::find_if(tenants_, [&](const Session* one) {
+    return one->is_open() && one->tenancy->report.id == id;
   });
-  return found != sessions_.end() ? &*found : nullptr;
+  return found != tenants_.end() ? *found : nullptr;
 }
 
 std::string Admissions::name_of(std::uint64_t occupant) const {
-  if (const Session* session = tenant(occupant))
-    return text("{} ({})", quote(session->tenancy->report.name), session->pid);
-  for (const auto& [name, entry] : catalog_.entries()) {
-    if (entry.storage->record.id == occupant) return "bundle " + quote(name);
-  }
-  return "one that has gone";
+  const Session* session = tenant(occupant);
+  if (session == nullptr) return "one that has gone";
+  return text("{} ({})", quote(session->tenancy->report.name), session->pid);
 }
 
 // Trees and channels tie tenants together. A group's number is its least member's.
@@ -92,8 +81,8 @@ std::map<std::uint64_t, std::uint64_t> Admissions::groups_by_tenant() const {
     const TenantReport& report = session->tenancy->report;
     std::vector<std::uint64_t> ties{report.tree};
     std::ranges::copy_if(report.storages, std::back_inserter(ties), [&](std::uint64_t id) {
-      const auto storage = catalog_.storage_with_id(id);
-      return storage && storage->record.traits.kind == Kind::channel;
+      const Storage* storage = catalog_.storage_with_id(id);
+      return storage != nullptr && storage->record.traits.kind == Kind::channel;
     });
     groups[report.id] = report.id;
     for (const std::uint64_t tie : ties) {
@@ -107,9 +96,10 @@ std::map<std::uint64_t, std::uint64_t> Admissions::groups_by_tenant() const {
 
 GpuBytes Admissions::leased_by(pid_t pid) const {
   GpuBytes bytes;
-  for (const std::uint64_t id :
-       used_storages(sessions_, [&](const Session& one) { return one.pid == pid; })) {
-    if (const auto storage = catalog_.storage_with_id(id)) add_to(bytes, size_of(storage->record));
+  std::set<const Storage*> seen{nullptr};
+  for (const Session* session : sessions_.of_process(pid)) {
+    if (seen.insert(session->used_storage).second)
+      add_to(bytes, session->used_storage->gpu_bytes());
   }
   return bytes;
 }
@@ -149,8 +139,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
       if (gpu.bytes_by_process.contains(session->pid))
         by_driver[gpu.uuid] = static_cast<std::int64_t>(gpu.bytes_by_process.at(session->pid));
     }
-    Occupant& occupant =
-        found.occupants.emplace_back(tenancy.as_occupant(by_driver, leased_by(session->pid), now));
+    Occupant& occupant = found.occupants.emplace_back(tenancy.as_occupant(
+        by_driver, by_driver.empty() ? GpuBytes() : leased_by(session->pid), now));
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
     found.has_errands = found.has_errands || tenancy.report.role == Role::errand;
@@ -164,30 +154,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
                               [&](const auto& one) { return one.second == occupant.group; }) == 1)
       occupant.may_go = false;
   }
-  add_storages(found);
+  bundle_evictions_.add_occupants(found.occupants);
   return found;
-}
-
-void Admissions::add_storages(Situation& situation) {
-  const auto used = used_storages(sessions_, &Session::is_open);
-  std::set<const Storage*> seen;
-  for (const auto& [name, entry] : catalog_.entries()) {
-    Storage& storage = *entry.storage;
-    const StorageRecord& record = storage.record;
-    if (record.device_uuid == "host" || record.is_parked != 0 || !seen.insert(&storage).second)
-      continue;
-    const GpuBytes bytes = size_of(record);
-    situation.occupants.push_back({.id = record.id,
-                                   .group = record.id,
-                                   .may_go = record.traits.kind == Kind::bundle &&
-                                             !used.contains(record.id) && !storage.is_awaited() &&
-                                             !storage.has_lost_its_source,
-                                   .is_bundle = true,
-                                   .idle_ms = milliseconds_since(storage.last_used),
-                                   .running_ms = milliseconds_since(storage.last_used),
-                                   .held = bytes,
-                                   .frees = bytes});
-  }
 }
 
 bool Admissions::call_the_roll(Time moment, std::uint64_t excused) {
@@ -224,7 +192,11 @@ void Admissions::answer(Session& session, const TenantReport& report) {
   require_plausible(report);
   if (Session* twin = tenant(report.id); twin != nullptr && twin != &session) twin->finish();
   if (report.has_lost_a_keeper != 0) pause_end_ = started_ + 500ms;
-  if (!session.tenancy) session.tenancy = std::make_unique<TenancyRecord>();
+  if (!session.tenancy) {
+    session.tenancy = std::make_unique<TenancyRecord>();
+    tenants_.push_back(&session);
+  }
+  next_decision_ = {};
   TenancyRecord& tenancy = *session.tenancy;
   const TenantReport before = tenancy.report;
   const bool wants_anew = tenancy.update(report, time_now());
@@ -368,16 +340,28 @@ bool Admissions::needs_gpu_usage() const {
       all, [](const Session* one) { return one->tenancy->open_want(time_now()).has_value(); });
 }
 
+void Admissions::forget(Session& session) {
+  if (!session.tenancy) return;
+  const TenantReport& report = session.tenancy->report;
+  if (report.role == Role::process && total_of(report.own) > 0) settling_end_ = time_now() + 500ms;
+  std::erase(tenants_, &session);
+  next_decision_ = {};
+}
+
+// A decision looks at every tenant, so a request that concerns none of them does not bring one on.
 void Admissions::serve() {
-  for (const Session& session : sessions_) {
-    if (!session.is_open() && session.tenancy && session.tenancy->report.role == Role::process &&
-        total_of(session.tenancy->report.own) > 0)
-      settling_end_ = time_now() + 500ms;
-    if (const auto storage =
-            session.used_storage ? catalog_.storage_with_id(*session.used_storage) : nullptr)
-      storage->last_used = time_now();
+  const auto parked = bundle_evictions_.finish_checked();
+  if (parked) counts_.decisions["park"] += *parked;
+  if (!parked && time_now() < next_decision_) return;
+  next_decision_ = time_now() + (kTick / 2);
+  if (time_now() >= pause_end_) decide_and_act();
+  for (Session* session : tenants()) {
+    if (session->tenancy->report.role != Role::process && session->tenancy->open_want(time_now()))
+      session->say_waiting_for("room on the GPU");
   }
-  if (time_now() < pause_end_) return;
+}
+
+void Admissions::decide_and_act() {
   const std::vector<Decision> decisions =
       decide(situation(needs_gpu_usage() ? gpu_usage() : std::vector<GpuUsage>()));
   if (!is_sure_of(decisions)) return;
@@ -440,11 +424,8 @@ void Admissions::evict(const Decision& decision) {
                                                                        : "suspend_for_room"];
     log(text("suspending {}: {}", name, reason));
     session->send(Eviction{});
-  } else if (const auto storage = catalog_.storage_with_id(decision.occupant)) {
-    const bool is_parked = catalog_.park(*storage);
-    counts_.decisions["park"] += is_parked ? 1 : 0;
-    log(is_parked ? text("parking {}: {}", name, reason)
-                  : text("{} stays, since its files have changed or gone", name));
+  } else if (const Storage* storage = catalog_.storage_with_id(decision.occupant)) {
+    bundle_evictions_.start(*storage, std::move(reason));
   }
 }
 

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <list>
-
 #include "device/gpu_usage.hpp"
-#include "keeper/catalog.hpp"
-#include "keeper/session.hpp"
+#include "keeper/bundle_evictions.hpp"
+#include "keeper/sessions.hpp"
 #include "share/budget.hpp"
 
 namespace vramp::detail {
@@ -13,7 +11,10 @@ namespace vramp::detail {
 /// decides.
 class Admissions {
  public:
-  Admissions(const KeeperDirectory& directory, Catalog& catalog, std::list<Session>& sessions);
+  /// How often it has to be served while is_restless().
+  static constexpr std::chrono::milliseconds kTick{20};
+
+  Admissions(const KeeperDirectory& directory, Catalog& catalog, Sessions& sessions);
 
   /// Whether the tenants' reports show all that they did before `moment`. If not, those that are
   /// behind are asked to report. One that is `excused` counts as having done so.
@@ -24,8 +25,10 @@ class Admissions {
   void answer(Session& session, const AskPlace& question);
   void answer(Session& session, const AskOverview& question);
 
-  /// Before closed sessions are removed.
   void serve();
+
+  /// Notes that the session has closed.
+  void forget(Session& session);
 
   /// Whether time alone may change what it decides.
   [[nodiscard]] bool is_restless() const;
@@ -39,7 +42,7 @@ class Admissions {
   [[nodiscard]] std::string name_of(std::uint64_t occupant) const;
   [[nodiscard]] GpuBytes leased_by(pid_t pid) const;
   Situation situation(std::span<const GpuUsage> usage);
-  void add_storages(Situation& situation);
+  void decide_and_act();
   [[nodiscard]] bool needs_gpu_usage() const;
   std::vector<GpuUsage> gpu_usage();
   const Budget& budget();
@@ -53,7 +56,10 @@ class Admissions {
 
   const KeeperDirectory& directory_;
   Catalog& catalog_;
-  std::list<Session>& sessions_;
+  Sessions& sessions_;
+  BundleEvictions bundle_evictions_;
+  std::vector<Session*> tenants_;
+  Time next_decision_;
   Budget budget_;
   Time started_ = Deadline::Clock::now();
   Time pause_end_;                   // While the last keeper's tenants report.

@@ -1,94 +1,61 @@
 #include "keeper/catalog.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
+#include "base/random.hpp"
 #include "base/text.hpp"
-#include "model/open_checkpoint.hpp"
 
 namespace vramp::detail {
+namespace {
+
+std::string content_key(const StorageRecord& record) {
+  return record.device_uuid + ' ' + record.content;
+}
+
+std::uint64_t new_storage_id() { return unpredictable_number() | 1U; }
+
+}  // namespace
+
+GpuBytes Storage::gpu_bytes() const {
+  GpuBytes bytes;
+  if (record.device_uuid == "host") return bytes;
+  for (const std::uint64_t piece : record.piece_sizes) {
+    // The cap keeps the sum over all storages from overflowing, whatever a client claims.
+    std::int64_t& sum = bytes[record.device_uuid];
+    sum += static_cast<std::int64_t>(std::min<std::uint64_t>(piece, kLargestSize));
+    sum = std::min(sum, kLargestSize / 16);
+  }
+  return bytes;
+}
 
 Catalog::Catalog(const Ledger& ledger) : ledger_(ledger) {
-  for (BundleRecord& bundle : ledger.read()) {
-    auto storage = storage_with_id(bundle.storage.id);
-    if (!storage) storage = std::make_shared<Storage>(Storage{std::move(bundle.storage), {}, true});
-    entries_[bundle.name] = {std::move(bundle.source), bundle.generation, std::move(storage)};
+  for (BundleRecord& bundle : ledger.recover()) {
+    Storage* storage = storage_with_id(bundle.storage.id);
+    if (storage == nullptr) storage = &insert(std::move(bundle.storage));
+    entries_[bundle.name] = {std::move(bundle.source), bundle.generation, storage};
+    storage->is_inherited = true;
+    change(*storage, [&] { storage->names.insert(bundle.name); });
   }
   forget_abandoned();
-  save();
 }
 
-std::shared_ptr<Storage> Catalog::storage_like(const StorageRecord& wanted) const {
-  std::shared_ptr<Storage> best;
-  for (const auto& [name, entry] : entries_) {
-    if (!same_content(entry.storage->record, wanted)) continue;
-    if (!best || best->is_awaited()) best = entry.storage;
-  }
-  return best;
+Storage* Catalog::storage_named(const std::string& name) const {
+  const auto found = entries_.find(name);
+  return found != entries_.end() ? found->second.storage : nullptr;
 }
 
-std::shared_ptr<Storage> Catalog::storage_with_id(std::uint64_t id) const {
-  for (const auto& [name, entry] : entries_) {
-    if (entry.storage->record.id == id) return entry.storage;
-  }
-  return nullptr;
+Storage* Catalog::storage_like(const StorageRecord& wanted) const {
+  const auto found = by_content_.find(content_key(wanted));
+  if (found == by_content_.end()) return nullptr;
+  return *std::ranges::min_element(found->second, {}, &Storage::is_awaited);
 }
 
-bool Catalog::awaits_any() const {
-  return std::any_of(entries_.begin(), entries_.end(),
-                     [](const auto& named) { return named.second.storage->is_awaited(); });
-}
-
-std::shared_ptr<Storage> Catalog::make_storage(StorageRecord record,
-                                               std::vector<Descriptor> descriptors) const {
-  record.id = Ledger::new_storage_id();
-  record.is_parked = 0;
-  descriptors.insert(descriptors.begin(), ledger_.issue_token(record.id));
-  return std::make_shared<Storage>(Storage{std::move(record), std::move(descriptors)});
-}
-
-void Catalog::bind(const std::string& name, const std::string& source,
-                   std::shared_ptr<Storage> storage) {
-  Entry& entry = entries_[name];
-  if (entry.storage == storage) return;
-  entry = {source, entry.generation + 1, std::move(storage)};
-  save();
-  log(text("{} is generation {}: {} on {}, from {}", quote(name), entry.generation,
-           human_bytes(entry.storage->record.bytes), entry.storage->record.device_uuid,
-           quote(source)));
-}
-
-void Catalog::drop(const std::string& name) {
-  const auto dropped = entries_.extract(name);  // Freeing takes a while, so the ledger goes first.
-  save();
-  log(text("{} is dropped", quote(name)));
-}
-
-bool Catalog::park(Storage& storage) {
-  // Waking goes by the source of whichever name is used.
-  storage.has_lost_its_source = std::ranges::any_of(entries_, [&](const auto& named) {
-    const Entry& entry = named.second;
-    if (entry.storage.get() != &storage) return false;
-    std::string found;
-    failure_of([&] { found = OpenCheckpoint::open(entry.source).fingerprint(); });
-    return found != storage.record.content;
-  });
-  if (storage.has_lost_its_source) return false;
-  storage.record.is_parked = 1;
-  save();
-  storage.descriptors.clear();
-  return true;
-}
-
-void Catalog::forget_abandoned() {
-  const auto forgotten = std::erase_if(entries_, [&](const auto& named) {
-    const Storage& storage = *named.second.storage;
-    if (!storage.is_awaited() || ledger_.is_held(storage.record.id)) return false;
-    log(text("{} is gone: no process that held it outlived the last keeper", quote(named.first)));
-    return true;
-  });
-  if (forgotten > 0) save();
+Storage* Catalog::storage_with_id(std::uint64_t id) const {
+  const auto found = by_id_.find(id);
+  return found != by_id_.end() ? found->second.get() : nullptr;
 }
 
 BundleRecord Catalog::record_of(const std::string& name) const {
@@ -96,11 +63,210 @@ BundleRecord Catalog::record_of(const std::string& name) const {
   return {name, entry.source, entry.generation, 0, entry.storage->record};
 }
 
-void Catalog::save() const {
-  std::vector<BundleRecord> bundles;
-  bundles.reserve(entries_.size());
-  for (const auto& [name, entry] : entries_) bundles.push_back(record_of(name));
-  ledger_.write(bundles);
+Storage& Catalog::add(const BundleRecord& bundle, std::vector<Descriptor> descriptors) {
+  StorageRecord record = bundle.storage;
+  record.id = new_storage_id();
+  record.is_parked = 0;
+  SharedDescriptors held = with_token(record.id, std::move(descriptors));
+  Storage& storage = insert(std::move(record));
+  storage.descriptors = std::move(held);
+  bind(bundle.name, bundle.source, storage);
+  return storage;
+}
+
+void Catalog::bind(const std::string& name, const std::string& source, Storage& storage) {
+  Entry& entry = entries_[name];
+  if (entry.storage == &storage) {
+    if (std::exchange(entry.source, source) != source) save(name);
+    return;
+  }
+  const BundleRecord replaced = entry.storage != nullptr ? record_of(name) : BundleRecord();
+  Storage* const earlier = std::exchange(entry, {source, entry.generation + 1, &storage}).storage;
+  change(storage, [&] { storage.names.insert(name); });
+  // It is better to forget a name than to bring back weights that were replaced.
+  if (!save(name)) ledger_.erase(name);
+  log(text("{} is generation {}: {} on {}, from {}", quote(name), entry.generation,
+           human_bytes(storage.record.bytes), storage.record.device_uuid, quote(source)));
+  if (earlier != nullptr) take_name_from(*earlier, replaced);
+}
+
+void Catalog::drop(const std::string& name) {
+  const BundleRecord held = record_of(name);
+  Storage& storage = *entries_.extract(name).mapped().storage;
+  unsaved_.erase(held.name);
+  ledger_.erase(held.name);  // Freeing takes a while, so the ledger goes first.
+  log(text("{} is dropped", quote(held.name)));
+  take_name_from(storage, held);
+}
+
+void Catalog::take_name_from(Storage& storage, const BundleRecord& held) {
+  change(storage, [&] {
+    storage.names.erase(held.name);
+    if (!storage.is_dropped()) return;
+    ledger_.erase_token(storage.record.id);
+    storage.last_name = held;
+    storage.descriptors.reset();
+    users_to_notify_.insert(storage.users.begin(), storage.users.end());
+  });
+}
+
+void Catalog::note_location(Storage& storage, const std::vector<std::string>& locations) {
+  std::vector<std::string>& known = storage.record.locations;
+  if (locations.empty() || (!known.empty() && known.front() == locations.front())) return;
+  std::erase(known, locations.front());
+  known.insert(known.begin(), locations.front());
+  // Every reply repeats them, and has to fit in a packet.
+  std::size_t bytes = 0;
+  const auto is_too_much = [&](const std::string& location) {
+    bytes += location.size() + sizeof(std::uint32_t);
+    return bytes > kLocationsLimit;
+  };
+  known.erase(std::ranges::find_if(known, is_too_much), known.end());
+  save_names_of(storage);
+}
+
+void Catalog::park(Storage& storage) {
+  change(storage, [&] {
+    storage.record.is_parked = 1;
+    save_names_of(storage);
+    ledger_.erase_token(storage.record.id);
+    storage.descriptors.reset();
+  });
+}
+
+// The new memory gets a new id, so that nobody takes it for what they have mapped of the old.
+void Catalog::wake(Storage& storage, const StorageRecord& record,
+                   std::vector<Descriptor> descriptors) {
+  const std::uint64_t id = new_storage_id();
+  SharedDescriptors held = with_token(id, std::move(descriptors));
+  auto node = by_id_.extract(storage.record.id);
+  node.key() = id;
+  by_id_.insert(std::move(node));
+  change(storage, [&] {
+    storage.record.id = id;
+    storage.record.piece_sizes = record.piece_sizes;
+    storage.record.is_parked = 0;
+    storage.descriptors = std::move(held);
+    storage.is_inherited = false;
+    storage.last_used = Deadline::Clock::now();
+  });
+  save_names_of(storage);
+  log(text("{} is awake", quote(*storage.names.begin())));
+}
+
+void Catalog::take_over(Storage& storage, std::vector<Descriptor> descriptors) {
+  change(storage, [&] {
+    storage.descriptors = std::make_shared<std::vector<Descriptor>>(std::move(descriptors));
+  });
+}
+
+void Catalog::await_again(Storage& storage) {
+  change(storage, [&] { storage.descriptors.reset(); });
+}
+
+Storage& Catalog::add_dropped(const BundleRecord& bundle) {
+  Storage& storage = insert(bundle.storage);
+  storage.last_name = bundle;
+  return storage;
+}
+
+void Catalog::add_user(Storage& storage, Session& user) {
+  change(storage, [&] { storage.users.insert(&user); });
+}
+
+void Catalog::remove_user(Storage& storage, Session& user) {
+  users_to_notify_.erase(&user);
+  storage.last_used = Deadline::Clock::now();
+  change(storage, [&] { storage.users.erase(&user); });
+}
+
+std::set<Session*> Catalog::take_users_to_notify() { return std::exchange(users_to_notify_, {}); }
+
+void Catalog::forget_abandoned() {
+  std::vector<std::string> abandoned;
+  for (const Storage* storage : awaited_) {
+    if (!ledger_.is_held(storage->record.id))
+      abandoned.insert(abandoned.end(), storage->names.begin(), storage->names.end());
+  }
+  for (const std::string& name : abandoned) {
+    log(text("{} is gone: no process that held it outlived the last keeper", quote(name)));
+    drop(name);
+  }
+}
+
+void Catalog::save_unsaved() {
+  // While the disk is full, the first failure shows that there is no use in trying the rest.
+  for (bool has_room = true; has_room && !unsaved_.empty();)
+    has_room = save(std::string(*unsaved_.begin()));
+}
+
+void Catalog::save_all() {
+  for (const auto& [name, entry] : entries_) save(name);
+}
+
+Storage& Catalog::insert(StorageRecord record) {
+  const std::uint64_t id = record.id;
+  Storage& storage = *(by_id_[id] = std::make_unique<Storage>(Storage{std::move(record)}));
+  index(storage);
+  return storage;
+}
+
+SharedDescriptors Catalog::with_token(std::uint64_t id, std::vector<Descriptor> descriptors) const {
+  descriptors.insert(descriptors.begin(), ledger_.issue_token(id));
+  return std::make_shared<std::vector<Descriptor>>(std::move(descriptors));
+}
+
+bool Catalog::save(const std::string& name) {
+  try {
+    ledger_.write(record_of(name));
+    unsaved_.erase(name);
+    return true;
+  } catch (const Error& error) {
+    if (unsaved_.insert(name).second)
+      log(text("{} may not survive this keeper's death: {}", quote(name), cause_of(error)));
+    return false;
+  }
+}
+
+void Catalog::save_names_of(const Storage& storage) {
+  for (const std::string& name : storage.names) save(name);
+}
+
+template <class Edit>
+void Catalog::change(Storage& storage, Edit edit) {
+  unindex(storage);
+  edit();
+  if (storage.is_dropped() && storage.users.empty()) {
+    by_id_.erase(std::uint64_t{storage.record.id});
+  } else {
+    index(storage);
+  }
+}
+
+void Catalog::index(Storage& storage) {
+  if (storage.is_dropped()) {
+    dropped_.insert(&storage);
+  } else {
+    by_content_[content_key(storage.record)].insert(&storage);
+  }
+  if (storage.is_awaited()) awaited_.insert(&storage);
+  if (storage.is_parked()) return;
+  const GpuBytes bytes = storage.gpu_bytes();
+  add_to(gpu_bytes_, bytes);
+  if (!bytes.empty() && storage.descriptors && storage.users.empty() &&
+      storage.record.traits.kind == Kind::bundle)
+    unused_.insert(&storage);
+}
+
+void Catalog::unindex(Storage& storage) {
+  dropped_.erase(&storage);
+  awaited_.erase(&storage);
+  unused_.erase(&storage);
+  if (!storage.is_parked()) add_to(gpu_bytes_, storage.gpu_bytes(), -1);
+  const auto twins = by_content_.find(content_key(storage.record));
+  if (twins == by_content_.end()) return;
+  twins->second.erase(&storage);
+  if (twins->second.empty()) by_content_.erase(twins);
 }
 
 }  // namespace vramp::detail

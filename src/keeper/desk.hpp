@@ -1,51 +1,67 @@
 #pragma once
 
-#include <list>
+#include <map>
 
 #include "keeper/admissions.hpp"
 #include "keeper/catalog.hpp"
-#include "keeper/session.hpp"
+#include "keeper/sessions.hpp"
 
 namespace vramp::detail {
 
-/// Answers requests, or leaves them waiting: for another client's load, a handover or a roll call.
+/// Answers requests, or leaves them waiting: for another client's load, a handover, a check of
+/// files or a roll call. Each request takes effect in one step, when it is answered.
 class Desk {
  public:
   /// After a keeper's death, how long a request waits for the holders of what it asks about.
   static constexpr std::chrono::seconds kHandoverGrace{3};
 
-  Desk(Catalog& catalog, Admissions& admissions, std::list<Session>& sessions);
+  Desk(Catalog& catalog, Admissions& admissions, Sessions& sessions);
 
-  /// Answers all that can be answered now, oldest connection first.
+  /// Answers all that can be answered now, the oldest request first.
   void serve();
 
- private:
-  // Each returns whether it has answered.
-  bool try_answer(Session& session, Request& request);
-  bool answer(Session& session, const Claim& claim, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const Publish& publish, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const Attach& attach, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const AwaitName& wanted, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const Offer& offer, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const StorageHandover& handover,
-              std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const Drop& drop, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const List& list, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const Park& park, std::vector<Descriptor>& descriptors);
-  bool answer(Session& session, const AskHeadroom& question, std::vector<Descriptor>& descriptors);
-  template <class Other>
-  bool answer(Session& session, const Other& message, std::vector<Descriptor>& descriptors);
+  /// Gives up what a session that has closed was loading or using.
+  void forget(Session& session);
 
-  [[nodiscard]] bool in_grace() const;
-  [[nodiscard]] bool is_being_loaded(const BundleRecord& wanted, const Session& asker) const;
+ private:
+  /// What a request has to wait for. Nothing means that it has been answered.
+  using Wait = std::optional<std::string>;
+
+  Wait try_answer(Session& session, Request& request);
+  Wait answer(Session& session, const Claim& claim, Request& request);
+  Wait answer(Session& session, const Publish& publish, Request& request);
+  Wait answer(Session& session, const Attach& attach, Request& request);
+  Wait answer(Session& session, const AttachContent& wanted, Request& request);
+  Wait answer(Session& session, const Describe& describe, Request& request);
+  Wait answer(Session& session, const AwaitName& wanted, Request& request);
+  Wait answer(Session& session, const Offer& offer, Request& request);
+  Wait answer(Session& session, const StorageHandover& handover, Request& request);
+  Wait answer(Session& session, const Drop& drop, Request& request);
+  Wait answer(Session& session, const List& list, Request& request);
+  Wait answer(Session& session, const Park& park, Request& request);
+  Wait answer(Session& session, const AskHeadroom& question, Request& request);
+  template <class Other>
+  Wait answer(Session& session, const Other& message, Request& request);
+
+  /// Answers as Attach or as Describe does.
+  Wait show(Session& session, const std::string& name, bool attaches);
+
+  /// The name that the load is for. It throws the refusal if it cannot have that.
+  [[nodiscard]] std::string name_for(const Session& session, const BundleRecord& wanted,
+                                     Naming naming, bool attaches) const;
+  void give_name(const std::string& name, const BundleRecord& wanted, Storage& storage);
+  [[nodiscard]] bool needs_waking(const BundleRecord& wanted) const;
+  [[nodiscard]] Wait other_load_of(const BundleRecord& wanted, const Session& asker) const;
+  [[nodiscard]] Wait handover_of(const Storage* storage) const;
+  [[nodiscard]] Storage& storage_named(const std::string& name) const;
   [[nodiscard]] Found found(const std::string& name) const;
-  [[nodiscard]] std::optional<Failure> obstacle_to_naming(const std::string& name) const;
-  void drop_deserted_objects();
-  void release_retired_users();
+  void add_user(Session& session, Storage& storage);
+  void drop_if_deserted(Storage& storage);
 
   Catalog& catalog_;
   Admissions& admissions_;
-  std::list<Session>& sessions_;
+  Sessions& sessions_;
+  std::map<const Session*, BundleRecord> loads_;  // What each client that has a turn is reading.
   Deadline::Clock::time_point grace_end_;
 };
 

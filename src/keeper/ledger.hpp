@@ -9,28 +9,32 @@
 namespace vramp::detail {
 
 /// What a keeper leaves for the next, should it be killed: which names exist, and whether some
-/// process still holds the memory behind them. Memory does not outlast a reboot, so nothing here is
-/// synced, and a ledger that cannot be read counts as empty.
+/// process still holds the memory behind them. It is a folder with one file for each name and one
+/// for each storage, so a change costs the same however many there are, and a write that fails
+/// affects no other name. Memory does not outlast a reboot, so nothing here is synced.
 class Ledger {
  public:
-  explicit Ledger(const KeeperDirectory& directory) : directory_(directory) {}
+  explicit Ledger(const KeeperDirectory& directory);
 
-  [[nodiscard]] std::vector<BundleRecord> read() const;
+  /// Returns the names, and removes the files that are damaged or belong to none of them.
+  [[nodiscard]] std::vector<BundleRecord> recover() const;
 
-  /// Replaces the file in one step; with no bundles, removes it. If it cannot be written it is
-  /// removed too: better to forget a name than to bring back one that was dropped.
-  void write(const std::vector<BundleRecord>& bundles) const;
+  /// Replaces the name's file in one step. Throws Error, and leaves the file as it was.
+  void write(const BundleRecord& bundle) const;
+  void erase(const std::string& name) const noexcept;
 
   /// A descriptor that holds a lock for `storage_id`. Its copies share the lock, so the kernel
   /// keeps it for exactly as long as some process holds the storage.
   [[nodiscard]] Descriptor issue_token(std::uint64_t storage_id) const;
   [[nodiscard]] bool is_held(std::uint64_t storage_id) const;
-
-  /// Random, and small enough to be the offset of a lock.
-  static std::uint64_t new_storage_id();
+  void erase_token(std::uint64_t storage_id) const noexcept;
 
  private:
-  const KeeperDirectory& directory_;
+  [[nodiscard]] std::filesystem::path file_of(const std::string& name) const;
+  [[nodiscard]] std::filesystem::path token_of(std::uint64_t storage_id) const;
+  void make_folder() const noexcept;
+
+  std::filesystem::path folder_;
 };
 
 }  // namespace vramp::detail

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
 #include <span>
 #include <string>
@@ -38,7 +39,11 @@ void run_keeper(const std::filesystem::path& path, bool in_foreground) {
   if (child > 0) _exit(0);
 
   close_inherited_descriptors();
-  raise_descriptor_limit();
+  // It outlives whoever started it, and serves others, so that one's limits should not bind it.
+  for (const int resource :
+       {RLIMIT_NOFILE, RLIMIT_AS, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_CPU, RLIMIT_NPROC})
+    raise_process_limit(resource);
+  std::signal(SIGXFSZ, SIG_IGN);
   umask(S_IRWXG | S_IRWXO);
   const auto directory = KeeperDirectory::open(path);
   if (!directory) throw system_error(ENOENT, "open", path.native());

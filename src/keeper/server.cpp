@@ -1,14 +1,9 @@
 #include "keeper/server.hpp"
 
-#include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "base/log.hpp"
-#include "base/system_error.hpp"
-#include "base/text.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -17,11 +12,6 @@ using Clock = Deadline::Clock;
 
 /// Long enough for whoever started the keeper to connect.
 constexpr std::chrono::milliseconds kLinger{500};
-
-/// So that one client cannot take all of the keeper's descriptors.
-std::ptrdiff_t most_connections_of_a_process() {
-  return std::min(1024L, sysconf(_SC_OPEN_MAX) / 4);
-}
 
 }  // namespace
 
@@ -36,73 +26,60 @@ Server::Server(const KeeperDirectory& directory)
 
 void Server::listen() {
   unlink(directory_.socket().c_str());
-  listener_ = listen_at(directory_.socket());
+  sessions_.listen_on(listen_at(directory_.socket()));
 }
 
 void Server::run(Stay stay) {
   for (auto last_busy = Clock::now(); Clock::now() - last_busy < kLinger;) {
     if (directory_is_removed()) return;  // Nobody could ever reach the memory again.
-    poll_once();
-    catalog_.forget_abandoned();
-    desk_.serve();
-    admissions_.serve();
+    sessions_.wait(longest_sleep());
     if (stay == Stay::for_good || !sessions_.empty() || !catalog_.entries().empty())
       last_busy = Clock::now();
-    sessions_.remove_if([](const Session& session) { return !session.is_open(); });
+    if (Clock::now() >= next_look_at_files_) look_at_files();
+    serve();
   }
   unlink(directory_.socket().c_str());
 }
 
-void Server::poll_once() {
-  const bool accepting = Clock::now() >= accept_again_;
-  std::vector<pollfd> watched;
-  watched.reserve(sessions_.size() + 1);
-  for (const Session& session : sessions_) watched.push_back({session.fd(), session.events(), 0});
-  watched.push_back({accepting ? listener_.get() : -1, POLLIN, 0});
-
-  // Neither the death of a holder nor the removal of a file wakes poll().
-  const bool restless = !accepting || catalog_.awaits_any() ||
-                        (sessions_.empty() && catalog_.entries().empty()) ||
-                        admissions_.is_restless();
-  const int ready =
-      retry_on_signal([&] { return poll(watched.data(), watched.size(), restless ? 20 : 1000); });
-  if (ready < 0) throw system_error(errno, "wait for clients in", directory_.path().native());
-
-  auto answer = watched.begin();
-  for (Session& session : sessions_) session.on_ready(answer++->revents);
-  if (answer->revents != 0) accept_clients();
-  if (ready == 0 && access(directory_.socket().c_str(), F_OK) != 0) restore_files();
+// Neither the death of a holder nor the removal of a file ends the sleep.
+std::chrono::milliseconds Server::longest_sleep() const {
+  const bool is_restless = !catalog_.awaited().empty() ||
+                           (sessions_.empty() && catalog_.entries().empty()) ||
+                           admissions_.is_restless();
+  return is_restless ? Admissions::kTick : std::chrono::seconds(1);
 }
 
-void Server::restore_files() {
-  try {
-    listen();
-    catalog_.save();
-    log("the socket was removed, so it is made again");
-  } catch (const Error& error) {
-    log(error.what());
+// Sending can find that a client has gone, and what that client held can free another's request.
+void Server::serve() {
+  remove_closed_sessions();
+  for (bool has_news = true; has_news; has_news = remove_closed_sessions()) {
+    desk_.serve();
+    admissions_.serve();
   }
 }
 
-void Server::accept_clients() {
-  // Bounded, so that a flood of connections cannot keep the keeper from those it has.
-  for (int accepted = 0; accepted < 64; ++accepted) {
-    Descriptor client(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!client) {
-      if (errno != EAGAIN) accept_again_ = Clock::now() + std::chrono::milliseconds(100);
-      return;
-    }
-    const ucred peer = peer_of(client);
-    if (peer.uid != geteuid()) {
-      log(text("refusing a connection from user {}", peer.uid));
-    } else if (std::ranges::count(sessions_, peer.pid, &Session::pid) >=
-               most_connections_of_a_process()) {
-      log(text("refusing process {}, which has {} connections", peer.pid,
-               most_connections_of_a_process()));
-    } else {
-      sessions_.emplace_back(std::move(client), peer.pid);
+bool Server::remove_closed_sessions() {
+  return sessions_.remove_closed([&](Session& session) {
+    admissions_.forget(session);
+    desk_.forget(session);
+  });
+}
+
+void Server::look_at_files() {
+  const auto start = Clock::now();
+  catalog_.forget_abandoned();
+  catalog_.save_unsaved();
+  if (access(directory_.socket().c_str(), F_OK) != 0 && !directory_is_removed()) {
+    try {
+      listen();
+      catalog_.save_all();
+      log("the socket was removed, so it is made again");
+    } catch (const Error& error) {
+      log(error.what());
     }
   }
+  // With thousands of names awaited a look takes a while, and it must not crowd out the handovers.
+  next_look_at_files_ = start + Admissions::kTick + (10 * (Clock::now() - start));
 }
 
 bool Server::directory_is_removed() const {

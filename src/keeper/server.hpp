@@ -1,12 +1,10 @@
 #pragma once
 
-#include <list>
-
 #include "keeper/desk.hpp"
 
 namespace vramp::detail {
 
-/// The keeper's loop: one thread, which never blocks on a client.
+/// The keeper's loop: one thread, which never blocks on a client or on a model's files.
 class Server {
  public:
   /// Listens. The caller holds the directory's lock.
@@ -18,19 +16,19 @@ class Server {
 
  private:
   void listen();
-  void poll_once();
-  void restore_files();
-  void accept_clients();
+  [[nodiscard]] std::chrono::milliseconds longest_sleep() const;
+  void serve();
+  bool remove_closed_sessions();
+  void look_at_files();
   [[nodiscard]] bool directory_is_removed() const;
 
   const KeeperDirectory& directory_;
   Ledger ledger_;
   Catalog catalog_;
-  std::list<Session> sessions_;
+  Sessions sessions_;
   Admissions admissions_;
   Desk desk_;
-  Descriptor listener_;
-  Deadline::Clock::time_point accept_again_;
+  Deadline::Clock::time_point next_look_at_files_;
 };
 
 }  // namespace vramp::detail

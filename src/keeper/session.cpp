@@ -1,25 +1,26 @@
 #include "keeper/session.hpp"
 
-#include <poll.h>
+#include <sys/epoll.h>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
 
 namespace vramp::detail {
 
-short Session::events() const noexcept {
-  if (!outbox_.empty()) return POLLOUT;
-  return request ? 0 : POLLIN;
+std::uint32_t Session::events() const noexcept {
+  if (!outbox_.empty()) return EPOLLOUT;
+  return request ? 0U : EPOLLIN;
 }
 
-void Session::on_ready(short events) noexcept {
+void Session::on_ready(std::uint32_t events) {
+  changed_.insert(this);
   try {
     // Whatever a client that has hung up asked for is not done: it may have been interrupted.
-    if ((events & (POLLHUP | POLLERR | POLLNVAL)) != 0) {
+    if ((events & (EPOLLHUP | EPOLLERR)) != 0) {
       close();
-    } else if ((events & POLLOUT) != 0) {
+    } else if ((events & EPOLLOUT) != 0) {
       flush();
-    } else if ((events & POLLIN) != 0) {
+    } else if ((events & EPOLLIN) != 0) {
       read();
     }
   } catch (const std::exception& error) {
@@ -34,13 +35,11 @@ void Session::read() {
   if (status == SocketStatus::closed) close();
   if (status != SocketStatus::done) return;
   if (packet.lost_descriptors) {
-    send(Failure{Errc::keeper_failure, "keeper", "the keeper has reached its limit on open files",
-                 "Drop some bundles, or start the keeper under a higher `ulimit -Hn`."});
+    send(keeper_has_no_descriptors());
     return;
   }
   try {
     request = Request{decode_message(packet.bytes), std::move(packet.descriptors)};
-    requested_at = Deadline::Clock::now();
   } catch (const Error&) {
     // A client of another version learns ours from this reply's first bytes.
     send(Failure{Errc::keeper_failure, "keeper", "the keeper cannot read that message", ""});
@@ -48,24 +47,38 @@ void Session::read() {
   }
 }
 
-void Session::send(const Message& message, std::shared_ptr<const Storage> storage) {
+void Session::send(const Message& message, SharedDescriptors descriptors) {
   if (!is_open()) return;
-  outbox_.push_back({encode_message(message), std::move(storage)});
+  outbox_.push_back({encode_message(message), std::move(descriptors)});
   flush();
 }
 
-void Session::finish() noexcept {
+void Session::say_waiting_for(const std::string& subject) {
+  const auto now = Deadline::Clock::now();
+  if (!outbox_.empty() || (subject == said_ && now < said_at_ + std::chrono::seconds(1))) return;
+  said_ = subject;
+  said_at_ = now;
+  send(StillWaiting{subject});
+}
+
+void Session::end_request() {
+  request.reset();
+  changed_.insert(this);
+}
+
+void Session::finish() {
   finishing_ = true;
   flush();
 }
 
-void Session::flush() noexcept {
+void Session::flush() {
+  changed_.insert(this);
   try {
     for (; !outbox_.empty(); outbox_.pop_front()) {
       const Outgoing& next = outbox_.front();
       const SocketStatus status =
           send_packet(socket_, next.packet,
-                      next.storage ? next.storage->descriptors : std::span<const Descriptor>());
+                      next.descriptors ? *next.descriptors : std::span<const Descriptor>());
       if (status == SocketStatus::would_block) return;
       if (status == SocketStatus::closed) break;
     }
@@ -75,11 +88,10 @@ void Session::flush() noexcept {
   if (finishing_ || !outbox_.empty()) close();
 }
 
-void Session::close() noexcept {
-  socket_ = {};
+void Session::close() {
+  is_open_ = false;
   outbox_.clear();
-  claim.reset();
-  used_storage.reset();
+  changed_.insert(this);
 }
 
 }  // namespace vramp::detail

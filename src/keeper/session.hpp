@@ -1,8 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
-#include <functional>
-#include <list>
+#include <future>
 #include <memory>
 #include <optional>
 #include <set>
@@ -10,64 +10,69 @@
 #include "base/socket.hpp"
 #include "keeper/catalog.hpp"
 #include "keeper/tenancy_record.hpp"
+#include "model/file_check.hpp"
 
 namespace vramp::detail {
 
 struct Request {
   Message message;
   std::vector<Descriptor> descriptors;
+  Deadline::Clock::time_point received_at = Deadline::Clock::now();
+
+  /// For a Park: the check of the files, and the storage that it is about.
+  std::future<FileCheck> check{};
+  std::uint64_t checked_storage = 0;
 };
 
 /// One client's connection. It never blocks, and reads no request until the last one's replies are
 /// out, so a client that stalls or floods costs the others nothing.
 class Session {
  public:
-  Session(Descriptor socket, pid_t client) : pid(client), socket_(std::move(socket)) {}
+  /// It puts itself in `changed` whenever it closes, or events() may have another result.
+  Session(Descriptor socket, pid_t client, std::set<Session*>& changed)
+      : pid(client), socket_(std::move(socket)), changed_(changed) {}
 
   [[nodiscard]] int fd() const noexcept { return socket_.get(); }
-  [[nodiscard]] bool is_open() const noexcept { return static_cast<bool>(socket_); }
+  [[nodiscard]] bool is_open() const noexcept { return is_open_; }
 
-  /// What to poll for, and what to do about the answer.
-  [[nodiscard]] short events() const noexcept;
-  void on_ready(short events) noexcept;
+  /// What epoll should watch for, and what to do about its answer.
+  [[nodiscard]] std::uint32_t events() const noexcept;
+  void on_ready(std::uint32_t events);
 
-  /// With the descriptors of `storage`, if given.
-  void send(const Message& message, std::shared_ptr<const Storage> storage = nullptr);
+  void send(const Message& message, SharedDescriptors descriptors = nullptr);
+
+  /// Tells the client what its request waits for, unless it was told so within the last second.
+  void say_waiting_for(const std::string& subject);
+
+  /// Lets it read the next request.
+  void end_request();
 
   /// Closes once all that was sent is out.
-  void finish() noexcept;
+  void finish();
 
   const pid_t pid;  ///< 0 if the client is in a namespace that the keeper cannot see.
-  std::optional<Request> request;     ///< Read, and not answered yet.
-  std::optional<BundleRecord> claim;  ///< What this client is loading.
-  std::optional<std::uint64_t> used_storage;
+  std::optional<Request> request;  ///< Read, and not answered yet.
+  Storage* used_storage = nullptr;
   std::unique_ptr<TenancyRecord> tenancy;
-  Deadline::Clock::time_point requested_at;
   bool has_brought_it = false;  ///< By an offer or a handover.
 
  private:
   struct Outgoing {
     std::string packet;
-    std::shared_ptr<const Storage> storage;
+    SharedDescriptors descriptors;
   };
 
   void read();
-  void flush() noexcept;
-  void close() noexcept;
+  void flush();
+  void close();
 
   Descriptor socket_;
+  std::set<Session*>& changed_;
   std::deque<Outgoing> outbox_;
+  std::string said_;
+  Deadline::Clock::time_point said_at_;
+  bool is_open_ = true;
   bool finishing_ = false;
 };
-
-/// The ids of the storages that are used by those sessions for which `counts` holds.
-template <typename Predicate>
-std::set<std::uint64_t> used_storages(const std::list<Session>& sessions, Predicate counts) {
-  std::set<std::uint64_t> used;
-  for (const Session& session : sessions) {
-    if (session.used_storage && std::invoke(counts, session)) used.insert(*session.used_storage);
-  }
-  return used;
-}
 
 }  // namespace vramp::detail

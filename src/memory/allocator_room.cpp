@@ -5,6 +5,7 @@
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
+#include "base/resources.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "device/trace_range.hpp"
@@ -133,9 +134,11 @@ Growth Allocator::growth(const Tag& tag, std::size_t bytes, Purpose purpose) {
   std::size_t piece = std::min(kPoolPiece, most / kFewestPieces);
   if (purpose == Purpose::model) piece = std::clamp(2 * bytes / kFewestPieces, piece, kModelPiece);
   // There can be thousands of tags, and addresses for only hundreds of devices.
-  const std::size_t range =
-      &tag == &untagged_ ? most
-                         : std::min(most, 4 * (tag.pool.arena().reserved() + bytes + granularity));
+  std::size_t range = &tag == &untagged_
+                          ? most
+                          : std::min(most, 4 * (tag.pool.arena().reserved() + bytes + granularity));
+  // Addresses count against `ulimit -v` even with no memory behind them.
+  range = std::min(range, process_limit(RLIMIT_AS).value_or(SIZE_MAX) / 32);
   return {.room = room().bytes,
           .piece = std::max(std::bit_floor(piece), granularity),
           .range_bytes = round_up(range, granularity)};

@@ -100,6 +100,7 @@ OpenCheckpoint OpenCheckpoint::open(const std::filesystem::path& path) {
     }
   }
   require_unique_names(checkpoint.info, path);
+  checkpoint.location = real_location(path);
   return checkpoint;
 }
 

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <new>
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "format/safetensors.hpp"
 #include "model/loader.hpp"
 #include "model/private_load.hpp"
+#include "model/tensor_memory.hpp"
 #include "transfer/pipeline.hpp"
 
 namespace vramp::detail {
@@ -26,12 +28,51 @@ std::vector<FileRange> clipped(const std::vector<FileRange>& ranges, std::span<s
   return inside;
 }
 
+class HeapBlock final : public TensorMemory {
+ public:
+  explicit HeapBlock(std::size_t bytes)
+      : bytes_(static_cast<std::byte*>(operator new(bytes, kAlignment))) {}
+  ~HeapBlock() override { operator delete(bytes_, kAlignment); }
+
+  [[nodiscard]] bool read_only() const noexcept override { return false; }
+  [[nodiscard]] std::byte* address() const noexcept { return bytes_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kTensorAlignment};
+
+  std::byte* bytes_;
+};
+
+bool suits_the_heap(const TensorInfo& tensor, const Device& device, const LoadOptions& options) {
+  return device.kind() == DeviceKind::host && options.tag.empty() && tensor.bytes < 2 * kMiB;
+}
+
+Bundle read_into_heap(const OpenCheckpoint& checkpoint, TensorInfo tensor, Device& host) {
+  const SourceFile& file = *checkpoint.files[tensor.file];
+  auto block = std::make_shared<HeapBlock>(tensor.bytes);
+  file.read({block->address(), tensor.bytes}, tensor.offset);
+  file.require_unchanged();
+  Manifest manifest;
+  manifest.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape), tensor.bytes});
+  block->table = std::make_shared<TensorTable>(host, block->address(), std::move(manifest));
+  block->end = 1;
+  return Bundle({std::move(block)});
+}
+
 }  // namespace
 
 CheckpointReader::CheckpointReader(std::filesystem::path path, Device& device)
     : path_(std::move(path)),
       device_(device),
-      checkpoint_(naming_the_model(path_, [&] { return OpenCheckpoint::open(path_); })) {}
+      checkpoint_(naming_the_model(path_, [&] { return OpenCheckpoint::open(path_); })) {
+  if (device.kind() != DeviceKind::host) return;
+  for (const auto& file : checkpoint_.files) file->keep_across_fork();
+}
+
+// A forked child has a host device of its own.
+Device& CheckpointReader::device() const {
+  return device_.kind() == DeviceKind::host ? Device::open("host") : device_;
+}
 
 std::vector<TensorInfo> CheckpointReader::tensors_at(std::size_t first, std::size_t end) const {
   const std::span all(info().tensors);
@@ -43,9 +84,12 @@ std::vector<TensorInfo> CheckpointReader::tensors_at(std::size_t first, std::siz
 
 Bundle CheckpointReader::read(std::size_t first, std::size_t end,
                               const LoadOptions& options) const {
+  std::vector<TensorInfo> tensors = tensors_at(first, end);
+  if (tensors.size() == 1 && suits_the_heap(tensors.front(), device_, options))
+    return read_into_heap(checkpoint_, std::move(tensors.front()), device());
   return make_private_bundle(
-      checkpoint_, tensors_at(first, end), path_, device_, options,
-      [&](const Layout& layout) { read_ranges(checkpoint_, layout.ranges, device_, options); });
+      checkpoint_, std::move(tensors), path_, device(), options,
+      [&](const Layout& layout) { read_ranges(checkpoint_, layout.ranges, device(), options); });
 }
 
 Bundle CheckpointReader::read_slice(std::size_t position, std::span<const AxisRange> ranges,
@@ -60,18 +104,20 @@ Bundle CheckpointReader::read_slice(std::size_t position, std::span<const AxisRa
   if (tensor_bytes(slice.dtype, slice.shape) != slice.bytes)
     throw Error(Errc::invalid_argument, slice.name, "the shape is not that of the slice");
 
+  if (runs.axes.empty() && suits_the_heap(slice, device_, options))
+    return read_into_heap(checkpoint_, std::move(slice), device());
   const auto gather = [&](const Layout& layout) {
     if (runs.axes.empty()) {
-      read_ranges(checkpoint_, layout.ranges, device_, options);
+      read_ranges(checkpoint_, layout.ranges, device(), options);
       return;
     }
     const FileRange& whole = layout.ranges.front();
     StridedBytes source(*whole.file, runs);
     const std::array target{CopyRange{{whole.target, whole.bytes}}};
-    Pipeline::of(device_).copy(Direction::upload, source, target, {.deadline = options.deadline});
+    Pipeline::of(device()).copy(Direction::upload, source, target, {.deadline = options.deadline});
     whole.file->require_unchanged();
   };
-  return make_private_bundle(checkpoint_, {slice}, path_, device_, options, gather);
+  return make_private_bundle(checkpoint_, {slice}, path_, device(), options, gather);
 }
 
 std::string CheckpointReader::sample() const {
@@ -101,10 +147,10 @@ CheckpointReader::Share CheckpointReader::read_share(std::size_t index, std::siz
 
   std::span<std::byte> memory;
   Bundle bundle = make_private_bundle(
-      checkpoint_, info().tensors, path_, device_, options, [&](const Layout& layout) {
+      checkpoint_, info().tensors, path_, device(), options, [&](const Layout& layout) {
         memory = {layout.base, bytes};
         const auto own = memory.subspan(bounds[index], bounds[index + 1] - bounds[index]);
-        read_ranges(checkpoint_, clipped(layout.ranges, own), device_, options);
+        read_ranges(checkpoint_, clipped(layout.ranges, own), device(), options);
       });
   return {std::move(bundle), memory, std::move(bounds)};
 }

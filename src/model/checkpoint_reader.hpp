@@ -7,7 +7,8 @@
 namespace vramp::detail {
 
 /// Reads parts of a model into blocks of a device's manager, as load_file does all of it. Each read
-/// throws Error (file_changed) if a file has been written to since it was opened. Thread-safe.
+/// throws Error (file_changed) if a file has been written to since it was opened. Thread-safe. A
+/// reader for the host also works in a forked child, as the workers of a data loader need.
 class CheckpointReader {
  public:
   CheckpointReader(std::filesystem::path path, Device& device);
@@ -16,9 +17,10 @@ class CheckpointReader {
   ~CheckpointReader() = default;
 
   [[nodiscard]] const CheckpointInfo& info() const noexcept { return checkpoint_.info; }
-  [[nodiscard]] Device& device() const noexcept { return device_; }
+  [[nodiscard]] Device& device() const;
 
-  /// The tensors from position `first` up to `end`.
+  /// The tensors from position `first` up to `end`. One that is small, alone, on the host and
+  /// without a tag comes from the process's heap, since the manager would map 2 MiB for it.
   [[nodiscard]] Bundle read(std::size_t first, std::size_t end, const LoadOptions& options) const;
 
   /// One tensor of `shape`, which has as many elements as the ranges take.

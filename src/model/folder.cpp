@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <optional>
 #include <set>
+#include <sstream>
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "base/text_file.hpp"
 #include "format/foreign_files.hpp"
 #include "format/index.hpp"
 #include "format/json_events.hpp"
@@ -112,10 +114,38 @@ void require_one_set(const fs::path& folder, const std::vector<WeightName>& weig
               "Download the model again.");
 }
 
+/// Saving a model again with another shard size leaves earlier files behind. This is the file or
+/// the index that transformers then loads, where that is not the folder's index.
+std::optional<std::string> choice_of_transformers(const fs::path& folder,
+                                                  const std::set<std::string>& names) {
+  if (!names.contains("config.json")) return std::nullopt;
+  std::string named;
+  try {
+    named = parse_named_weights(read_small_file(folder / "config.json"), folder / "config.json");
+  } catch (const Error& error) {
+    // A config that transformers cannot read either has no say.
+    if (error.code() != Errc::invalid_file && error.code() != Errc::not_found) throw;
+  }
+  if (names.contains(named)) return named;
+  const std::string single = "model.safetensors";
+  const fs::path index = folder / (single + ".index.json");
+  if (!names.contains(single) || !names.contains(index.filename())) return std::nullopt;
+  const bool is_a_shard =
+      std::ranges::any_of(parse_index(read_small_file(index), index),
+                          [&](const auto& tensor) { return tensor.second == single; });
+  return is_a_shard ? std::nullopt : std::optional(single);
+}
+
+Component component_of_file(const fs::path& file) {
+  return file.extension() == ".json" ? Component{{}, file, {}} : Component{{}, {}, {file}};
+}
+
 /// Nothing if the folder itself holds no safetensors.
 std::optional<Component> component_in(const fs::path& folder, const std::set<std::string>& names) {
   auto weights = weights_in(folder, names);
   if (weights.empty()) return std::nullopt;
+  if (const auto chosen = weights.size() > 1 ? choice_of_transformers(folder, names) : std::nullopt)
+    return component_of_file(folder / *chosen);
   Component component;
   if (const auto index = choose_index(folder, weights);
       index && index_stands(folder, *index, weights)) {
@@ -172,13 +202,31 @@ void refuse_training_run(const fs::path& folder, const std::vector<Component>& c
   }
 }
 
-/// In a Hugging Face cache, a repository's folder stands for the snapshot of its main branch.
+/// In a Hugging Face cache, a repository's folder stands for the snapshot of its main branch. A
+/// download by commit or by tag writes no such branch, and then a lone snapshot is meant.
 fs::path snapshot_of(const fs::path& folder) {
-  std::error_code absent;
-  if (!is_folder(folder / "snapshots") || !fs::exists(folder / "refs/main", absent)) return folder;
-  const std::string revision = read_small_file(folder / "refs/main");
-  return folder / "snapshots" /
-         fs::path(revision.substr(0, revision.find_first_of(" \r\n"))).filename();
+  const fs::path snapshots = folder / "snapshots";
+  const fs::path branch = folder / "refs/main";
+  if (!is_folder(snapshots)) return folder;
+  const auto names = list_folder(folder);
+  if (!names.contains("refs") && !names.contains("blobs") && names.size() > 1) return folder;
+  const auto commits = list_folder(snapshots);
+  if (!names.contains("refs") || !list_folder(folder / "refs").contains("main")) {
+    if (commits.size() == 1) return snapshots / *commits.begin();
+    throw invalid_file(folder,
+                       text("is ambiguous: it holds {}, and no refs/main decides between them",
+                            count_of(commits.size(), "snapshot")),
+                       "Name a folder in snapshots/.");
+  }
+  std::string commit;
+  std::istringstream(decode_text(read_small_file(branch), branch)) >> commit;
+  if (commits.contains(commit)) return snapshots / commit;
+  const char* const advice = "Download the model again, or name a folder in snapshots/.";
+  if (commit.empty()) throw invalid_file(branch, "is empty, so it names no snapshot", advice);
+  throw Error(
+      Errc::not_found, branch,
+      text("{} names the snapshot {}, which is missing", quote(branch.native()), quote(commit)),
+      advice);
 }
 
 std::vector<Component> components_of_folder(const fs::path& folder) {
@@ -208,8 +256,36 @@ std::vector<Component> components_of_folder(const fs::path& folder) {
 std::vector<Component> find_components(const fs::path& path) {
   require_no_nul(path);
   if (is_folder(path)) return components_of_folder(snapshot_of(path));
-  if (path.extension() == ".json") return {Component{{}, path, {}}};
-  return {Component{{}, {}, {path}}};
+  return {component_of_file(path)};
+}
+
+fs::path real_location(const fs::path& path) {
+  std::error_code failure;
+  // An index lists its shards relative to the folder that it was found in, so a link to one stays.
+  const bool is_index = !is_folder(path) && path.extension() == ".json";
+  const fs::path found =
+      is_index ? fs::canonical(fs::absolute(path, failure).parent_path(), failure) / path.filename()
+               : fs::canonical(is_folder(path) ? snapshot_of(path) : path, failure);
+  // A file that is open but has no name left is found only the way it was given.
+  return failure ? fs::absolute(path, failure) : found;
+}
+
+fs::path model_of(const fs::path& path) {
+  fs::path whole = path.has_filename() ? path : path.parent_path();
+  const auto weights = WeightName::parse(whole.filename());
+  if (weights && weights->shards == 0 && weights->is_conventional())
+    whole = weights->variant.empty() ? whole.parent_path() : whole.parent_path() / weights->variant;
+  fs::path model;
+  for (auto part = whole.begin(); part != whole.end(); ++part) {
+    const bool is_snapshot = *part == "snapshots" && std::next(part) != whole.end() &&
+                             model.filename().native().starts_with("models--");
+    if (is_snapshot) {
+      ++part;
+    } else {
+      model /= *part;
+    }
+  }
+  return model;
 }
 
 std::string default_bundle_name(const fs::path& path) {

@@ -14,6 +14,7 @@ namespace vramp::detail {
 struct OpenCheckpoint {
   CheckpointInfo info;
   std::vector<std::unique_ptr<SourceFile>> files;  ///< As info.files.
+  std::filesystem::path location;                  ///< See real_location().
 
   static OpenCheckpoint open(const std::filesystem::path& path);
 

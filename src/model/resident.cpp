@@ -9,6 +9,7 @@
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
 #include "model/description.hpp"
+#include "model/file_check.hpp"
 #include "model/folder.hpp"
 #include "model/loader.hpp"
 #include "model/resident_model.hpp"
@@ -48,33 +49,37 @@ void outwait_clock_tick(const OpenCheckpoint& checkpoint) {
   if (age > -kTwoTicks) std::this_thread::sleep_for(kTwoTicks - age);
 }
 
+/// Links stay, so that the path goes on meaning what the user meant, and so does a ".." after one.
 std::string source_of(const std::filesystem::path& path) {
-  std::error_code stays_empty;
-  return std::filesystem::absolute(path, stays_empty).lexically_normal();
+  std::error_code left_as_it_is;
+  std::filesystem::path source;
+  for (const auto& part : std::filesystem::absolute(path, left_as_it_is)) {
+    if (part == "..") source = std::filesystem::weakly_canonical(source, left_as_it_is);
+    source = (source / part).lexically_normal();
+  }
+  return source;
 }
 
-LoadResult load_resident(OpenCheckpoint checkpoint, const std::filesystem::path& path,
-                         std::string_view name, Device& device, const LoadOptions& options) {
-  if (!options.tag.empty())
-    throw Error(Errc::invalid_argument, options.tag,
-                "a resident bundle is the keeper's, and cannot have a tag");
+BundleRecord record_for(const OpenCheckpoint& checkpoint, const std::filesystem::path& path,
+                        std::string_view name, const Device& device) {
+  BundleRecord record;
+  record.name = name.empty() ? default_bundle_name(path) : name;
+  record.source = source_of(path);
+  record.storage.content = checkpoint.fingerprint();
+  record.storage.device_uuid = device.uuid();
+  record.storage.bytes = checkpoint.info.bytes;
+  record.storage.tensors = checkpoint.info.tensors.size();
+  record.storage.locations = {checkpoint.location};
+  return record;
+}
 
-  BundleRecord wanted;
-  wanted.name = name.empty() ? default_bundle_name(path) : name;
-  wanted.source = source_of(path);
-  wanted.storage.content = checkpoint.fingerprint();
-  wanted.storage.device_uuid = device.uuid();
-  wanted.storage.bytes = checkpoint.info.bytes;
-  wanted.storage.tensors = checkpoint.info.tensors.size();
-
-  std::string errand = "loading " + wanted.name;
-
-  // Before any context exists, so that loads which only wait take no GPU memory.
-  LoadClaim claim(std::move(wanted), options.deadline);
-  if (const auto& resident = claim.resident()) return {describe(*resident), true};
-
+/// Reads the files, unless the keeper says that there is no need, and returns whether it did.
+bool complete_load(LoadClaim& claim, OpenCheckpoint checkpoint, const std::string& name,
+                   Device& device, const LoadOptions& options) {
+  // No context exists before this, so loads that only wait take no GPU memory.
+  if (!claim.has_turn()) return false;
   const std::size_t bytes = region_bytes_for(checkpoint.info.tensors);
-  auto room = RoomClaim::for_memory(std::move(errand), device, bytes, options.deadline);
+  auto room = RoomClaim::for_memory("loading " + name, device, bytes, options.deadline);
   SharedRegion memory = create_shared_region(device, bytes);
   if (room) room->note_taken();
   outwait_clock_tick(checkpoint);
@@ -82,29 +87,28 @@ LoadResult load_resident(OpenCheckpoint checkpoint, const std::filesystem::path&
   const Layout layout = lay_out(checkpoint, std::move(tensors), memory.region.data());
   read_ranges(checkpoint, layout.ranges, device, options);
   memory.descriptors.insert(memory.descriptors.begin(), write_manifest(layout.manifest));
-  return {describe(claim.publish(memory.piece_sizes, memory.descriptors, options.deadline)), false};
+  claim.publish(memory.piece_sizes, memory.descriptors, options.deadline);
+  return true;
 }
 
-/// The keeper may park it again, once it has had its time.
-Attachment attach_awake(const std::string& name, const Deadline& deadline) {
-  for (;;) {
-    Attachment attachment = request_attachment(name, deadline);
-    const BundleRecord& bundle = attachment.bundle;
-    if (const Kind kind = bundle.storage.traits.kind; kind != Kind::bundle)
-      throw Error(Errc::wrong_type, name,
-                  text("{} is no bundle, but a shared {}", quote(name), to_string(kind)));
-    if (bundle.storage.is_parked == 0) return attachment;
-    while_trying(text("cannot wake {}", quote(name)), [&] {
-      auto checkpoint = OpenCheckpoint::open(bundle.source);
-      if (checkpoint.fingerprint() != bundle.storage.content) {
-        throw Error(Errc::file_changed, bundle.source,
-                    text("{} has changed since it was loaded", quote(bundle.source)),
-                    "It stays parked. `vramp load` gives the name to what is there now.");
-      }
-      load_resident(std::move(checkpoint), bundle.source, name,
-                    Device::open(bundle.storage.device_uuid), {.deadline = deadline});
-    });
-  }
+const BundleRecord& require_bundle(const BundleRecord& found) {
+  const Kind kind = found.storage.traits.kind;
+  if (kind == Kind::bundle) return found;
+  throw Error(Errc::wrong_type, found.name,
+              text("{} is no bundle, but a shared {}", quote(found.name), to_string(kind)));
+}
+
+/// Returns what the name holds afterwards, which another's load may have changed meanwhile.
+Attachment wake_once(BundleRecord parked, bool attaches, const Deadline& deadline) {
+  const std::string name = parked.name;
+  return while_trying(text("cannot wake {}", quote(name)), [&] {
+    OpenCheckpoint checkpoint = reopen_files(parked.storage);
+    parked.storage.locations = {checkpoint.location};
+    Device& device = Device::open(parked.storage.device_uuid);
+    LoadClaim claim({std::move(parked), Naming::keep, wire_flag(attaches)}, deadline);
+    complete_load(claim, std::move(checkpoint), name, device, {.deadline = deadline});
+    return std::move(claim).outcome();
+  });
 }
 
 class AttachedMemory final : public TensorMemory {
@@ -156,60 +160,26 @@ Bundle bundle_of(Attachment attachment) {
   return Bundle({std::move(contents)});
 }
 
-StorageRecord storage_for(const OpenCheckpoint& checkpoint, const Device& device) {
-  return {.content = checkpoint.fingerprint(), .device_uuid = device.uuid(), .piece_sizes = {}};
-}
-
-/// A name can be given to something else at any moment, so what counts is what was attached.
-std::optional<Bundle> attach_if_it_has(const std::string& name, const StorageRecord& wanted,
-                                       const Deadline& deadline) {
-  auto attachment = request_attachment_if_any(name, deadline);
-  if (!attachment || !same_content(attachment->bundle.storage, wanted) ||
-      attachment->bundle.storage.is_parked != 0)
-    return std::nullopt;
-  return bundle_of(std::move(*attachment));
-}
-
-/// The name of the same files, else that of an earlier version of them, else an unused one.
-std::string name_for(const std::filesystem::path& path, const StorageRecord& wanted,
-                     const Deadline& deadline) {
-  const KeeperListing listing = request_listing(deadline);
-  std::map<std::string, bool> is_replaceable;
-  for (const BundleRecord& object : listing.objects) is_replaceable[object.name] = false;
-  for (const BundleRecord& bundle : listing.bundles) {
-    if (same_content(bundle.storage, wanted)) return bundle.name;
-    is_replaceable[bundle.name] =
-        bundle.source == source_of(path) && bundle.storage.device_uuid == wanted.device_uuid;
-  }
-  const std::string stem = default_bundle_name(path);
-  for (int number = 1;; ++number) {
-    std::string name = number == 1 ? stem : text("{}-{}", stem, number);
-    const auto found = is_replaceable.find(name);
-    if (found == is_replaceable.end() || found->second) return name;
-  }
-}
-
 }  // namespace
 
 std::optional<Bundle> attach_if_resident(const std::filesystem::path& path, Device& device,
                                          const Deadline& deadline) {
-  return naming_the_model(path, [&] {
-    const StorageRecord wanted = storage_for(OpenCheckpoint::open(path), device);
-    return attach_if_it_has(name_for(path, wanted, deadline), wanted, deadline);
+  return naming_the_model(path, [&]() -> std::optional<Bundle> {
+    auto found =
+        request_content(record_for(OpenCheckpoint::open(path), path, {}, device), deadline);
+    if (!found) return std::nullopt;
+    return bundle_of(std::move(*found));
   });
 }
 
 Bundle load_and_attach(const std::filesystem::path& path, Device& device,
                        const Deadline& deadline) {
   return naming_the_model(path, [&] {
-    for (;;) {
-      OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
-      const StorageRecord wanted = storage_for(checkpoint, device);
-      const std::string name = name_for(path, wanted, deadline);
-      if (auto bundle = attach_if_it_has(name, wanted, deadline)) return *bundle;
-      load_resident(std::move(checkpoint), path, name, device, {.deadline = deadline});
-      if (auto bundle = attach_if_it_has(name, wanted, deadline)) return *bundle;
-    }
+    OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
+    const BundleRecord wanted = record_for(checkpoint, path, {}, device);
+    LoadClaim claim({wanted, Naming::choose, 1}, deadline);
+    complete_load(claim, std::move(checkpoint), wanted.name, device, {.deadline = deadline});
+    return bundle_of(std::move(claim).outcome());
   });
 }
 
@@ -217,13 +187,24 @@ Bundle load_and_attach(const std::filesystem::path& path, Device& device,
 
 LoadResult load(const std::filesystem::path& path, std::string_view name, Device& device,
                 const LoadOptions& options) {
-  return detail::naming_the_model(path, [&] {
-    return detail::load_resident(detail::OpenCheckpoint::open(path), path, name, device, options);
+  using namespace detail;
+  return naming_the_model(path, [&] {
+    OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
+    if (!options.tag.empty())
+      throw Error(Errc::invalid_argument, options.tag,
+                  "a resident bundle is the keeper's, and cannot have a tag");
+    const BundleRecord wanted = record_for(checkpoint, path, name, device);
+    LoadClaim claim({wanted}, options.deadline);
+    const bool was_read = complete_load(claim, std::move(checkpoint), wanted.name, device, options);
+    return LoadResult{describe(std::move(claim).outcome().bundle), !was_read};
   });
 }
 
 Bundle attach(std::string_view name, const Deadline& deadline) {
-  return detail::bundle_of(detail::attach_awake(std::string(name), deadline));
+  detail::Attachment found = detail::request_attachment(std::string(name), deadline);
+  while (detail::require_bundle(found.bundle).storage.is_parked != 0)
+    found = detail::wake_once(found.bundle, true, deadline);
+  return detail::bundle_of(std::move(found));
 }
 
 std::vector<BundleInfo> list_bundles(const Deadline& deadline) {
@@ -238,8 +219,9 @@ BundleInfo park(std::string_view name, const Deadline& deadline) {
 }
 
 BundleInfo wake(std::string_view name, const Deadline& deadline) {
-  detail::BundleRecord bundle = detail::attach_awake(std::string(name), deadline).bundle;
-  --bundle.users;
+  detail::BundleRecord bundle = detail::request_description(std::string(name), deadline);
+  while (detail::require_bundle(bundle).storage.is_parked != 0)
+    bundle = detail::wake_once(bundle, false, deadline).bundle;
   return detail::describe(bundle);
 }
 

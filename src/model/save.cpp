@@ -1,6 +1,7 @@
 #include "vramp/save.hpp"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/failure.hpp"
@@ -37,12 +38,23 @@ void require_savable(std::span<const TensorView> tensors, const SaveOptions& opt
   }
 }
 
-/// The widest types first, which leaves every tensor aligned.
+/// The order in which the reference library writes types. The widest come first, which leaves every
+/// tensor aligned.
+constexpr std::array kTypesInFileOrder{
+    DType::u64,     DType::i64,         DType::f64,         DType::c64,     DType::f32,
+    DType::u32,     DType::i32,         DType::bf16,        DType::f16,     DType::u16,
+    DType::i16,     DType::f8_e5m2fnuz, DType::f8_e4m3fnuz, DType::f8_e8m0, DType::f8_e4m3,
+    DType::f8_e5m2, DType::i8,          DType::u8,          DType::f6_e3m2, DType::f6_e2m3,
+    DType::f4,      DType::boolean};
+
+/// By type and then by name, so that the same tensors give the same file in whatever order they
+/// come.
 std::vector<const TensorView*> in_file_order(std::span<const TensorView> tensors) {
   std::vector<const TensorView*> ordered;
   for (const TensorView& tensor : tensors) ordered.push_back(&tensor);
-  std::ranges::stable_sort(ordered, std::greater(), [](const TensorView* tensor) {
-    return bits_per_element(tensor->dtype);
+  std::ranges::sort(ordered, {}, [](const TensorView* tensor) {
+    return std::pair(std::ranges::find(kTypesInFileOrder, tensor->dtype),
+                     std::string_view(tensor->name));
   });
   return ordered;
 }

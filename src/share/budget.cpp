@@ -1,6 +1,5 @@
 #include "share/budget.hpp"
 
-#include <fcntl.h>
 #include <linux/magic.h>
 #include <nlohmann/json.hpp>
 #include <sys/vfs.h>
@@ -8,15 +7,22 @@
 
 #include <utility>
 
+#include "base/failure.hpp"
 #include "base/replacement.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
+#include "base/text_file.hpp"
+#include "transfer/source_file.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
 namespace {
 
 constexpr int kBudgetVersion = 1;
+
+/// These keep a damaged file from exhausting the keeper's stack or memory.
+constexpr int kDeepestBudget = 16;
+constexpr std::uint64_t kLargestBudgetFile = 1U << 20U;
 
 /// The one that counts comes first.
 std::vector<std::filesystem::path> budget_files(const KeeperDirectory& directory) {
@@ -35,8 +41,14 @@ std::int64_t size_in(const nlohmann::json& value) {
   return value.get<std::int64_t>();
 }
 
-Budget parse_budget(const std::string& contents) {
-  const auto json = nlohmann::json::parse(contents);
+Budget parse_budget(const SourceFile& file) {
+  if (file.stamp().bytes > kLargestBudgetFile) throw std::invalid_argument("it is too large");
+  const auto json = nlohmann::json::parse(
+      decode_text(file.read_text(0, file.stamp().bytes), file.path()),
+      [](int depth, nlohmann::json::parse_event_t /*event*/, const nlohmann::json& /*value*/) {
+        if (depth > kDeepestBudget) throw std::invalid_argument("it is nested too deeply");
+        return true;
+      });
   if (json.at("version") != kBudgetVersion) throw std::invalid_argument("it is of another version");
   Budget budget;
   for (const auto& [uuid, bytes] : json.at("gpus").get_ref<const nlohmann::json::object_t&>())
@@ -51,13 +63,14 @@ Budget parse_budget(const std::string& contents) {
 Budget Budget::read(const KeeperDirectory& directory) {
   for (const auto& path : budget_files(directory)) {
     if (access(path.c_str(), F_OK) != 0) continue;
-    const std::string contents = read_to_end(Descriptor::open(path, O_RDONLY).get(), path);
+    const SourceFile file(path);
     try {
-      return parse_budget(contents);
+      return parse_budget(file);
     } catch (const std::exception& error) {
       throw Error(Errc::invalid_file, path,
-                  text("{} is no budget: {}", quote(path.native()), error.what()),
-                  "Remove it, and set the budget again.");
+                  text("{} is no budget: {:.200}", quote(path.native()), cause_of(error)),
+                  "Remove it, and set the budget again. Until then the keeper goes by the last "
+                  "budget that it could read, or by none.");
     }
   }
   return {};

@@ -20,33 +20,46 @@ BundleRecord found_in(const std::optional<Reply>& reply, const std::string& name
   throw unexpected_reply();
 }
 
+Attachment attachment_in(KeeperConnection connection, std::optional<Reply> reply,
+                         const std::string& name) {
+  BundleRecord bundle = found_in(reply, name);
+  const std::size_t expected =
+      bundle.storage.is_parked != 0 ? 0 : kFirstPiecePosition + bundle.storage.piece_sizes.size();
+  if (!reply || reply->descriptors.size() != expected) throw unexpected_reply();
+  return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
+}
+
 Attachment attach_by(KeeperConnection connection, const std::string& name, const Message& request,
                      std::span<const Descriptor> descriptors, const Deadline& deadline) {
   require_valid_name(name);
   auto reply = connection.request(request, descriptors, deadline);
-  BundleRecord bundle = found_in(reply, name);
-  const std::size_t expected =
-      bundle.storage.is_parked != 0 ? 0 : kFirstPiecePosition + bundle.storage.piece_sizes.size();
-  if (!reply || reply->descriptors.size() != expected) {
-    throw unexpected_reply();
-  }
-  return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
+  return attachment_in(std::move(connection), std::move(reply), name);
+}
+
+bool is_done(const std::optional<Reply>& reply) {
+  return reply && std::holds_alternative<Done>(reply->message);
 }
 
 }  // namespace
 
-LoadClaim::LoadClaim(BundleRecord wanted, const Deadline& deadline)
-    : connection_(keeper_directory_setting(), StartKeeper::always), wanted_(std::move(wanted)) {
-  require_valid_name(wanted_.name);
-  const auto reply = connection_.request(Claim{wanted_}, {}, deadline);
-  if (reply && std::holds_alternative<Done>(reply->message)) return;
-  resident_ = found_in(reply, wanted_.name);
+LoadClaim::LoadClaim(Claim claim, const Deadline& deadline)
+    : connection_(keeper_directory_setting(), StartKeeper::always), claim_(std::move(claim)) {
+  require_valid_name(claim_.bundle.name);
+  auto reply = connection_.request(claim_, {}, deadline);
+  if (!is_done(reply)) outcome_ = std::move(reply);
 }
 
-BundleRecord LoadClaim::publish(std::vector<std::uint64_t> piece_sizes,
-                                std::span<const Descriptor> descriptors, const Deadline& deadline) {
-  wanted_.storage.piece_sizes = std::move(piece_sizes);
-  return found_in(connection_.request(Publish{wanted_}, descriptors, deadline), wanted_.name);
+void LoadClaim::publish(std::vector<std::uint64_t> piece_sizes,
+                        std::span<const Descriptor> descriptors, const Deadline& deadline) {
+  claim_.bundle.storage.piece_sizes = std::move(piece_sizes);
+  outcome_ = connection_.request(Publish{claim_.bundle, claim_.naming, claim_.attaches},
+                                 descriptors, deadline);
+}
+
+Attachment LoadClaim::outcome() && {
+  const std::string& name = claim_.bundle.name;
+  if (claim_.attaches == 0) return {std::move(connection_), found_in(outcome_, name), {}};
+  return attachment_in(std::move(connection_), std::move(outcome_), name);
 }
 
 Attachment request_attachment(const std::string& name, const Deadline& deadline) {
@@ -66,6 +79,18 @@ std::optional<Attachment> request_attachment_if_any(const std::string& name,
 Attachment await_attachment(const std::string& name, const Deadline& deadline) {
   return attach_by({keeper_directory_setting(), StartKeeper::always}, name, AwaitName{name}, {},
                    deadline);
+}
+
+std::optional<Attachment> request_content(const BundleRecord& wanted, const Deadline& deadline) {
+  KeeperConnection connection = connection_to_ask();
+  auto reply = connection.request(AttachContent{wanted}, {}, deadline);
+  if (!reply || is_done(reply)) return std::nullopt;
+  return attachment_in(std::move(connection), std::move(reply), wanted.name);
+}
+
+BundleRecord request_description(const std::string& name, const Deadline& deadline) {
+  require_valid_name(name);
+  return found_in(connection_to_ask().request(Describe{name}, {}, deadline), name);
 }
 
 Attachment request_offer(const BundleRecord& wanted, std::span<const Descriptor> descriptors,
@@ -88,9 +113,14 @@ KeeperListing request_listing(const Deadline& deadline, StartKeeper start) {
   KeeperConnection connection(keeper_directory_setting(), start);
   // If the keeper goes in the middle of the list, the next one is asked for all of it.
   while (auto reply = connection.request(List{}, {}, deadline)) {
-    KeeperListing listing{.pid = peer_of(connection.socket()).pid, .bundles = {}, .objects = {}};
+    KeeperListing listing;
+    listing.pid = peer_of(connection.socket()).pid;
     for (; reply; reply = connection.receive(deadline)) {
-      if (std::holds_alternative<Done>(reply->message)) return listing;
+      if (is_done(reply)) return listing;
+      if (auto* dropped = std::get_if<Dropped>(&reply->message)) {
+        listing.dropped.push_back(std::move(dropped->bundle));
+        continue;
+      }
       BundleRecord found = found_in(reply, {});
       (found.storage.traits.kind == Kind::bundle ? listing.bundles : listing.objects)
           .push_back(std::move(found));

@@ -3,7 +3,10 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <cstdio>
 #include <thread>
+#include <utility>
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -13,7 +16,13 @@
 namespace vramp::detail {
 namespace {
 
+using namespace std::chrono_literals;
+
 constexpr std::string_view kKeeper = "the keeper";
+constexpr std::chrono::seconds kLongWait = 2s;
+constexpr std::chrono::seconds kLongestSilence = 15s;
+
+std::atomic<bool> announces_long_waits{false};
 
 Error keeper_trouble(const std::filesystem::path& directory, std::string_view trouble) {
   return {Errc::keeper_failure, directory,
@@ -23,6 +32,8 @@ Error keeper_trouble(const std::filesystem::path& directory, std::string_view tr
 
 }  // namespace
 
+void announce_long_waits() noexcept { announces_long_waits = true; }
+
 KeeperConnection::KeeperConnection(std::filesystem::path directory, StartKeeper start)
     : directory_(std::move(directory)), start_(start) {}
 
@@ -31,10 +42,9 @@ std::optional<Reply> KeeperConnection::request(const Message& message,
                                                const Deadline& deadline) {
   for (int attempt = 0; attempt < 10; ++attempt) {
     if (!socket_ && !connect(deadline)) return std::nullopt;
-    if (send(message, descriptors, deadline)) {
-      if (auto reply = receive(deadline)) return reply;
-    }
-    hang_up();
+    // A keeper that has hung up may have left its reason.
+    send(message, descriptors, deadline);
+    if (auto reply = receive(deadline)) return reply;
   }
   throw keeper_trouble(directory_, "keeps hanging up");
 }
@@ -44,13 +54,22 @@ bool KeeperConnection::post(const Message& message, const Deadline& deadline) {
 }
 
 std::optional<Reply> KeeperConnection::receive(const Deadline& deadline) {
+  for (;;) {
+    auto reply = next_message(deadline);
+    const auto* waiting = reply ? std::get_if<StillWaiting>(&reply->message) : nullptr;
+    if (waiting == nullptr) return reply;
+    awaited_ = waiting->subject;
+  }
+}
+
+std::optional<Reply> KeeperConnection::next_message(const Deadline& deadline) {
   Packet packet;
   for (SocketStatus status{}; (status = receive_packet(socket_, packet)) != SocketStatus::done;) {
     if (status == SocketStatus::closed) {
       hang_up();
       return std::nullopt;
     }
-    wait_for(socket_.get(), POLLIN, deadline, awaited_);
+    await_keeper(POLLIN, deadline);
   }
   if (packet.lost_descriptors) {
     throw system_error(EMFILE, "receive memory from the keeper in", directory_);
@@ -68,17 +87,40 @@ std::optional<Reply> KeeperConnection::receive(const Deadline& deadline) {
 
 bool KeeperConnection::send(const Message& message, std::span<const Descriptor> descriptors,
                             const Deadline& deadline) {
-  awaited_ = kKeeper;
-  if (std::holds_alternative<Claim>(message)) awaited_ += ", or another load of this model or name";
+  asked_at_ = Deadline::Clock::now();
+  awaited_.clear();
   if (const auto* wanted = std::get_if<AwaitName>(&message))
     awaited_ = "a process to create " + quote(wanted->name);
-  if (std::holds_alternative<TenantReport>(message)) awaited_ = "room on the GPU";
   const std::string packet = encode_message(message);
   for (;;) {
     const SocketStatus status = send_packet(socket_, packet, descriptors);
     if (status != SocketStatus::would_block) return status == SocketStatus::done;
-    wait_for(socket_.get(), POLLOUT, deadline, kKeeper);
+    await_keeper(POLLOUT, deadline);
   }
+}
+
+// Silence is counted in slices and not by the clock, so that the time for which this process was
+// itself stopped is not held against the keeper.
+void KeeperConnection::await_keeper(short events, const Deadline& deadline) {
+  constexpr std::chrono::milliseconds kSlice = 250ms;
+  const std::string keeper = text("the keeper, process {}", peer_of(socket_).pid);
+  for (std::chrono::milliseconds silence(0); silence < kLongestSilence;) {
+    const auto slice =
+        std::chrono::ceil<std::chrono::milliseconds>(deadline.next_check().value_or(kSlice));
+    pollfd watched{.fd = socket_.get(), .events = events, .revents = 0};
+    const int ready = poll(&watched, 1, static_cast<int>(slice.count()));
+    if (ready > 0) return;
+    if (ready == 0) silence += slice;
+    const std::string& subject = awaited_.empty() || silence > 2 * kLongWait ? keeper : awaited_;
+    deadline.check(subject);
+    if (announces_long_waits && Deadline::Clock::now() - asked_at_ > kLongWait &&
+        std::exchange(announced_, subject) != subject)
+      std::fputs(text("vramp: waiting for {}\n", printable(subject)).c_str(), stderr);
+  }
+  throw Error(Errc::timed_out, directory_,
+              text("timed out while waiting for {}, which has not answered for {} s", keeper,
+                   kLongestSilence.count()),
+              "If it is stopped, `kill -CONT` lets it go on with nothing lost.");
 }
 
 bool KeeperConnection::connect(const Deadline& deadline) {

@@ -20,7 +20,12 @@ struct Reply {
   std::vector<Descriptor> descriptors;
 };
 
-/// A client's line to the keeper. It connects on first use, and again if the keeper has gone.
+/// From now on, a wait of over two seconds for the keeper is announced on stderr. The library is
+/// otherwise silent.
+void announce_long_waits() noexcept;
+
+/// A client's connection to the keeper. It connects on first use, and again if the keeper has gone.
+/// Whatever the deadline, a call throws Error (timed_out) once the keeper has been silent for 15 s.
 /// Move-only; one thread at a time.
 class KeeperConnection {
  public:
@@ -37,6 +42,9 @@ class KeeperConnection {
   /// The next message; nothing if the keeper has gone.
   std::optional<Reply> receive(const Deadline& deadline);
 
+  /// From now on it starts a keeper only if there is a ledger for that one to take over.
+  void start_only_successors() noexcept { start_ = StartKeeper::if_bundles_are_named; }
+
   void hang_up() noexcept { socket_ = {}; }
 
   /// Empty while there is no connection.
@@ -46,11 +54,15 @@ class KeeperConnection {
   bool connect(const Deadline& deadline);
   bool send(const Message& message, std::span<const Descriptor> descriptors,
             const Deadline& deadline);
+  std::optional<Reply> next_message(const Deadline& deadline);
+  void await_keeper(short events, const Deadline& deadline);
 
   std::filesystem::path directory_;
   StartKeeper start_;
   Descriptor socket_;
-  std::string awaited_;  // What a reply to the last request waits for.
+  std::string awaited_;  // What the last request waits for, if that is more than the keeper.
+  std::string announced_;
+  Deadline::Clock::time_point asked_at_;
 };
 
 }  // namespace vramp::detail

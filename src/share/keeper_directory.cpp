@@ -66,7 +66,10 @@ KeeperDirectory KeeperDirectory::create(const std::filesystem::path& path) {
   return std::move(*opened);
 }
 
-bool KeeperDirectory::has_ledger() const { return access(ledger().c_str(), F_OK) == 0; }
+bool KeeperDirectory::has_ledger() const {
+  std::error_code absent;
+  return !std::filesystem::is_empty(ledger(), absent) && !absent;
+}
 
 std::filesystem::path KeeperDirectory::of_this_namespace(const char* name) const {
   return entry(text("{}-{}", name, own_pid_namespace()).c_str());

@@ -35,6 +35,7 @@ Lease::Lease(KeeperConnection connection, BundleRecord bundle, std::vector<Descr
       descriptors_(std::move(descriptors)),
       wake_(eventfd(0, EFD_CLOEXEC)) {
   if (!wake_) throw system_error(errno, "attach to", bundle_.name);
+  connection_.start_only_successors();
   watcher_ = std::make_unique<std::thread>(start_thread("vramp-lease", [this] { watch(); }));
   auto& leased = process_local<Leased>();
   const std::scoped_lock lock(leased.mutex);
@@ -69,21 +70,23 @@ void Lease::watch() noexcept {
   connection_.hang_up();
 }
 
-/// False if the lease ends first, or the keeper retires the storage.
+/// False if the lease ends first.
 bool Lease::await_keepers_death() {
   if (!connection_.socket()) return true;
   while (wait_unless_ending(connection_.socket().get(), -1)) {
     const auto notice = connection_.receive({});
-    if (!notice || std::holds_alternative<Retired>(notice->message)) return !notice;
+    if (!notice) return true;
+    if (std::holds_alternative<Retired>(notice->message)) retired_ = true;
   }
   return false;
 }
 
-/// False if no keeper wants the storage, since its names were dropped or replaced.
+/// False if there is no keeper to tell, since the last one left no names.
 bool Lease::hand_over() {
   const auto reply = connection_.request(StorageHandover{bundle_}, descriptors_,
                                          Deadline().or_when([this] { return ending_.load(); }));
-  return reply && std::holds_alternative<Done>(reply->message);
+  if (reply && std::holds_alternative<Retired>(reply->message)) retired_ = true;
+  return reply.has_value();
 }
 
 bool Lease::wait_unless_ending(int fd, int timeout_ms) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/failure.hpp"
+#include "base/newer_linux.hpp"
 #include "base/resources.hpp"
 #include "base/text.hpp"
 #include "device/waiting.hpp"
@@ -28,7 +29,7 @@ void outwait_kernels(const Berth& berth, std::string_view title, const Deadline&
   if (berth.may_have_kernels == 0) return;
   Descriptor process;
   if (berth.pid_namespace == own_pid_namespace() && static_cast<pid_t>(berth.pid) != getpid()) {
-    process = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, berth.pid.load(), 0)));
+    process = Descriptor(static_cast<int>(syscall(kSysPidfdOpen, berth.pid.load(), 0)));
     if (!process && errno == ESRCH) return;
   }
   const std::chrono::nanoseconds longest = std::chrono::seconds(process ? 10 : 1);

@@ -66,6 +66,11 @@ Failure no_such_bundle(const std::string& name) {
           "`vramp ls` lists the bundles, and `vramp load` makes one."};
 }
 
+Failure keeper_has_no_descriptors() {
+  return {Errc::keeper_failure, "keeper", "the keeper has reached its limit on open files",
+          "Drop some bundles, or start the keeper under a higher `ulimit -Hn`."};
+}
+
 Error to_error(const Failure& failure) {
   return {failure.code, failure.subject, failure.cause, failure.advice};
 }

@@ -17,11 +17,12 @@
 
 namespace vramp::detail {
 
-inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::uint32_t kProtocolVersion = 2;
 inline constexpr std::size_t kNameLimit = 255;
 
-inline constexpr std::size_t kMostNames = 4096;
+inline constexpr std::size_t kMostNames = 65536;
 inline constexpr std::size_t kMostListedUsers = 256;
+inline constexpr std::size_t kLocationsLimit = 4200;  ///< In bytes; the longest path fits.
 
 /// One copy of a model on one device, or a named object. Its descriptors travel in this order: the
 /// holder's token, the manifest or the Control, then one for each piece.
@@ -35,9 +36,13 @@ struct StorageRecord {
   Traits traits{};
   std::uint8_t is_parked = 0;  ///< It then has no descriptors, and is read from its files again.
 
+  /// Where the model's files have been found, the latest first, with links resolved. Any of these
+  /// that still has the content can wake the storage.
+  std::vector<std::string> locations{};
+
   static auto fields(auto& self) {
     return std::tie(self.id, self.content, self.device_uuid, self.bytes, self.tensors,
-                    self.piece_sizes, self.traits, self.is_parked);
+                    self.piece_sizes, self.traits, self.is_parked, self.locations);
   }
 };
 
@@ -51,7 +56,7 @@ inline constexpr std::size_t kFirstPiecePosition = 2;
 /// A name for a storage.
 struct BundleRecord {
   std::string name;
-  std::string source;
+  std::string source;            ///< The path as the user gave it, made absolute.
   std::uint64_t generation = 0;  ///< Given by the keeper.
   std::uint64_t users = 0;       ///< Likewise.
   StorageRecord storage;
@@ -81,15 +86,45 @@ struct Signal {
   static auto fields(auto& /*self*/) { return std::tie(); }
 };
 
-/// Gives the name to this content if it is resident: Found. Otherwise Done, and this connection is
-/// the one that loads it, until it publishes or closes. Others who claim it wait for that.
-using Claim = AboutBundle<struct ClaimTag>;
+/// What a load does to the name in its record.
+enum class Naming : std::uint8_t {
+  /// The name gets the content, whatever it held.
+  replace,
 
-/// With the manifest and the pieces: Found.
-using Publish = AboutBundle<struct PublishTag>;
+  /// The content keeps a name that it has. Otherwise it gets the first of NAME, NAME-2 and so on
+  /// that is free or holds an earlier version of the same model.
+  choose,
+
+  /// No name changes. The load wakes the name's storage, and is discarded if the name no longer
+  /// has that content.
+  keep,
+};
+
+/// A step of a load. The answer that ends the load is that to Attach if it `attaches`, and else
+/// that to Describe, so no other request can come between the two.
+template <class Tag>
+struct LoadStep {
+  BundleRecord bundle;
+  Naming naming = Naming::replace;
+  std::uint8_t attaches = 0;
+  static auto fields(auto& self) { return std::tie(self.bundle, self.naming, self.attaches); }
+};
+
+/// Ends the load at once if there is nothing to read. Otherwise Done, and this connection is the
+/// one that reads the files, until it publishes or closes. Others who claim them wait for that.
+using Claim = LoadStep<struct ClaimTag>;
+
+/// With the manifest and the pieces. It ends the load.
+using Publish = LoadStep<struct PublishTag>;
 
 /// Found, with the storage's descriptors. The connection then counts as a user until it closes.
 using Attach = AboutName<struct AttachTag>;
+
+/// As Attach, for the storage that has this content, under any name. Done if none is awake.
+using AttachContent = AboutBundle<struct AttachContentTag>;
+
+/// Found, without becoming a user.
+using Describe = AboutName<struct DescribeTag>;
 
 /// As Attach, once the name exists.
 using AwaitName = AboutName<struct AwaitTag>;
@@ -115,13 +150,22 @@ using Eviction = Signal<struct EvictionTag>;
 using Summons = Signal<struct SummonsTag>;
 using RollCall = Signal<struct RollCallTag>;
 
-/// Found for each bundle, then Done.
+/// Found for each name, Dropped for each storage that has only users left, then Done.
 using List = Signal<struct ListTag>;
 
 using Found = AboutBundle<struct FoundTag>;
+using Dropped = AboutBundle<struct DroppedTag>;
 using Done = Signal<struct DoneTag>;
 
-/// The storage has no name left, so the keeper has let go of it. Users get this unasked.
+/// What a request is waiting for. It is repeated every second until the answer, so that a client
+/// can tell a long wait from a keeper that has stopped.
+struct StillWaiting {
+  std::string subject;
+  static auto fields(auto& self) { return std::tie(self.subject); }
+};
+
+/// The storage has no name left, so the keeper has let go of it. Users get this unasked, and stay
+/// connected so that their memory is still counted.
 using Retired = Signal<struct RetiredTag>;
 
 /// Can answer any request.
@@ -136,10 +180,11 @@ struct Failure {
   }
 };
 
-using Message = std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found,
-                             Done, Retired, AwaitName, Offer, Park, TenantReport, Grant, Refusal,
-                             Eviction, Summons, AskHeadroom, Headroom, AskPlace, Place, AskOverview,
-                             TenantView, Overview, RollCall>;
+using Message =
+    std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found, Done, Retired,
+                 AwaitName, Offer, Park, TenantReport, Grant, Refusal, Eviction, Summons,
+                 AskHeadroom, Headroom, AskPlace, Place, AskOverview, TenantView, Overview,
+                 RollCall, AttachContent, Describe, Dropped, StillWaiting>;
 
 std::string encode_message(const Message& message);
 
@@ -150,6 +195,7 @@ Message decode_message(std::string_view packet);
 void require_valid_name(std::string_view name);
 
 Failure no_such_bundle(const std::string& name);
+Failure keeper_has_no_descriptors();
 Error to_error(const Failure& failure);
 
 }  // namespace vramp::detail

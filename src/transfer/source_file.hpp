@@ -56,6 +56,9 @@ class SourceFile {
   /// One O_DIRECT read of whole blocks; returns how many bytes came, which is 0 if it was refused.
   std::size_t read_direct(std::span<std::byte> blocks, std::uint64_t offset) const;
 
+  /// Lets a forked child read it too.
+  void keep_across_fork() { file_.keep_across_fork(); }
+
   [[nodiscard]] int descriptor() const noexcept { return file_.get(); }
 
   /// The same file opened with O_DIRECT; -1 once the file system has refused that.

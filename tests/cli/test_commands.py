@@ -231,3 +231,32 @@ def test_doctor_suggests_nvidias_engine_where_its_module_is():
     printed = over_tmpfs("/proc/driver", "sh", "-c", script, COMMAND)
     assert "though this machine has nvidia-fs" in printed
     assert "VRAMP_ENGINE=gds" in printed
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("lod m", "load"),
+        ("laod", "load"),
+        ("list", "ls"),
+        ("SUSPEND 1", "suspend"),
+        ("bench aloc", "bench alloc"),
+        ("help resme", "resume"),
+    ],
+)
+def test_a_mistyped_command_gets_a_suggestion(typed, meant):
+    assert f"Did you mean `vramp {meant}`?" in run(*typed.split(), status=2).stderr.decode()
+
+
+def test_nothing_is_suggested_for_a_word_that_is_near_no_command():
+    assert b"Did you mean" not in run("frobnicate", status=2).stderr
+
+
+@pytest.mark.parametrize("command", [[], ["load"], ["bench", "alloc"]])
+def test_help_is_a_command_too(command):
+    assert run("help", *command).stdout == run(*command, "--help").stdout
+
+
+def test_the_host_is_also_called_cpu(tmp_path):
+    model = write_model(tmp_path / "m.safetensors", {"w": b"abc"})
+    assert report("load", model, "--device", "cpu")["device"] == "host"

@@ -71,7 +71,10 @@ def test_top_and_metrics_show_names_as_text(fake, server):
 
 def test_top_says_what_its_figure_for_the_host_counts(tmp_path):
     run("load", write_model(tmp_path / "m.safetensors", {"w": b"weights"}), "--device", "host")
-    assert re.search(rb"host: copies of GPU memory take 0 B.*\n.* 7 B +bundle", run("top").stdout)
+    assert re.search(
+        rb"host: copies of GPU memory take 0 B.*\n.*no budget limits\n.* 7 B +bundle",
+        run("top").stdout,
+    )
 
 
 def test_the_keeper_in_the_foreground_stays_and_logs():

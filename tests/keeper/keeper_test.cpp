@@ -46,10 +46,12 @@ TEST_F(Keeper, FreesOnDropAndExitsWhenItHoldsNothing) {
   EXPECT_EQ(pieces_held_by(keeper), 2U);
   drop("a");
   EXPECT_EQ(pieces_held_by(keeper), 1U);
-  const Bundle still_attached = attach("b");
+  std::optional still_attached = attach("b");
   drop("b");
+  EXPECT_EQ(pieces_held_by(keeper), 0U);
+  EXPECT_EQ(read_back(still_attached->at("w")), "weights");
+  still_attached.reset();
   EXPECT_TRUE(eventually([&] { return has_exited(keeper); }));
-  EXPECT_EQ(read_back(still_attached.at("w")), "weights");
   EXPECT_EQ(load_model("a").bundle.generation, 1U);
 }
 
@@ -100,6 +102,7 @@ TEST_F(Keeper, WhenKilledBringsBackNeitherADroppedNameNorAnOldGeneration) {
   EXPECT_THAT(names(), ElementsAre("changed"));
   EXPECT_EQ(read_back(attach("changed").at("w")), "newer");
   EXPECT_EQ(read_back(held[1].at("w")), "old");
+  EXPECT_TRUE(eventually([] { return request_listing({}).dropped.size() == 2; }));
 }
 
 TEST_F(Keeper, RefusesALateHandoverOfANameDroppedMeanwhile) {
@@ -141,12 +144,24 @@ TEST_F(Keeper, IgnoresADamagedLedger) {
   EXPECT_EQ(load_model("a").bundle.generation, 1U);
 }
 
+TEST_F(Keeper, LosesOnlyTheNameWhoseFileInTheLedgerIsDamaged) {
+  load_model("a");
+  const std::set<fs::path> files_of_a(fs::directory_iterator(directory / "ledger"), {});
+  load_model("b");
+  park("a");
+  park("b");
+  for (const fs::path& file : files_of_a) folder.write(file, random_bytes(100));
+  kill_keeper();
+  EXPECT_THAT(names(), ElementsAre("b"));
+}
+
 TEST_F(Keeper, PassesTheTurnOnWhenALoaderGoes) {
   BundleRecord wanted;
   wanted.name = "a";
-  std::optional<LoadClaim> first(std::in_place, wanted, Deadline());
-  message_of(Errc::timed_out,
-             [&] { LoadClaim(wanted, Deadline::after(std::chrono::milliseconds(30))); });
+  std::optional<LoadClaim> first(std::in_place, Claim{wanted}, Deadline());
+  EXPECT_THAT(message_of(Errc::timed_out,
+                         [&] { LoadClaim({wanted}, Deadline::after(std::chrono::seconds(1))); }),
+              HasSubstr(text("process {} to finish loading 'a'", getpid())));
   auto second = std::async(std::launch::async, [&] { return load_model("a"); });
   first.reset();
   EXPECT_FALSE(second.get().reused);
@@ -178,7 +193,7 @@ TEST_F(Keeper, IsUnharmedByGarbageAndByClientsThatNeverRead) {
 TEST_F(Keeper, LetsNoProcessTakeAllItsDescriptors) {
   load_model("a");
   const pid_t keeper = pid();
-  raise_descriptor_limit();
+  raise_process_limit(RLIMIT_NOFILE);
   std::vector<Descriptor> flood;
   while (flood.size() < 1100) {
     if (Descriptor connection = raw_connection()) flood.push_back(std::move(connection));

@@ -133,6 +133,51 @@ TEST_F(Folders, AnIndexLeftBehindByASaveInOneFileIsPassedOver) {
   EXPECT_THAT(refusal(Errc::not_found), HasSubstr("two.safetensors' is missing"));
 }
 
+TEST_F(Folders, AfterReshardingTheWeightsAreThoseThatTransformersLoads) {
+  add("model.safetensors", {"a"});
+  add("one.safetensors", {"a"});
+  add_index(R"("a": "one.safetensors")");
+  EXPECT_THAT(found(), ElementsAre("a from one.safetensors"));
+  folder.write("config.json", R"({"limit": Infinity})");
+  EXPECT_THAT(found(), ElementsAre("a from model.safetensors"));
+  folder.write("config.json", R"({"transformers_weights": "one.safetensors"})");
+  EXPECT_THAT(found(), ElementsAre("a from one.safetensors"));
+}
+
+TEST_F(Folders, ACacheNeverMergesItsSnapshots) {
+  add("repository/snapshots/aaa/model.safetensors", {"a"});
+  EXPECT_THAT(found("repository"), ElementsAre("a from model.safetensors"));
+  add("repository/snapshots/bbb/model.safetensors", {"b"});
+  EXPECT_THAT(refusal(Errc::invalid_file, "repository"), HasSubstr("2 snapshots"));
+  for (const char* nothing : {"", "\n", " \r\n"}) {
+    folder.write("repository/refs/main", nothing);
+    EXPECT_THAT(refusal(Errc::invalid_file, "repository"), HasSubstr("main' is empty"));
+  }
+  for (const char* wrong : {".", "..", "/", "ccc"}) {
+    folder.write("repository/refs/main", wrong);
+    EXPECT_THAT(refusal(Errc::not_found, "repository"), HasSubstr("which is missing"));
+  }
+  folder.write("repository/refs/main", "\xEF\xBB\xBF bbb\r\n");
+  EXPECT_THAT(found("repository"), ElementsAre("b from model.safetensors"));
+}
+
+TEST_F(Folders, AnIndexMayHaveTheNumbersThatOnlyPythonWrites) {
+  add("NaN.safetensors", {"Infinity"});
+  folder.write("model.safetensors.index.json",
+               R"({"metadata": {"a": NaN, "b\"": [-Infinity, Infinity]},
+                   "weight_map": {"Infinity": "NaN.safetensors"}})");
+  EXPECT_THAT(found(), ElementsAre("Infinity from NaN.safetensors"));
+}
+
+TEST(Models, AreTheSameAcrossVersionsAndShardings) {
+  for (const char* path : {"/m/", "/m/model.safetensors", "/m/model.safetensors.index.json"})
+    EXPECT_EQ(model_of(path), "/m");
+  for (const char* path : {"/m/model.fp16.safetensors", "/m/other.safetensors", "/m/unet"})
+    EXPECT_NE(model_of(path), "/m");
+  EXPECT_EQ(model_of("/c/models--o--m/snapshots/aaa/vae/model.safetensors"), "/c/models--o--m/vae");
+  EXPECT_NE(model_of("/run/snapshots/1"), model_of("/run/snapshots/2"));
+}
+
 TEST_F(Folders, NothingIsGuessed) {
   add("run/checkpoint-500/model.safetensors", {"w"});
   add("run/checkpoint-1000/model.safetensors", {"w"});

@@ -20,7 +20,8 @@ TEST(Protocol, KeepsEveryField) {
   EXPECT_THAT(BundleRecord::fields(bundle),
               testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10)));
   EXPECT_THAT(StorageRecord::fields(bundle.storage),
-              testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9), testing::_, 0));
+              testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9), testing::_, 0,
+                                 ElementsAre()));
 }
 
 TEST(Protocol, RefusesACutOrExtendedPacket) {

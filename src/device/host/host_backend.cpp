@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/log.hpp"
+#include "base/newer_linux.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -140,7 +141,7 @@ void prepare_for_writing(std::span<std::byte> memory) noexcept {
   if (memory.size() < 64 * kKiB) return;
   const auto skew =
       reinterpret_cast<std::uintptr_t>(memory.data()) % static_cast<std::size_t>(getpagesize());
-  madvise(memory.data() - skew, memory.size() + skew, MADV_POPULATE_WRITE);  // Only a hint.
+  madvise(memory.data() - skew, memory.size() + skew, kMadvPopulateWrite);  // Only a hint.
 }
 
 std::unique_ptr<Backend> make_host_backend() { return std::make_unique<HostBackend>(); }

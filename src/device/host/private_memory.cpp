@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "base/newer_linux.hpp"
 #include "base/system_error.hpp"
 
 namespace vramp::detail {
@@ -42,7 +43,7 @@ class PrivateMemories::Piece final : public BackendMemory {
     mapped_at_ = nullptr;
     // DONTUNMAP keeps the addresses reserved.
     void* moved = mremap(range.data(), range.size(), range.size(),
-                         MREMAP_MAYMOVE | MREMAP_DONTUNMAP, nullptr);
+                         MREMAP_MAYMOVE | kMremapDontUnmap, nullptr);
     if (moved == MAP_FAILED) {
       lost_ = errno;
     } else {

@@ -1,0 +1,63 @@
+#include "model/file_check.hpp"
+
+#include <exception>
+#include <memory>
+
+#include "base/failure.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+
+namespace vramp::detail {
+namespace {
+
+bool shows_a_change(const Error& error) {
+  return error.code() == Errc::not_found || error.code() == Errc::invalid_file ||
+         error.code() == Errc::file_changed || error.code() == std::errc::not_a_directory;
+}
+
+FileCheck check_failed(const std::exception& failure) {
+  const auto* error = dynamic_cast<const Error*>(&failure);
+  if (error != nullptr && error->code() == Errc::file_changed) return {FileCheck::State::changed};
+  return {FileCheck::State::unreadable, cause_of(failure)};
+}
+
+}  // namespace
+
+OpenCheckpoint reopen_files(const StorageRecord& storage) {
+  std::exception_ptr other_failure;
+  for (const std::string& location : storage.locations) {
+    try {
+      OpenCheckpoint checkpoint = OpenCheckpoint::open(location);
+      if (checkpoint.fingerprint() == storage.content) return checkpoint;
+    } catch (const Error& error) {
+      if (!shows_a_change(error)) other_failure = std::current_exception();
+    }
+  }
+  if (other_failure) std::rethrow_exception(other_failure);
+  const std::string latest = storage.locations.empty() ? "" : storage.locations.front();
+  throw Error(Errc::file_changed, latest,
+              text("{} has changed since it was loaded, or has gone", quote(latest)),
+              "It stays parked. `vramp load` gives the name to what is there now.");
+}
+
+std::future<FileCheck> start_file_check(StorageRecord storage, std::function<void()> when_done) {
+  const auto result = std::make_shared<std::promise<FileCheck>>();
+  std::future<FileCheck> future = result->get_future();
+  try {
+    start_thread("vramp-check", [result, storage = std::move(storage), when_done] {
+      try {
+        reopen_files(storage);
+        result->set_value({});
+      } catch (const std::exception& failure) {
+        result->set_value(check_failed(failure));
+      }
+      when_done();
+    }).detach();
+  } catch (const Error& failure) {
+    result->set_value(check_failed(failure));
+    when_done();
+  }
+  return future;
+}
+
+}  // namespace vramp::detail
