@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "device/viewed_stream.hpp"
+#include "device/waiting.hpp"
 #include "python/held.hpp"
 #include "python/memory.hpp"
 #include "python/shared_objects.hpp"
@@ -38,16 +40,17 @@ nb::tuple info_tuple(const MessageInfo& info) {
 template <class End>
 nb::class_<Held<End>> bind_end(nb::module_& module, const char* name) {
   using Self = Held<End>;
-  return std::move(nb::class_<Self>(module, name)
-                       .def("descriptor", [](const Self& self) { return self.get()->descriptor(); })
-                       .def("slot_bytes", [](const Self& self) { return self.get()->slot_bytes(); })
-                       .def("dtype",
-                            [](const Self& self) {
-                              return std::string(
-                                  to_string(ring_of(self).object.traits().type.dtype));
-                            })
-                       .def("device", [](const Self& self) { return ring_of(self).device.name(); })
-                       .def("close", &Self::close));
+  return std::move(
+      nb::class_<Self>(module, name)
+          .def("descriptor", [](const Self& self) { return self.get()->descriptor(); })
+          .def("slot_bytes", [](const Self& self) { return self.get()->slot_bytes(); })
+          .def("dtype",
+               [](const Self& self) {
+                 return std::string(to_string(ring_of(self).object.traits().type.dtype));
+               })
+          .def("shape", [](const Self& self) { return ring_of(self).object.traits().type.shape; })
+          .def("device", [](const Self& self) { return ring_of(self).device.name(); })
+          .def("close", &Self::close));
 }
 
 /// An optional, which is empty only without `waits`.
@@ -56,6 +59,23 @@ auto borrow_from(const Held<End>& end, nb::handle stream, bool waits, Seconds ti
   return end.use(timeout, [&, view = view_of(stream)](End& open, const Deadline& deadline) {
     return waits ? std::optional(open.borrow(view, deadline)) : open.try_borrow(view);
   });
+}
+
+/// `device` is the channel's, which tells whose default stream is meant.
+void finish_stream(nb::handle stream, const std::string& device) {
+  without_gil([&, view = view_of(stream)](const Deadline& deadline) {
+    Device& channels = Device::open(device);
+    Device& owner =
+        detail::device_of(view, channels.kind() == DeviceKind::cuda ? &channels : nullptr);
+    detail::with_stream(owner, view, [&](detail::BackendStream& queued) {
+      detail::await(owner, queued, deadline);
+    });
+  });
+}
+
+void finish_device(const std::string& device) {
+  without_gil(
+      [&](const Deadline& deadline) { detail::await_device(Device::open(device), deadline); });
 }
 
 void bind_writer(nb::module_& module) {
@@ -166,6 +186,7 @@ void bind_reader(nb::module_& module) {
 void bind_channels(nb::module_& module) {
   bind_writer(module);
   bind_reader(module);
+  module.def("finish_stream", finish_stream).def("finish_device", finish_device);
 }
 
 }  // namespace vramp::python

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
+#include "base/system_error.hpp"
 #include "vramp/error.hpp"
 #include "vramp/op_error.hpp"
 
@@ -57,6 +58,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     } catch (nb::python_error& sooner) {
       sooner.restore();  // Such as the KeyboardInterrupt that a callback has passed on.
     }
+  } catch (const std::bad_alloc&) {
+    PyErr_SetString(PyExc_MemoryError, detail::out_of_host_memory().what());
   }
 }
 

@@ -4,14 +4,17 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
 #include "base/text.hpp"
 #include "format/safetensors.hpp"
+#include "memory/allocator.hpp"
 #include "model/tensor_memory.hpp"
 #include "python/gil.hpp"
 #include "share/traits.hpp"
+#include "vramp/manager.hpp"
 
 namespace nb = nanobind;
 
@@ -54,6 +57,14 @@ class ViewedMemory final : public detail::TensorMemory {
 struct PyTensor {
   std::shared_ptr<const Tensor> tensor;
   bool as_bytes = false;
+
+  /// For a channel's slot, whose bytes may still be on their way. It is called before each use with
+  /// the consumer's CUDA stream, or with None if the host is the consumer.
+  nb::object before_use{};
+
+  void prepare_for(nb::handle stream) const {
+    if (before_use.is_valid()) before_use(stream);
+  }
 
   [[nodiscard]] DType dtype() const { return as_bytes ? DType::u8 : tensor->dtype(); }
 
@@ -126,12 +137,44 @@ nb::object export_view(nb::handle self) {
       .cast(nb::rv_policy::reference);
 }
 
-// The bytes are in place before a tensor exists, so there is nothing to order the consumer's stream
-// after, and nanobind is right to ignore it.
+/// A writable copy in the memory of the device's manager. It is whole when this returns.
+nb::object copy_of(const PyTensor& self) {
+  self.prepare_for(nb::none());
+  const Tensor& source = *self.tensor;
+  Device& device = source.device();
+  const std::shared_ptr<void> block = without_gil([&](const Deadline& /*deadline*/) {
+    Manager& manager = Manager::of(device);
+    const std::shared_ptr<void> copy(
+        manager.allocate(std::max<std::size_t>(source.bytes(), 1), {}),
+        [&manager](void* address) { std::ignore = manager.deallocate(address, {}); });
+    const detail::Allocator::KeptAwake awake(manager.allocator(), source.memory().table->tag);
+    Stream stream(device);
+    stream.copy(copy.get(), source.data(), source.bytes());
+    stream.synchronize();
+    return copy;
+  });
+  const ArrayType type{self.dtype(), self.shape()};
+  return view_as_tensor({source.name(), device, block.get(), type, false}, block);
+}
+
 nb::object dlpack(nb::handle self, const nb::kwargs& options) {
-  const bool read_only = nb::cast<const PyTensor&>(self).tensor->read_only();
-  const nb::object view =
-      read_only ? export_view<nb::array_api, nb::ro>(self) : export_view<nb::array_api>(self);
+  const auto& exported = nb::cast<const PyTensor&>(self);
+  const auto option = [&](const char* name) {
+    return options.contains(name) ? nb::object(options[name]) : nb::none();
+  };
+  if (nb::bool_(option("copy"))) {
+    options["copy"] = nb::none();
+    return dlpack(copy_of(exported), options);
+  }
+  // By the protocol, None means CUDA's legacy default stream, and -1 that nothing is to be ordered.
+  const nb::object stream = option("stream");
+  if (exported.tensor->device().kind() == DeviceKind::host) {
+    exported.prepare_for(nb::none());
+  } else if (!stream.equal(nb::int_(-1))) {
+    exported.prepare_for(stream.is_none() ? nb::int_(1) : stream);
+  }
+  const nb::object view = exported.tensor->read_only() ? export_view<nb::array_api, nb::ro>(self)
+                                                       : export_view<nb::array_api>(self);
   return view.attr("__dlpack__")(**options);
 }
 
@@ -147,6 +190,7 @@ nb::object to_numpy(nb::handle self, nb::handle dtype, nb::handle copy) {
 }
 
 nb::bytes to_bytes(const PyTensor& self) {
+  self.prepare_for(nb::none());
   const std::size_t size = self.tensor->bytes();
   auto copy =
       nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
@@ -191,7 +235,7 @@ void bind_tensor(nb::module_& module) {
           },
           "The address on the device, a multiple of 256 unless it was published.")
       .def(
-          "raw", [](const PyTensor& self) { return PyTensor{self.tensor, true}; },
+          "raw", [](const PyTensor& self) { return PyTensor{self.tensor, true, self.before_use}; },
           "The same memory as a flat U8 tensor, for libraries that lack the type.")
       .def("tobytes", to_bytes, "A copy on the host.")
       .def("__dlpack__", dlpack)
@@ -201,6 +245,10 @@ void bind_tensor(nb::module_& module) {
            })
       .def("__array__", to_numpy, nb::arg("dtype") = nb::none(), nb::arg("copy") = nb::none())
       .def("_capsule", export_view<>)
+      .def("_copy", copy_of)
+      .def("_prepare_for", &PyTensor::prepare_for, nb::arg().none())
+      .def("_call_before_use",
+           [](PyTensor& self, nb::object hook) { self.before_use = std::move(hook); })
       .def("__repr__", represent);
 }
 

@@ -112,3 +112,44 @@ def test_a_recurrent_layer(load, device):
     steps = torch.randn(3, 4, device=torch_device(device))
     net = vramp.torch.assign(nn.LSTM(4, 4), "net")
     assert torch.equal(net(steps)[0], reference.to(steps.device)(steps)[0])
+
+
+@pytest.mark.parametrize("hold", [lambda table: table, lambda table: {"deep": [(table,)]}])
+def test_a_plain_attribute_on_meta_is_refused(load, hold):
+    load(nn.Sequential(nn.Linear(2, 2)).state_dict())
+    with torch.device("meta"):
+        net = nn.Sequential(nn.Linear(2, 2))
+        net[0].table = hold(torch.ones(2, 2))
+    with pytest.raises(vramp.Error, match=r"meta device: '0\.table'"):
+        vramp.torch.assign(net, "net")
+    assert net[0].weight.is_meta
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm], ids=["same", "newer"]
+)
+def test_a_checkpoint_with_the_old_weight_norm(load, device, norm):
+    reference = nn.utils.weight_norm(nn.Linear(4, 4))
+    load(reference.state_dict())
+    with torch.device("meta"):
+        net = norm(nn.Linear(4, 4))
+    given = torch.ones(4, device=torch_device(device))
+    assert torch.equal(vramp.torch.assign(net, "net")(given), reference.to(given.device)(given))
+
+
+def test_what_a_modules_own_loading_mends(load):
+    class Resizing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.tensor(0.0))
+            self.register_buffer("table", torch.zeros(0))
+
+        def _load_from_state_dict(self, weights, prefix, *rest):
+            del weights[prefix + "obsolete"]
+            self.table = torch.empty_like(weights[prefix + "table"])
+            super()._load_from_state_dict(weights, prefix, *rest)
+
+    load({"scale": torch.tensor([2.0]), "table": torch.arange(3.0), "obsolete": torch.ones(1)})
+    net = vramp.torch.assign(Resizing(), "net")
+    assert (net.scale.tolist(), net.table.tolist()) == (2.0, [0.0, 1.0, 2.0])

@@ -230,3 +230,87 @@ def test_the_pipeline_example():
     printed = [process.communicate()[0] for process in started]
     assert [process.returncode for process in started] == [0, 0, 0]
     assert printed[0] == b"after 40 frames the spot is at [240, 624]\n"
+
+
+@pytest.mark.parametrize(
+    ("slot", "array", "is_taken"),
+    [
+        (((3, 4, 5), "F32"), ((3, 4, 5), "u1"), False),
+        (((3, 4, 5), "F32"), ((4, 5, 3), "f4"), False),
+        (((3, 4, 5), "F32"), ((3, 20), "f4"), False),
+        (((3, 4, 5), "F32"), (60, "i4"), False),
+        (((3, 4, 5), "U8"), ((4, 5, 3), "u1"), False),
+        (((3, 4, 5), "U8"), ((1, 3), "f4"), False),
+        (((3, 4, 5), "F32"), ((2, 4, 5), "f4"), True),
+        (((3, 4, 5), "F32"), (60, "f4"), True),
+        (((3, 4, 5), "F32"), (240, "u1"), True),
+        ((240, "U8"), ((4, 5, 3), "f4"), True),
+    ],
+)
+def test_an_array_must_be_of_the_channels_type_and_shape(slot, array, is_taken):
+    writer = vramp.ChannelWriter.create("c", *slot, "host")
+    reader, sent, received = vramp.ChannelReader.open("c"), numpy.ones(*array), numpy.zeros(*array)
+    if is_taken:
+        writer.write(sent)
+        reader.read(received)
+        assert received.tolist() == sent.tolist()
+        return
+    for call in (writer.write, reader.read):
+        with pytest.raises(vramp.Error, match=r"carries .*, and the array") as raised:
+            call(sent)
+        assert raised.value.code == "wrong_type"
+
+
+@pytest.mark.parametrize("take", [vramp.torch.as_tensor, torch.from_dlpack])
+def test_copies_of_frames_can_be_kept_and_written_to(device, take):
+    writer = vramp.ChannelWriter.create("c", (2, 2), "I64", device, slots=1)
+    readers, kept = [vramp.ChannelReader.open("c") for _ in "ab"], []
+    for number in (1, 2):
+        writer.write(numpy.full((2, 2), number))
+        for reader in readers:
+            with reader.borrow() as frame:
+                kept.append(take(frame, copy=True).mul_(10))
+    assert [frame.tolist() for frame in kept] == [[[n, n], [n, n]] for n in (10, 10, 20, 20)]
+
+
+def test_the_host_sees_a_stream_ordered_message_whole(command_device, tmp_path):
+    script = """
+import sys, numpy, vramp
+device, size = sys.argv[1], 2**25
+writer = vramp.ChannelWriter.create("c", size, "U8", device, stream_ordered=True)
+reader, streams = vramp.ChannelReader.open("c"), [vramp.Stream(device) for _ in "abc"]
+for use in ("tobytes", "dlpack"):
+    with vramp.File(sys.argv[2]) as file, writer.borrow(streams[0]) as draft:
+        reading = file.read_async(draft.tensor, stream=streams[0])
+    with reader.borrow(streams[1]) as frame:
+        if use == "tobytes":
+            print(frame.tensor.tobytes()[-1])
+        elif device == "host":
+            print(numpy.from_dlpack(frame)[-1])
+        else:
+            frame.__dlpack__(stream=streams[2].native_handle())
+            frame.tensor._call_before_use(lambda _: None)
+            print(frame.tensor.tobytes()[-1])
+"""
+    (tmp_path / "sevens").write_bytes(b"\7" * 2**25)
+    assert python(script, command_device, tmp_path / "sevens") == "7\n7\n"
+
+
+def test_a_frame_may_be_used_on_another_stream_than_its_borrows(gpu):
+    writer = vramp.ChannelWriter.create("c", 4, "I64", "cuda", slots=1, stream_ordered=True)
+    reader, (writing, borrowing, using) = (
+        vramp.ChannelReader.open("c"),
+        [torch.cuda.Stream() for _ in "abc"],
+    )
+    sums = []
+    for number in (1, 2):
+        with torch.cuda.stream(writing), writer.borrow() as draft:
+            torch.cuda._sleep(10**8)
+            torch.from_dlpack(draft).fill_(number)
+        with reader.borrow(borrowing) as frame, torch.cuda.stream(using):
+            slot = torch.from_dlpack(frame)
+            sums.append(slot.sum())
+            torch.cuda._sleep(10**9)
+            sums.append(slot.sum())
+    torch.cuda.synchronize()
+    assert [one.item() for one in sums] == [4, 4, 8, 8]

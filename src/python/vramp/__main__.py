@@ -1,4 +1,4 @@
-"""The `vramp` command of the Python package, which becomes the native one."""
+"""`python -m vramp`, which becomes the native command."""
 
 import os
 import signal

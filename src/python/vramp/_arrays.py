@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vramp import _core
-from vramp._errors import Error
+from vramp._errors import BadValueError, Error, NoDataError
 
 Array = Any
 """Anything dense, on a GPU or the host, that has DLPack or the buffer protocol."""
@@ -27,6 +27,8 @@ _TYPES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+_ML_TYPES = {ours: name for name, ours in _TYPES.items() if name.startswith(("bfloat", "float8"))}
+_NUMPY_TYPES = set(_TYPES.values()) - set(_ML_TYPES)
 
 
 def element_type(dtype: ElementType) -> str:
@@ -41,14 +43,62 @@ def extent_of(array: Array, *, writable: bool) -> tuple[int, int]:
             raise Error("the tensor is read-only.")
         return array.data_ptr(), array.nbytes
     if _is_torch(array):  # Its DLPack refuses parameters and the newer types.
-        if not array.is_contiguous() or array.is_conj() or array.is_neg() or array.is_meta:
-            raise Error("the tensor is not dense.\nUse its .contiguous().")
+        _require_plain(array)
         return array.data_ptr(), array.nbytes
+    if _is_numpy(array):  # Its DLPack refuses the types that ml_dtypes adds.
+        if not array.flags.c_contiguous:
+            raise BadValueError("the array is not dense.\nUse numpy.ascontiguousarray on it.")
+        if not array.dtype.isnative:
+            raise BadValueError(
+                "the array is big-endian.\nUse its .astype(array.dtype.newbyteorder())."
+            )
+        if element_type(array.dtype) in _ML_TYPES and (array.flags.writeable or not writable):
+            return array.ctypes.data, array.nbytes
     try:
         return (_core.writable_extent if writable else _core.readable_extent)(array)
     except TypeError:
         wanted = "writable, dense" if writable else "dense"
-        raise Error(f"this {type(array).__name__} is not a {wanted} array.") from None
+        raise BadValueError(f"this {type(array).__name__} is not a {wanted} array.") from None
+
+
+def _require_plain(tensor: Array) -> None:
+    """Raises unless the memory of PyTorch's `tensor` holds its values, one after another."""
+    if tensor.is_meta:
+        raise NoDataError("the tensor is on the meta device, so it has no values.\nLoad them.")
+    if tensor.is_nested:
+        raise BadValueError("the tensor is nested.\nUse the tensors of its .unbind().")
+    if str(tensor.layout) != "torch.strided":
+        raise BadValueError("the tensor is sparse, and so not dense.\nUse its .to_dense().")
+    if not tensor.is_contiguous():
+        raise BadValueError("the tensor is not dense.\nUse its .contiguous().")
+    if tensor.is_conj() or tensor.is_neg():
+        raise BadValueError(
+            "the tensor is a lazy view of other values.\nUse its .resolve_conj().resolve_neg()."
+        )
+
+
+def with_plain_values(array: Array) -> Array:
+    """A copy where a dense array's memory does not hold its values as a file has them."""
+    if _is_torch(array):
+        return array.resolve_conj().resolve_neg()
+    if _is_numpy(array) and not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder())
+    return array
+
+
+def numpy_array(name: str, tensor: _core.Tensor) -> Array:
+    """NumPy has bfloat16 and the 8-bit floats only once ml_dtypes has added them."""
+    if tensor.dtype in _NUMPY_TYPES:
+        return tensor.__array__()
+    try:
+        values = tensor.raw().__array__().view(_ML_TYPES[tensor.dtype])
+    except (KeyError, TypeError):
+        remedy = "Import ml_dtypes first, or open" if tensor.dtype in _ML_TYPES else "Open"
+        raise BadValueError(
+            f"NumPy has no type for tensor {name!r}, which is {tensor.dtype}.\n"
+            f"{remedy} the file without a framework, and take the tensor's bytes with .raw()."
+        ) from None
+    return values.reshape(tensor.shape)
 
 
 def held(array: Array) -> object:
@@ -78,6 +128,10 @@ def await_producers(arrays: Iterable[Array]) -> None:
     distinct = {(array.get_device(),) if _is_torch(array) else id(array): array for array in arrays}
     for array in distinct.values():
         await_producer(array)
+
+
+def _is_numpy(array: Array) -> bool:
+    return "numpy" in sys.modules and isinstance(array, sys.modules["numpy"].ndarray)
 
 
 def _is_torch(array: Array) -> bool:

@@ -18,6 +18,7 @@ from vramp._sharing import (
     outlives_users,
     seconds_to_wait,
 )
+from vramp._slot_order import SlotOrder
 from vramp._stream import StreamLike, current_stream, native_stream
 
 _Loan = TypeVar("_Loan")
@@ -38,19 +39,26 @@ class MessageInfo(NamedTuple):
 class Draft(ArrayLike):
     """A slot that the writer has. `with` publishes it whole, unless an exception ends the block."""
 
-    def __init__(self, native: _core.Draft, tensor: _core.Tensor, stream: StreamLike) -> None:
-        self._native, self._tensor = native, tensor
+    def __init__(
+        self, native: _core.Draft, tensor: _core.Tensor, order: SlotOrder, stream: StreamLike
+    ) -> None:
+        tensor._call_before_use(order.before_use)
+        self._native, self._tensor, self._order = native, tensor, order
         self._stream = stream  # It has to last, and goes after the others.
 
     def publish(self, nbytes: int | None = None, timeout: float | None = None) -> int:
         """Makes its first `nbytes`, or all, a message. Returns the sequence number."""
         length = self.tensor.nbytes if nbytes is None else unsigned(nbytes, "a message's length")
+        self._order.before_return()
         sequence = self._native.publish(length, timeout)
+        self._order.end()
         self._tensor = None
         return sequence
 
     def discard(self) -> None:
         self._tensor = None
+        self._order.before_return()
+        self._order.end()
         self._native.close(False)
 
     def __enter__(self) -> "Draft":
@@ -67,8 +75,9 @@ class Draft(ArrayLike):
 class Delivery(ArrayLike):
     """A message that a reader has: of the slot's type, or flat if it is shorter.
 
-    Arrays made from it are the slot itself: do not write to them, nor use them after the release.
-    Without one, the slot goes back with the last of them.
+    With `copy=True`, from_dlpack and `vramp.torch.as_tensor` give an array of your own. Without it
+    they give the slot itself, which other readers see too: do not write to that array, nor use it
+    after the release. If there is no release, the slot goes back with the last such array.
     """
 
     def __init__(
@@ -76,18 +85,22 @@ class Delivery(ArrayLike):
         native: _core.Delivery,
         tensor: _core.Tensor,
         info: tuple[int, int, int, float],
+        order: SlotOrder,
         stream: StreamLike,
     ) -> None:
-        self._native, self._tensor = native, tensor
+        tensor._call_before_use(order.before_use)
+        self._native, self._tensor, self._order = native, tensor, order
         self._stream = stream  # It has to last, and goes after the others.
         self.info = MessageInfo(*info)
 
     def release(self, timeout: float | None = None) -> None:
         """On a stream-ordered channel, raises PeerDiedError if the message was not whole."""
+        self._order.before_return()
         try:
             self._native.release(timeout)
         finally:
             if not self._native.is_held():
+                self._order.end()
                 self._tensor = None
 
     def __enter__(self) -> "Delivery":
@@ -104,6 +117,7 @@ class _End(Closing):
         self.device = native.device()
         self.slot_bytes = native.slot_bytes()
         self.dtype = native.dtype()
+        self._shape = native.shape()
         self._sleepers: set[Callable[[], object]] = set()
 
     def fileno(self) -> int:
@@ -116,15 +130,32 @@ class _End(Closing):
             wake()
 
     def _extent_of(self, array: Array, *, writable: bool) -> tuple[int, int]:
-        """Either may be plain bytes; else the types have to agree."""
-        dtype = element_type(getattr(array, "dtype", "U8"))
-        if "U8" not in (dtype, self.dtype) and dtype != self.dtype:
-            error = Error(f"the channel carries {self.dtype}, and the array is {dtype}.")
+        if misfit := self._misfit_of(array):
+            error = Error(misfit)
             error.code = "wrong_type"
             raise error
         extent = extent_of(array, writable=writable)
         await_producer(array)
         return extent
+
+    def _misfit_of(self, array: Array) -> str | None:
+        """Flat bytes, on either side, say nothing of what they hold, so they always fit."""
+        if self.dtype == "U8" and len(self._shape) <= 1:
+            return None
+        dtype = element_type(getattr(array, "dtype", self.dtype))
+        shape = list(getattr(array, "shape", ()))
+        is_flat = len(shape) <= 1
+        if dtype != self.dtype and not (is_flat and dtype == "U8"):
+            return (
+                f"the channel carries {self.dtype}, and the array is {dtype}.\n"
+                "Convert it, or pass its bytes as a flat array of U8."
+            )
+        if not is_flat and shape[1:] != self._shape[1:]:
+            return (
+                f"the channel carries the shape {self._shape}, and the array has {shape}.\n"
+                "Only the first axis may differ. Transpose the array, or flatten it."
+            )
+        return None
 
     def _stream_for(self, stream: StreamLike) -> _core.Stream | int | None:
         if stream is None and self.device != "host":
@@ -181,13 +212,16 @@ class ChannelWriter(_End):
 
     def borrow(self, stream: StreamLike = None, timeout: float | None = None) -> Draft:
         """Raises PeerDiedError or PeerClosedError, once, if the last reader has gone."""
-        loan = self._native.borrow(self._stream_for(stream), True, timeout)
-        assert loan is not None
-        return Draft(*loan, stream)
+        draft = self._borrow(stream, True, timeout)
+        assert draft is not None
+        return draft
 
     def try_borrow(self, stream: StreamLike = None) -> Draft | None:
-        loan = self._native.borrow(self._stream_for(stream), False, None)
-        return None if loan is None else Draft(*loan, stream)
+        return self._borrow(stream, False, None)
+
+    def _borrow(self, stream: StreamLike, waits: bool, timeout: float | None) -> Draft | None:
+        loan = self._native.borrow(native := self._stream_for(stream), waits, timeout)
+        return None if loan is None else Draft(*loan, SlotOrder(native, self.device), stream)
 
     async def borrow_async(self, stream: StreamLike = None) -> Draft:
         return await self._when_ready(lambda: self.try_borrow(stream))
@@ -208,7 +242,7 @@ class ChannelWriter(_End):
 class ChannelReader(_End):
     """A reader of a channel. Iterating borrows each message in turn, until the writer closes.
 
-    The next turn, borrow or close releases it.
+    The next turn, borrow or close releases it, so keep a copy of a message, and not its slot.
     """
 
     def __init__(self, native: _core.ChannelReader) -> None:
@@ -232,15 +266,17 @@ class ChannelReader(_End):
 
     def borrow(self, stream: StreamLike = None, timeout: float | None = None) -> Delivery:
         """Raises PeerDiedError or PeerClosedError, once, after a writer's last message."""
-        self._release_current()
-        loan = self._native.borrow(self._stream_for(stream), True, timeout)
-        assert loan is not None
-        return Delivery(*loan, stream)
+        delivery = self._borrow(stream, True, timeout)
+        assert delivery is not None
+        return delivery
 
     def try_borrow(self, stream: StreamLike = None) -> Delivery | None:
+        return self._borrow(stream, False, None)
+
+    def _borrow(self, stream: StreamLike, waits: bool, timeout: float | None) -> Delivery | None:
         self._release_current()
-        loan = self._native.borrow(self._stream_for(stream), False, None)
-        return None if loan is None else Delivery(*loan, stream)
+        loan = self._native.borrow(native := self._stream_for(stream), waits, timeout)
+        return None if loan is None else Delivery(*loan, SlotOrder(native, self.device), stream)
 
     async def borrow_async(self, stream: StreamLike = None) -> Delivery:
         return await self._when_ready(lambda: self.try_borrow(stream))

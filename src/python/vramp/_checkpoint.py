@@ -1,14 +1,16 @@
 """Parts of a model: single tensors, slices, and a few at a time."""
 
-import operator
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from types import ModuleType
+from typing import Any, Generic, TypeVar
 
 from vramp import _core
-from vramp._arguments import device_name, unsigned
+from vramp._arguments import check_backend, device_name, unsigned, with_safetensors_keywords
+from vramp._arrays import numpy_array
 from vramp._core import Tensor
 from vramp._errors import Error, NotFoundError, about
+from vramp._slicing import Entry, Selection, read_index
 
 T = TypeVar("T")
 _Self = TypeVar("_Self", bound="Checkpoint[Any]")
@@ -20,13 +22,6 @@ _ALIGNMENT = 256
 _DEFAULT_WINDOW = 2**30
 
 
-class Entry(NamedTuple):
-    name: str
-    dtype: str
-    shape: list[int]
-    nbytes: int
-
-
 class Checkpoint(Generic[T]):
     """What `safe_open` returns. Its tensors outlive it. Thread-safe."""
 
@@ -36,11 +31,14 @@ class Checkpoint(Generic[T]):
         device: str | int,
         convert: Callable[[dict[str, Tensor]], dict[str, T]],
         tag: str | None,
+        library: ModuleType | None = None,
     ) -> None:
+        """`convert` gives the arrays of `library`, which is NumPy, PyTorch or none."""
         reader = _core.CheckpointReader.open(os.fsencode(path), device_name(device))
         self._reader: _core.CheckpointReader | None = reader
         self._path = os.fsdecode(path)
         self._convert = convert
+        self._library = library
         self._tag = tag or ""
         self._entries = list(map(Entry._make, reader.tensors()))
         self._positions = {entry.name: at for at, entry in enumerate(self._entries)}
@@ -94,7 +92,7 @@ class Checkpoint(Generic[T]):
 
 
 class Slice(Generic[T]):
-    """Indexed with integers, slices, `...` and None, it reads just that part of its tensor."""
+    """Indexed as its framework's arrays are, it reads just that part of its tensor."""
 
     def __init__(self, checkpoint: Checkpoint[T], position: int) -> None:
         self._checkpoint = checkpoint
@@ -109,44 +107,12 @@ class Slice(Generic[T]):
         return self._entry.dtype
 
     def __getitem__(self, index: Any) -> T:
-        ranges, shape = _select(self._entry, index if isinstance(index, tuple) else (index,))
-        read = self._reader.read_slice(self._position, ranges, shape, self._checkpoint._tag)
+        result: T = read_index(self._entry, index, self._read, self._checkpoint._library)
+        return result
+
+    def _read(self, selection: Selection) -> T:
+        read = self._reader.read_slice(self._position, *selection, self._checkpoint._tag)
         return self._checkpoint._convert(read)[self._entry.name]
-
-
-def _select(entry: Entry, index: tuple[Any, ...]) -> tuple[list[tuple[int, int, int]], list[int]]:
-    """The start, count and step in each dimension, and the result's shape."""
-    where = f"tensor {entry.name!r}, of shape {entry.shape}"
-    ellipses = [at for at, part in enumerate(index) if part is ...]
-    untouched = len(entry.shape) - sum(part is not None and part is not ... for part in index)
-    if untouched < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices for {where}")
-    at = ellipses[0] if ellipses else len(index)
-    ranges: list[tuple[int, int, int]] = []
-    shape = []
-    for part in (*index[:at], *[slice(None)] * untouched, *index[at + 1 :]):
-        if part is None:
-            shape.append(1)
-            continue
-        whole = range(entry.shape[len(ranges)])
-        if isinstance(part, slice):
-            taken = whole[part]
-            if taken.step < 0:
-                raise ValueError(f"a slice's step must be positive, for {where}")
-            shape.append(len(taken))
-            ranges.append((taken.start, len(taken), taken.step if len(taken) > 1 else 1))
-        elif not _is_integer(part):
-            raise TypeError(f"{where}, takes integers and slices, not {type(part).__name__}")
-        elif -len(whole) <= operator.index(part) < len(whole):
-            ranges.append((whole[part], 1, 1))
-        else:
-            raise IndexError(f"index {part} is outside dimension {len(ranges)} of {where}")
-    return ranges, shape
-
-
-def _is_integer(part: Any) -> bool:
-    is_array = getattr(part, "ndim", 0) > 0
-    return hasattr(part, "__index__") and not is_array and not isinstance(part, bool)
 
 
 def framework_and_device(framework: Any, device: Any) -> tuple[str | None, Any]:
@@ -165,18 +131,21 @@ def framework_and_device(framework: Any, device: Any) -> tuple[str | None, Any]:
     )
 
 
+@with_safetensors_keywords
 def safe_open(
     path: str | os.PathLike[str],
     framework: str | int | None = None,
     device: str | int = "auto",
     *,
     tag: str | None = None,
+    backend: str = "mmap",
 ) -> Checkpoint[Any]:
     """As `safetensors.safe_open`, but it also takes an index or a model folder.
 
     The tensors are vramp's, or with the framework "pt" or "np" PyTorch's or NumPy's. Without a
     framework the device may come second.
     """
+    check_backend(backend)
     framework, device = framework_and_device(framework, device)
     if framework == "pt":
         import vramp.torch
@@ -185,12 +154,14 @@ def safe_open(
     if framework == "np":
         if device_name(device) not in ("auto", "host"):
             raise Error(f"NumPy's arrays are on the host, and cannot be on {device}.")
-        return Checkpoint(path, "host", _to_numpy, tag)
+        import numpy
+
+        return Checkpoint(path, "host", _to_numpy, tag, numpy)
     return Checkpoint(path, device, dict, tag)
 
 
 def _to_numpy(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    return {name: tensor.__array__() for name, tensor in tensors.items()}
+    return {name: numpy_array(name, tensor) for name, tensor in tensors.items()}
 
 
 def iter_weights(

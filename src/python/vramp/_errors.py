@@ -48,6 +48,19 @@ class ReadOnlyError(Error, RuntimeError):
     code = "refused"
 
 
+# These three are not exported. They let code that was written for safetensors catch what it did.
+class BadIndexError(Error, IndexError):
+    """An index does not fit its tensor."""
+
+
+class BadValueError(Error, ValueError):
+    """An argument cannot be used."""
+
+
+class NoDataError(Error, RuntimeError):
+    """A tensor on the meta device has no values."""
+
+
 class Limit(enum.Enum):
     """What a request for memory ran into."""
 
@@ -78,4 +91,5 @@ def about(subject: str, error: Error) -> Error:
 
 # Tracebacks then show the names that users import.
 for _class in (Error, *Error.__subclasses__()):
-    _class.__module__ = "vramp"
+    if _class not in (BadIndexError, BadValueError, NoDataError):
+        _class.__module__ = "vramp"

@@ -3,18 +3,24 @@
 import os
 
 from vramp import _core
-from vramp._arguments import device_name
+from vramp._arguments import check_backend, device_name, with_safetensors_keywords
 from vramp._core import Tensor
 
 
+@with_safetensors_keywords
 def load_file(
-    path: str | os.PathLike[str], device: str | int = "auto", *, tag: str | None = None
+    path: str | os.PathLike[str],
+    device: str | int = "auto",
+    *,
+    tag: str | None = None,
+    backend: str = "mmap",
 ) -> dict[str, Tensor]:
     """Read a safetensors file, an index or a model folder into blocks of the device's manager.
 
     `device` is "auto", "cuda", "cuda:N" or N, a GPU's UUID, or "host" ("cpu" too). The tensors are
     writable, and usable from any stream on return. Under a `tag` they can be parked.
     """
+    check_backend(backend)
     return _core.load_file(os.fsencode(path), device_name(device), tag or "")
 
 

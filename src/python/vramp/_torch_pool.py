@@ -18,18 +18,20 @@ from vramp._torch_peers import prepare_copies_from
 current_tag: contextvars.ContextVar[str | None] = contextvars.ContextVar("tag", default=None)
 
 _lock = threading.RLock()
-_pools: dict[tuple[int, str], torch.cuda.MemPool] = {}
+_pools: dict[tuple[int, str], "torch.cuda.MemPool"] = {}
 _entered: list[tuple[int, str]] = []
 
 
 @contextlib.contextmanager
 def pool(
     tag: str | None = None, device: str | int | torch.device | None = None
-) -> Iterator[torch.cuda.MemPool]:
+) -> Iterator["torch.cuda.MemPool"]:
     """Have this thread's new CUDA tensors come from the manager, under `tag` if there is one.
 
     Each tag has one MemPool on a device, which keeps its cache from one use to the next.
     """
+    if not hasattr(torch.cuda, "MemPool"):
+        raise Error(f"PyTorch {torch.__version__} has no memory pools.\nThey came with 2.5.")
     ordinal = _ordinal(device)
     key = (ordinal, tag or "")
     Manager(ordinal)._manager.require_awake(key[1])  # PyTorch would hand out its cache unasked.

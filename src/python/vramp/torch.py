@@ -37,11 +37,13 @@ __all__ = [
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
 
+@_arguments.with_safetensors_keywords
 def load_file(
     path: str | os.PathLike[str],
-    device: _Device = "cuda",
+    device: _Device = "auto",
     *,
     tag: str | None = None,
+    backend: str = "mmap",
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> dict[str, torch.Tensor]:
     """As `safetensors.torch.load_file`, but it also takes an index or a model folder.
@@ -52,25 +54,33 @@ def load_file(
     With a `group`, all of its ranks must call this. Each reads a share, and they exchange the rest.
     If one fails, all raise its error.
     """
+    _arguments.check_backend(backend)
     device, tag = _current_device(device), tag or _current_tag.get()
     if group is not None:
         return _load_together(path, device, tag or "", group)
     return _torch_tensors.to_state_dict(_models.load_file(path, device, tag=tag))
 
 
+@_arguments.with_safetensors_keywords
 def safe_open(
     path: str | os.PathLike[str],
     framework: _Device | None = None,
     device: _Device = "auto",
     *,
     tag: str | None = None,
+    backend: str = "mmap",
 ) -> _checkpoint.Checkpoint[torch.Tensor]:
     """As `vramp.safe_open` with the framework "pt"."""
+    _arguments.check_backend(backend)
     framework, device = _checkpoint.framework_and_device(framework, device)
     if framework == "np":
         raise _errors.Error("vramp.torch gives PyTorch's tensors; vramp.safe_open has NumPy's.")
     return _checkpoint.Checkpoint(
-        path, _current_device(device), _torch_tensors.to_state_dict, tag or _current_tag.get()
+        path,
+        _current_device(device),
+        _torch_tensors.to_state_dict,
+        tag or _current_tag.get(),
+        torch,
     )
 
 
@@ -141,6 +151,13 @@ def from_pretrained(
     return build_model(path, load, model_class, options)
 
 
-def as_tensor(shared: _sharing.ArrayLike) -> torch.Tensor:
-    """A shared buffer or a borrowed slot, without a copy; quicker than `torch.from_dlpack`."""
-    return _torch_tensors.to_state_dict({"": shared.tensor})[""]
+def as_tensor(shared: _sharing.ArrayLike, *, copy: bool = False) -> torch.Tensor:
+    """A shared buffer or a borrowed slot; quicker than `torch.from_dlpack`.
+
+    It is the shared memory itself, unless `copy` asks for a tensor of your own.
+    """
+    tensor = shared.tensor
+    on_host = tensor.device == "host"
+    tensor._prepare_for(None if on_host else torch.cuda.current_stream(tensor.device).cuda_stream)
+    convert = _torch_tensors.to_copied_state_dict if copy else _torch_tensors.to_state_dict
+    return convert({"": tensor})[""]
