@@ -4,6 +4,7 @@ LLVM ?= 22
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 30
 BENCHES ?=
+PYTHONS ?= 3.10 3.11 3.12
 
 VENV := build/venv
 CONFIGURE := cmake --no-warn-unused-cli $(if $(CI),-DVRAMP_WERROR=ON) --preset
@@ -11,7 +12,7 @@ CTEST := ctest --output-on-failure --no-tests=error --test-dir
 WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
 CXX_FILES = $(shell find include src tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu')
 
-.PHONY: build configure demo test test-gpu lint format sanitize fuzz bench clean
+.PHONY: build configure demo test test-gpu lint format sanitize fuzz bench wheel clean
 .NOTPARALLEL:
 
 build: configure
@@ -70,6 +71,10 @@ bench: $(VENV)/test.installed $(VENV)/bench.installed build
 	PATH="$(CURDIR)/build/release/vramp/bin:$(CURDIR)/$(VENV)/bin:$$PATH" $(WITH_PACKAGE) \
 	  sh bench/all.sh bench/results build $(BENCHES)
 	$(VENV)/bin/python bench/chart.py bench/results docs/headlines.svg
+
+# The wheel for Python 3.12 uses the stable ABI, so it serves every later version too.
+wheel: $(VENV)/wheel.installed
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" sh scripts/build-wheels.sh build/wheel dist $(PYTHONS)
 
 clean:
 	rm -rf build

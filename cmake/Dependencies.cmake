@@ -9,7 +9,7 @@ set(VRAMP_DOWNLOADS "${PROJECT_BINARY_DIR}/downloads" CACHE PATH
 # unpacked into VRAMP_DOWNLOADS, which needs no root, so that a bare `pip install .` works.
 function(vramp_require variable kind name package)
   set(hints "${VRAMP_DOWNLOADS}/usr/include" "${VRAMP_DOWNLOADS}/usr/lib"
-    "${VRAMP_DOWNLOADS}/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}")
+    "${VRAMP_DOWNLOADS}/usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
   if(${variable} AND NOT EXISTS "${${variable}}")
     unset(${variable} CACHE)
   endif()

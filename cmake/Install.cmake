@@ -22,6 +22,7 @@ install(FILES LICENSE NOTICE TYPE DOC)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION .)
+  install(PROGRAMS "$<TARGET_FILE:vramp-launcher>" DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME vramp)
   # CMake looks under the prefix of each folder on PATH, so an active environment is enough.
   set(signpost "${share}/cmake/vramp")
   install(FILES cmake/WheelSignpost.cmake DESTINATION "${signpost}" RENAME vrampConfig.cmake)

@@ -75,16 +75,20 @@ file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FU
 set_target_properties(vramp-command PROPERTIES
   OUTPUT_NAME vramp RUNTIME_OUTPUT_DIRECTORY "${package}/bin" INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 
+# What pip puts on PATH.
+add_executable(vramp-launcher launcher/launcher.cpp)
+target_link_libraries(vramp-launcher PRIVATE vramp_internal)
+
 include(../cmake/Cufile.cmake)
 include(../cmake/Preload.cmake)
 
 if(VRAMP_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB bindings CONFIGURE_DEPENDS python/*.cpp)
-  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN vramp ${bindings})
+  nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN vramp ${bindings})
   target_link_libraries(_core PRIVATE vramp vramp_internal)
   set_target_properties(_core PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${package}" INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")

@@ -15,7 +15,7 @@ LEVELS = [
     {"process"},
     {"keeper", "c", "compat"},
     {"bench", "doctor"},
-    {"cli", "python", "preload"},
+    {"cli", "python", "preload", "launcher"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
 UMBRELLA = "vramp/vramp.hpp"

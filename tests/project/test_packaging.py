@@ -11,11 +11,17 @@ import pytest
 
 from harness import BUILD, ROOT, write_model
 
+needs_micromamba = pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
+
 
 def output_of(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def conda_environment(folder, *packages):
+    output_of("micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *packages)
 
 
 def run_cpp_example(folder, *definitions):
@@ -67,6 +73,7 @@ def use_installation(checkout):
     shutil.rmtree(checkout)
     assert "identical" in output_of("python", ROOT / "examples/demo.py", cwd=folder)
     assert output_of("vramp", "ls", "--json", cwd=folder) == "[]\n"
+    assert (folder / "venv/bin/vramp").read_bytes().startswith(b"\x7fELF")
     ask = 'source "$0"; COMP_WORDS=(vramp su); COMP_CWORD=1; _vramp; echo $COMPREPLY'
     script = folder / "venv/share/bash-completion/completions/vramp"
     assert output_of("bash", "-c", ask, script) == "suspend\n"
@@ -76,16 +83,56 @@ def use_installation(checkout):
 
 @pytest.mark.packaging
 @pytest.mark.timeout(1200)
+@needs_micromamba
 def test_a_wheel(checkout, tmp_path):
-    output_of("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ".", cwd=checkout)
-    [wheel] = tmp_path.glob("vramp-*.whl")
+    output_of("make", "wheel", "PYTHONS=3.12", cwd=checkout)
+    [wheel] = (checkout / "dist").iterdir()
+    wheel = wheel.rename(tmp_path / wheel.name)
+    assert wheel.name.endswith("-cp312-abi3-manylinux_2_28_x86_64.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {"LICENSE", "NOTICE"} <= {name.split("licenses/")[-1] for name in archive.namelist()}
-    # The README's extra is met by what the tests run with.
-    pip = [sys.executable, "-m", "pip", "install", "--no-index"]
-    assert "transformers" in output_of(*pip, "--dry-run", f"{wheel}[transformers]")
+    # The README's extra is met by what the tests run with, whichever Python that is.
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--dry-run"]
+    retagged = shutil.copy(wheel, tmp_path / wheel.name.replace("cp312-abi3", "py3-none"))
+    assert "transformers" in output_of(*pip, f"{retagged}[transformers]")
+
+    # A later Python than it was built with, and the oldest libc and libstdc++ that it promises.
+    shutil.rmtree(tmp_path / "venv")
+    conda_environment(tmp_path / "venv", "python=3.13", "pip")
     output_of("pip", "install", "--no-index", wheel)
+    work = checkout / "build/wheel"
+    libc = work / "compiler/x86_64-conda-linux-gnu/sysroot/lib64"
+    libraries = f"{libc}:{work}/oldest-libstdcxx/lib:{work}/compiler/lib"
+    [command] = tmp_path.glob("venv/lib/python3.13/site-packages/vramp/bin/vramp")
+    model = write_model(tmp_path / "old.safetensors", {"w": b"abcd"})
+    loader = [libc / "ld-linux-x86-64.so.2", "--library-path", libraries]
+    assert "1 tensor" in output_of(*loader, command, "inspect", model)
     use_installation(checkout)
+
+
+@pytest.mark.packaging
+@needs_micromamba
+def test_the_lowest_pytorch_that_is_allowed(tmp_path):
+    lowest = re.search(r'^torch = \["torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text(), re.M)
+    python = f"python={sys.version_info.major}.{sys.version_info.minor}"
+    conda_environment(tmp_path / "old", python, f"pytorch={lowest[1]}.0=cpu_generic*")
+    script = """
+import pathlib, sys, torch, vramp.torch
+assert torch.__version__.startswith(sys.argv[1])
+trained = torch.nn.Linear(2, 2)
+vramp.torch.save_file(trained.state_dict(), "m.safetensors")
+net = vramp.torch.assign(torch.nn.Linear(2, 2, device="meta"), vramp.load("m.safetensors", "cpu"))
+assert torch.equal(net(torch.ones(2)), trained(torch.ones(2)))
+rows = vramp.torch.safe_open("m.safetensors", "cpu").get_slice("weight")[[1, 0]]
+assert torch.equal(rows, trained.weight[[1, 0]])
+try:
+    net.weight.data.zero_()
+except vramp.ReadOnlyError:
+    print("guarded")
+"""
+    assert (
+        output_of(tmp_path / "old/bin/python", "-c", script, lowest[1], cwd=tmp_path) == "guarded\n"
+    )
 
 
 @pytest.mark.packaging
