@@ -63,7 +63,10 @@ class Subject:
         """Also whether it is the expected one."""
         start = time.perf_counter()
         answer = self.server.answer()
-        return time.perf_counter() - start, answer == self.expected
+        seconds = time.perf_counter() - start
+        if answer != self.expected:
+            print(f"expected {self.expected!s:.300}\n but got {answer!s:.300}", file=sys.stderr)
+        return seconds, answer == self.expected
 
     def settled_host_bytes(self) -> int:
         """A resume gives its host memory back in the background."""
@@ -87,6 +90,11 @@ class Subject:
         self.cache_prompt()
         pid = self.server.pid
         return self.cycle(lambda: vramp("suspend", pid, *options), lambda: vramp("resume", pid))
+
+    def cycle_without_suspending(self) -> Row:
+        """The control. If this answer differs, the engine does not repeat itself."""
+        self.cache_prompt()
+        return dict(zip(("answer", "identical"), self.timed_answer(), strict=True))
 
     def cycle_by_sleep_mode(self) -> Row:
         self.cache_prompt()
@@ -113,7 +121,8 @@ def measure_throughput(plain: Server, ours: Server, repeats: int) -> Row:
         rates[server].append(server.generate(100, 96) / (time.perf_counter() - start))
     without, under = (statistics.median(found[1:]) for found in rates.values())
     spread = max((max(found[1:]) - min(found[1:])) / without for found in rates.values())
-    lost = 1 - under / without
+    pairs = list(zip(rates[plain], rates[ours], strict=True))[1:]
+    lost = 1 - statistics.median(second / first for first, second in pairs)
     return {"unit": plain.unit, "plain": without, "vramp": under, "lost": lost, "spread": spread}
 
 
@@ -248,7 +257,8 @@ class Trial:
         for cache in self.caches:
             for subject in [plain, *subjects.values()] if cache == "full" else []:
                 subject.server.fill_cache()
-            self.add(cache, "throughput", measure_throughput(server, ours.server, 2 * repeats + 1))
+            self.add(cache, "throughput", measure_throughput(server, ours.server, 4 * repeats + 3))
+            self.add(cache, "no suspension", plain.cycle_without_suspending())
             self.add(cache, "the driver's checkpoint", plain.cycle_by_command())
             self.measure_vramp(cache, ours, repeats)
             if "rival" in subjects:

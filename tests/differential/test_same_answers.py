@@ -23,6 +23,7 @@ DIFFERENCES = {
     "small_pools": r"reserved",
     "global_captures": r"allocate plain$|free \w+( beside)?$",
     "last_release": r".",
+    "reset_after_a_fault": r"allocate$",
 }
 
 # These need parts of the driver that vramp leaves to it, and that the fake does not have.
