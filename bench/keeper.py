@@ -2,8 +2,9 @@
 
 python bench/keeper.py [COUNT...]
 
-It needs the package vramp, and no GPU. The keeper holds four descriptors for each attached bundle,
-so a count is passed over if `ulimit -Hn` does not allow it.
+It needs the package vramp, and no GPU. The keeper holds a descriptor for each attachment and three
+for each copy of a model. Where `ulimit -Hn` does not allow a copy for each bundle, several names
+share one, and the report says how many copies there are.
 """
 
 import contextlib
@@ -15,7 +16,6 @@ import socket
 import struct
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -32,10 +32,10 @@ def write_model(path: Path) -> Path:
     return path
 
 
-def hold(paths: list[Path], parent: Connection) -> None:
+def hold(paths: dict[str, Path], parent: Connection) -> None:
     """Loads and attaches the models, and keeps them until this process is ended."""
-    held = [vramp.attach(vramp.load(path, "host")) for path in paths]
-    pairs = zip(held, paths, strict=True)
+    held = [vramp.attach(vramp.load(path, "host", name=name)) for name, path in paths.items()]
+    pairs = zip(held, paths.values(), strict=True)
     parent.send(all(one["w"].tobytes() == path.read_bytes()[-8:] for one, path in pairs))
     parent.recv()
 
@@ -62,8 +62,9 @@ def microseconds_of(keeper: int, request: Callable[[], object]) -> float:
     return min(rounds) / REQUESTS / 1000
 
 
-def measure(folder: Path, counts: list[int], holders: contextlib.ExitStack) -> None:
+def measure(folder: Path, counts: list[int], copies: int, holders: contextlib.ExitStack) -> None:
     spare, attached = write_model(folder / "spare"), 0
+    files = [write_model(folder / str(number)) for number in range(copies)]
     requests: dict[str, Callable[[], object]] = {
         "attach": lambda: vramp.attach("0"),
         "load and drop": lambda: vramp.drop(vramp.load(spare, "host")),
@@ -72,8 +73,7 @@ def measure(folder: Path, counts: list[int], holders: contextlib.ExitStack) -> N
     for count in counts:
         while attached < count:
             end = min(count, attached + BUNDLES_OF_A_PROCESS)
-            paths = [write_model(folder / str(number)) for number in range(attached, end)]
-            time.sleep(0.02)  # A load waits for a file that has only just been written.
+            paths = {str(number): files[number % copies] for number in range(attached, end)}
             ours, theirs = multiprocessing.Pipe()
             holder = multiprocessing.get_context("spawn").Process(target=hold, args=(paths, theirs))
             holder.start()
@@ -87,19 +87,20 @@ def measure(folder: Path, counts: list[int], holders: contextlib.ExitStack) -> N
         for name, request in requests.items():
             cost = microseconds_of(keeper, request)
             ratio = cost / first.setdefault(name, cost)
-            print(f"{count:6} attached, {name:14}{cost:6.1f} µs ({ratio:.2f}x)", flush=True)
+            state = f"{count:6} attached, {min(count, copies):6} copies"
+            print(f"{state}, {name:14}{cost:6.1f} µs ({ratio:.2f}x)", flush=True)
 
 
 def main() -> None:
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
     counts = sorted(map(int, sys.argv[1:])) or [100, 1000, 10_000]
-    possible = [count for count in counts if 4 * count + 100 <= descriptors]
+    copies = min(counts[-1], (descriptors - counts[-1] - 100) // 3)
+    if copies < min(counts[-1], BUNDLES_OF_A_PROCESS):
+        sys.exit(f"`ulimit -Hn` is {descriptors}, which is too few for {counts[-1]} bundles.")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as holders:
         os.environ["VRAMP_DIR"] = f"{folder}/keeper"
-        measure(Path(folder), possible, holders)
-    for count in counts[len(possible) :]:
-        print(f"{count:6} attached: not measured, since `ulimit -Hn` is {descriptors}")
+        measure(Path(folder), counts, copies, holders)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ struct Log {
     if (echo == Echo::to_stderr)
       logger->sinks().push_back(std::make_shared<spdlog::sinks::stderr_sink_st>());
     logger->set_pattern("%Y-%m-%d %T.%e vramp[%P]: %v");
+    // A full disk costs the log its lines, and nothing else.
+    logger->set_error_handler([](const std::string& /*message*/) {});
     logger->flush_on(spdlog::level::info);
   }
 

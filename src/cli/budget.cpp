@@ -1,17 +1,13 @@
 #include "share/budget.hpp"
 
 #include <nlohmann/json.hpp>
-#include <unistd.h>
 
-#include "base/child.hpp"
 #include "base/settings.hpp"
-#include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
 #include "device/discovery.hpp"
 #include "process/turns.hpp"
-#include "share/launcher.hpp"
 #include "transfer/source_file.hpp"
 
 namespace vramp::cli {
@@ -67,14 +63,6 @@ void budget(const BudgetArguments& arguments, Format format) {
   table.add({"host", budget.host ? shown(*budget.host) + " for suspended processes" : "no limit"});
   table.add({"spill", spill.empty() ? "no folder is on a disk; name one with --spill" : spill});
   table.print();
-}
-
-void keeper_in_foreground() {
-  using namespace detail;
-  const std::vector<std::string> command{
-      keeper_program(), KeeperDirectory::create(keeper_directory_setting()).path(), "--foreground"};
-  execv(command[0].c_str(), argument_pointers(command).data());
-  throw system_error(errno, "run", command[0]);
 }
 
 }  // namespace vramp::cli

@@ -59,6 +59,7 @@ struct BudgetArguments {
 
 void budget(const BudgetArguments& arguments, Format format);
 [[noreturn]] void keeper_in_foreground();
+void stop_keeper();
 void top(Format format);
 void metrics();
 

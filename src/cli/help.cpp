@@ -66,6 +66,8 @@ Lookup look_up(const CLI::App& app, const std::vector<std::string>& words) {
   Lookup found{&app, app.get_name(), ""};
   for (const std::string& word : words) {
     const auto commands = found.command->get_subcommands({});
+    if (word.starts_with('-') && found.command == &app)
+      continue;  // None of its options has a value.
     if (commands.empty() || word.starts_with('-')) break;
     const auto named = std::ranges::find(commands, word, &CLI::App::get_name);
     if (named != commands.end()) {

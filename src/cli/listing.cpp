@@ -46,22 +46,22 @@ std::set<pid_t> users_of(const detail::BundleRecord& object) {
   return {object.user_pids.begin(), object.user_pids.end()};
 }
 
-/// "unchanged", "changed" or "unknown" for each bundle. Files that do not answer within a second
-/// are left unknown, so that a hung file system cannot hold up the listing.
+/// "unchanged", "changed" or "unchecked" for each bundle. Files that do not answer within a second
+/// are left unchecked, so that a hung file system cannot hold up the listing.
 std::vector<std::string> states_of_files(std::span<const detail::BundleRecord> bundles) {
   using State = detail::FileCheck::State;
   constexpr std::size_t kAtOnce = 32;
-  std::vector<std::string> states(bundles.size(), "unknown");
+  std::vector<std::string> states(bundles.size(), "unchecked");
   int slow_rounds = 0;
   for (std::size_t first = 0; first < bundles.size() && slow_rounds < 2; first += kAtOnce) {
     std::vector<std::future<detail::FileCheck>> checks;
     for (const auto& bundle : bundles.subspan(first, std::min(kAtOnce, bundles.size() - first)))
-      checks.push_back(detail::start_file_check(bundle.storage));
+      checks.push_back(detail::start_file_check(bundle.storage, bundle.source));
     const auto end = Deadline::Clock::now() + std::chrono::seconds(1);
     for (std::size_t at = 0; at < checks.size(); ++at) {
       if (checks[at].wait_until(end) != std::future_status::ready) continue;
       if (const State state = checks[at].get().state; state != State::unreadable)
-        states[first + at] = state == State::changed ? "changed" : "unchanged";
+        states[first + at] = state == State::unchanged ? "unchanged" : "changed";
     }
     if (Deadline::Clock::now() >= end) ++slow_rounds;
   }
@@ -81,8 +81,7 @@ void print_bundles(std::span<const BundleInfo> bundles, std::span<const std::str
   auto state = files.begin();
   for (const BundleInfo& bundle : bundles) {
     std::string source = bundle.source;
-    if (*state != "unchanged")
-      source += *state == "changed" ? " (files changed)" : " (not checked)";
+    if (*state != "unchanged") source += " (files " + *state + ')';
     ++state;
     table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
                std::to_string(bundle.tensors), std::to_string(bundle.generation),

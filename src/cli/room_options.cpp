@@ -24,11 +24,13 @@ class RoomCommands : CommonOptions {
     app.add_subcommand("metrics", "The same, and the keeper's counts, for Prometheus")
         ->callback(metrics);
 
-    command = app.add_subcommand("keeper", "Run the keeper, for systemd and containers");
+    command = app.add_subcommand("keeper", "Run the keeper for systemd and containers, or stop it");
+    const CLI::Option* stop = command->add_flag("--stop")->description(
+        "End the keeper, of any version; bundles that nobody has attached have to be loaded again");
     command->add_flag("--foreground")
-        ->description("It stays until it is ended, and logs to stderr too")
-        ->required();
-    command->callback(keeper_in_foreground);
+        ->description("It stays until it is ended, and logs to stderr too");
+    command->require_option(1);
+    command->callback([stop] { *stop ? stop_keeper() : keeper_in_foreground(); });
   }
 
  private:

@@ -42,15 +42,15 @@ Device& open_gpu(std::string_view name) {
               "Check CUDA_VISIBLE_DEVICES.");
 }
 
+/// PyTorch and safetensors call it the CPU.
+bool is_host_name(std::string_view name) {
+  return name == "host" || name == "cpu" || name == "cpu:0";
+}
+
 }  // namespace
 
 std::string cuda_version_name(int version) {
   return text("{}.{}", version / 1000, version % 1000 / 10);
-}
-
-/// PyTorch and safetensors call it the CPU.
-static bool is_host_name(std::string_view name) {
-  return name == "host" || name == "cpu" || name == "cpu:0";
 }
 
 bool is_device_name(std::string_view name) {

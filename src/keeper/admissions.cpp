@@ -356,7 +356,12 @@ void Admissions::serve() {
   next_decision_ = time_now() + (kTick / 2);
   if (time_now() >= pause_end_) decide_and_act();
   for (Session* session : tenants()) {
-    if (session->tenancy->report.role != Role::process && session->tenancy->open_want(time_now()))
+    const TenancyRecord& tenancy = *session->tenancy;
+    // A process reports when it has what it wanted, and the others only stop reading.
+    const bool waits = tenancy.report.role == Role::process
+                           ? tenancy.report.want.serial != 0
+                           : tenancy.open_want(time_now()).has_value();
+    if (waits && time_now() > tenancy.wanting_since + kTick)
       session->say_waiting_for("room on the GPU");
   }
 }

@@ -44,7 +44,7 @@ void BundleEvictions::add_occupants(std::vector<Occupant>& occupants) const {
 }
 
 void BundleEvictions::start(const Storage& storage, std::string reason) {
-  attempts_[storage.record.id] = {start_file_check(storage.record, wake_), std::move(reason),
+  attempts_[storage.record.id] = {start_file_check(storage.record, {}, wake_), std::move(reason),
                                   storage.record.locations,
                                   Deadline::Clock::now() + kCheckPatience};
 }

@@ -7,12 +7,25 @@
 #include "base/log.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
+#include "base/wire.hpp"
+#include "model/folder.hpp"
 
 namespace vramp::detail {
 namespace {
 
 std::string content_key(const StorageRecord& record) {
   return record.device_uuid + ' ' + record.content;
+}
+
+/// A link that now leads to newer weights still names the same model, and so does another path to
+/// the same folder. So both the path as it was given and the real one count.
+std::set<std::string> model_keys(const BundleRecord& bundle) {
+  const auto key = [&](const std::string& path) {
+    return bundle.storage.device_uuid + ' ' + model_of(path).native();
+  };
+  std::set<std::string> keys{key(bundle.source)};
+  if (!bundle.storage.locations.empty()) keys.insert(key(bundle.storage.locations.front()));
+  return keys;
 }
 
 std::uint64_t new_storage_id() { return unpredictable_number() | 1U; }
@@ -32,10 +45,11 @@ GpuBytes Storage::gpu_bytes() const {
 }
 
 Catalog::Catalog(const Ledger& ledger) : ledger_(ledger) {
-  for (BundleRecord& bundle : ledger.recover()) {
+  for (const BundleRecord& bundle : ledger.recover()) {
     Storage* storage = storage_with_id(bundle.storage.id);
-    if (storage == nullptr) storage = &insert(std::move(bundle.storage));
-    entries_[bundle.name] = {std::move(bundle.source), bundle.generation, storage};
+    if (storage == nullptr) storage = &insert(bundle.storage);
+    entries_[bundle.name] = {bundle.source, bundle.generation, storage};
+    if (bundle.has_default_name != 0) set_models(bundle.name, model_keys(bundle));
     storage->is_inherited = true;
     change(*storage, [&] { storage->names.insert(bundle.name); });
   }
@@ -58,9 +72,25 @@ Storage* Catalog::storage_with_id(std::uint64_t id) const {
   return found != by_id_.end() ? found->second.get() : nullptr;
 }
 
+std::set<std::string> Catalog::default_names_like(const BundleRecord& wanted) const {
+  std::set<std::string> names;
+  for (const std::string& key : model_keys(wanted)) {
+    for (auto named = default_names_.lower_bound({key, ""});
+         named != default_names_.end() && named->first == key; ++named)
+      names.insert(named->second);
+  }
+  return names;
+}
+
 BundleRecord Catalog::record_of(const std::string& name) const {
   const Entry& entry = entries_.at(name);
-  return {name, entry.source, entry.generation, 0, entry.storage->record};
+  return {name,
+          entry.source,
+          entry.generation,
+          0,
+          entry.storage->record,
+          {},
+          wire_flag(!entry.models.empty())};
 }
 
 Storage& Catalog::add(const BundleRecord& bundle, std::vector<Descriptor> descriptors) {
@@ -70,18 +100,26 @@ Storage& Catalog::add(const BundleRecord& bundle, std::vector<Descriptor> descri
   SharedDescriptors held = with_token(record.id, std::move(descriptors));
   Storage& storage = insert(std::move(record));
   storage.descriptors = std::move(held);
-  bind(bundle.name, bundle.source, storage);
+  bind(bundle, storage);
   return storage;
 }
 
-void Catalog::bind(const std::string& name, const std::string& source, Storage& storage) {
+void Catalog::bind(const BundleRecord& bundle, Storage& storage) {
+  const std::string& name = bundle.name;
+  const std::string& source = bundle.source;
   Entry& entry = entries_[name];
+  const BundleRecord replaced = entry.storage != nullptr ? record_of(name) : BundleRecord();
+  // A default name stays one when its model is moved to a folder of another name.
+  const bool is_default =
+      bundle.has_default_name != 0 || (entry.storage == &storage && !entry.models.empty());
+  set_models(name, is_default ? model_keys(bundle) : std::set<std::string>());
+  entry.source = source;
   if (entry.storage == &storage) {
-    if (std::exchange(entry.source, source) != source) save(name);
+    if (replaced.source != source) save(name);
     return;
   }
-  const BundleRecord replaced = entry.storage != nullptr ? record_of(name) : BundleRecord();
-  Storage* const earlier = std::exchange(entry, {source, entry.generation + 1, &storage}).storage;
+  ++entry.generation;
+  Storage* const earlier = std::exchange(entry.storage, &storage);
   change(storage, [&] { storage.names.insert(name); });
   // It is better to forget a name than to bring back weights that were replaced.
   if (!save(name)) ledger_.erase(name);
@@ -92,11 +130,19 @@ void Catalog::bind(const std::string& name, const std::string& source, Storage& 
 
 void Catalog::drop(const std::string& name) {
   const BundleRecord held = record_of(name);
+  set_models(name, {});
   Storage& storage = *entries_.extract(name).mapped().storage;
   unsaved_.erase(held.name);
   ledger_.erase(held.name);  // Freeing takes a while, so the ledger goes first.
   log(text("{} is dropped", quote(held.name)));
   take_name_from(storage, held);
+}
+
+void Catalog::set_models(const std::string& name, std::set<std::string> models) {
+  Entry& entry = entries_.at(name);
+  for (const std::string& key : entry.models) default_names_.erase({key, name});
+  entry.models = std::move(models);
+  for (const std::string& key : entry.models) default_names_.insert({key, name});
 }
 
 void Catalog::take_name_from(Storage& storage, const BundleRecord& held) {

@@ -51,6 +51,7 @@ class Catalog {
     std::string source;
     std::uint64_t generation = 0;
     Storage* storage = nullptr;
+    std::set<std::string> models{};  ///< Its keys among the default names; none if it is not one.
   };
 
   /// Takes over the ledger's names whose memory some process still holds.
@@ -72,14 +73,17 @@ class Catalog {
   [[nodiscard]] Storage* storage_like(const StorageRecord& wanted) const;
   [[nodiscard]] Storage* storage_with_id(std::uint64_t id) const;
 
+  /// The default names that hold some version of the same model on the same device.
+  [[nodiscard]] std::set<std::string> default_names_like(const BundleRecord& wanted) const;
+
   /// `name` exists. The users are left to the caller.
   [[nodiscard]] BundleRecord record_of(const std::string& name) const;
 
   /// Makes a storage of the manifest and the pieces, and binds the bundle's name to it.
   Storage& add(const BundleRecord& bundle, std::vector<Descriptor> descriptors);
 
-  /// Gives the name to `storage`, as a new generation unless it has it already.
-  void bind(const std::string& name, const std::string& source, Storage& storage);
+  /// Gives the bundle's name to `storage`, as a new generation unless it has it already.
+  void bind(const BundleRecord& bundle, Storage& storage);
   void drop(const std::string& name);
 
   /// Notes that the storage's files are at the first of `locations`.
@@ -114,6 +118,7 @@ class Catalog {
   Storage& insert(StorageRecord record);
   [[nodiscard]] SharedDescriptors with_token(std::uint64_t id,
                                              std::vector<Descriptor> descriptors) const;
+  void set_models(const std::string& name, std::set<std::string> models);
   void take_name_from(Storage& storage, const BundleRecord& held);
   bool save(const std::string& name);
   void save_names_of(const Storage& storage);
@@ -128,6 +133,7 @@ class Catalog {
   std::map<std::string, Entry> entries_;
   std::unordered_map<std::uint64_t, std::unique_ptr<Storage>> by_id_;
   std::unordered_map<std::string, std::set<Storage*>> by_content_;
+  std::set<std::pair<std::string, std::string>> default_names_;  // Each model's key, and a name.
   std::set<Storage*> awaited_;
   std::set<Storage*> dropped_;
   std::set<Storage*> unused_;

@@ -138,13 +138,13 @@ Desk::Wait Desk::answer(Session& session, const Claim& claim, Request& /*request
   const bool attaches = claim.attaches != 0;
   require_bounded(wanted);
   if (Wait wait = other_load_of(wanted, session)) return wait;
-  const std::string name = name_for(session, wanted, claim.naming, attaches);
+  const BundleRecord bundle = named(session, wanted, claim.naming, attaches);
   if (claim.naming == Naming::keep) {
-    if (!needs_waking(wanted)) return show(session, name, attaches);
+    if (!needs_waking(wanted)) return show(session, bundle.name, attaches);
   } else if (Storage* storage = catalog_.storage_like(wanted.storage);
              storage != nullptr && storage->descriptors) {
-    give_name(name, wanted, *storage);
-    return show(session, name, attaches);
+    give_name(bundle, *storage);
+    return show(session, bundle.name, attaches);
   } else if (Wait wait = handover_of(storage)) {
     return wait;
   }
@@ -165,7 +165,7 @@ Desk::Wait Desk::answer(Session& session, const Publish& publish, Request& reque
   require_bounded(bundle);
   require_request(pieces > 0 && request.descriptors.size() == 1 + pieces &&
                   bundle.storage.traits.kind == Kind::bundle);
-  bundle.name = name_for(session, bundle, publish.naming, attaches);
+  bundle = named(session, bundle, publish.naming, attaches);
   Storage* storage = publish.naming == Naming::keep ? catalog_.storage_named(bundle.name)
                                                     : catalog_.storage_like(bundle.storage);
   if (storage == nullptr || storage->is_awaited()) {
@@ -173,7 +173,7 @@ Desk::Wait Desk::answer(Session& session, const Publish& publish, Request& reque
   } else if (storage->is_parked()) {
     catalog_.wake(*storage, bundle.storage, std::move(request.descriptors));
   }
-  if (publish.naming != Naming::keep) give_name(bundle.name, bundle, *storage);
+  if (publish.naming != Naming::keep) give_name(bundle, *storage);
   return show(session, bundle.name, attaches);
 }
 
@@ -261,7 +261,7 @@ Desk::Wait Desk::answer(Session& session, const Park& park, Request& request) {
   }
   if (!storage.is_parked()) {
     if (std::exchange(request.checked_storage, storage.record.id) != storage.record.id)
-      request.check = start_file_check(storage.record, sessions_.waker());
+      request.check = start_file_check(storage.record, {}, sessions_.waker());
     const std::string files = text("its files, {},", quote(bundle.source));
     const char* const assurance = "It is still resident.";
     if (!has_ended(request.check)) {
@@ -318,19 +318,19 @@ Desk::Wait Desk::show(Session& session, const std::string& name, bool attaches) 
   return kAnswered;
 }
 
-std::string Desk::name_for(const Session& session, const BundleRecord& wanted, Naming naming,
-                           bool attaches) const {
+BundleRecord Desk::named(const Session& session, BundleRecord wanted, Naming naming,
+                         bool attaches) const {
   if (attaches) refuse_if(sessions_.obstacle_to_attaching(session));
-  if (naming == Naming::keep) return wanted.name;
-  std::string name = naming == Naming::choose ? choose_name(catalog_, wanted) : wanted.name;
-  require_valid_name(name);
-  refuse_if(obstacle_to_naming(catalog_, name));
-  return name;
+  if (naming == Naming::keep) return wanted;
+  if (naming == Naming::choose) choose_name(catalog_, wanted);
+  require_valid_name(wanted.name);
+  refuse_if(obstacle_to_naming(catalog_, wanted.name));
+  return wanted;
 }
 
-void Desk::give_name(const std::string& name, const BundleRecord& wanted, Storage& storage) {
-  catalog_.note_location(storage, wanted.storage.locations);
-  catalog_.bind(name, wanted.source, storage);
+void Desk::give_name(const BundleRecord& bundle, Storage& storage) {
+  catalog_.note_location(storage, bundle.storage.locations);
+  catalog_.bind(bundle, storage);
 }
 
 bool Desk::needs_waking(const BundleRecord& wanted) const {

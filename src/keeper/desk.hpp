@@ -46,10 +46,10 @@ class Desk {
   /// Answers as Attach or as Describe does.
   Wait show(Session& session, const std::string& name, bool attaches);
 
-  /// The name that the load is for. It throws the refusal if it cannot have that.
-  [[nodiscard]] std::string name_for(const Session& session, const BundleRecord& wanted,
-                                     Naming naming, bool attaches) const;
-  void give_name(const std::string& name, const BundleRecord& wanted, Storage& storage);
+  /// `wanted`, with the name that the load is for. It throws the refusal if it cannot have that.
+  [[nodiscard]] BundleRecord named(const Session& session, BundleRecord wanted, Naming naming,
+                                   bool attaches) const;
+  void give_name(const BundleRecord& bundle, Storage& storage);
   [[nodiscard]] bool needs_waking(const BundleRecord& wanted) const;
   [[nodiscard]] Wait other_load_of(const BundleRecord& wanted, const Session& asker) const;
   [[nodiscard]] Wait handover_of(const Storage* storage) const;

@@ -53,9 +53,9 @@ void run_keeper(const std::filesystem::path& path, bool in_foreground) {
   if (flock(directory->descriptor().get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == EWOULDBLOCK && !in_foreground) return;
     if (errno == EWOULDBLOCK) {
-      throw Error(
-          Errc::refused, path, text("a keeper is running in {} already", quote(path.native())),
-          "`vramp doctor` gives its pid. Once that is ended, its users turn to the next one.");
+      throw Error(Errc::refused, path,
+                  text("a keeper is running in {} already", quote(path.native())),
+                  "`vramp keeper --stop` ends it, and its users then turn to the next one.");
     }
     throw system_error(errno, "lock", path.native());
   }

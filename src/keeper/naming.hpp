@@ -6,8 +6,8 @@
 
 namespace vramp::detail {
 
-/// The name that a load gets under Naming::choose.
-std::string choose_name(const Catalog& catalog, const BundleRecord& wanted);
+/// Sets the name that a load gets under Naming::choose.
+void choose_name(const Catalog& catalog, BundleRecord& wanted);
 
 /// Why a load or an offer cannot have `name`, if there is a reason. A bundle may replace a bundle,
 /// but not a shared object.

@@ -47,10 +47,11 @@ bool suits_the_heap(const TensorInfo& tensor, const Device& device, const LoadOp
   return device.kind() == DeviceKind::host && options.tag.empty() && tensor.bytes < 2 * kMiB;
 }
 
-Bundle read_into_heap(const OpenCheckpoint& checkpoint, TensorInfo tensor, Device& host) {
+Bundle read_into_heap(const OpenCheckpoint& checkpoint, TensorInfo tensor, const Runs& runs,
+                      Device& host) {
   const SourceFile& file = *checkpoint.files[tensor.file];
   auto block = std::make_shared<HeapBlock>(tensor.bytes);
-  file.read({block->address(), tensor.bytes}, tensor.offset);
+  StridedBytes(file, runs).get(0, {block->address(), tensor.bytes});
   file.require_unchanged();
   Manifest manifest;
   manifest.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape), tensor.bytes});
@@ -85,8 +86,10 @@ std::vector<TensorInfo> CheckpointReader::tensors_at(std::size_t first, std::siz
 Bundle CheckpointReader::read(std::size_t first, std::size_t end,
                               const LoadOptions& options) const {
   std::vector<TensorInfo> tensors = tensors_at(first, end);
-  if (tensors.size() == 1 && suits_the_heap(tensors.front(), device_, options))
-    return read_into_heap(checkpoint_, std::move(tensors.front()), device());
+  if (tensors.size() == 1 && suits_the_heap(tensors.front(), device_, options)) {
+    const Runs whole{tensors.front().offset, tensors.front().bytes, {}};
+    return read_into_heap(checkpoint_, std::move(tensors.front()), whole, device());
+  }
   return make_private_bundle(
       checkpoint_, std::move(tensors), path_, device(), options,
       [&](const Layout& layout) { read_ranges(checkpoint_, layout.ranges, device(), options); });
@@ -104,8 +107,8 @@ Bundle CheckpointReader::read_slice(std::size_t position, std::span<const AxisRa
   if (tensor_bytes(slice.dtype, slice.shape) != slice.bytes)
     throw Error(Errc::invalid_argument, slice.name, "the shape is not that of the slice");
 
-  if (runs.axes.empty() && suits_the_heap(slice, device_, options))
-    return read_into_heap(checkpoint_, std::move(slice), device());
+  if (suits_the_heap(slice, device_, options))
+    return read_into_heap(checkpoint_, std::move(slice), runs, device());
   const auto gather = [&](const Layout& layout) {
     if (runs.axes.empty()) {
       read_ranges(checkpoint_, layout.ranges, device(), options);

@@ -6,6 +6,7 @@
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
+#include "model/folder.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -19,6 +20,16 @@ FileCheck check_failed(const std::exception& failure) {
   const auto* error = dynamic_cast<const Error*>(&failure);
   if (error != nullptr && error->code() == Errc::file_changed) return {FileCheck::State::changed};
   return {FileCheck::State::unreadable, cause_of(failure)};
+}
+
+FileCheck check_files(const StorageRecord& storage, const std::string& source) {
+  const std::filesystem::path location = reopen_files(storage).location;
+  bool is_superseded = false;
+  failure_of([&] {
+    is_superseded = !source.empty() && real_location(source) != location &&
+                    OpenCheckpoint::open(source).fingerprint() != storage.content;
+  });
+  return {is_superseded ? FileCheck::State::superseded : FileCheck::State::unchanged};
 }
 
 }  // namespace
@@ -40,14 +51,15 @@ OpenCheckpoint reopen_files(const StorageRecord& storage) {
               "It stays parked. `vramp load` gives the name to what is there now.");
 }
 
-std::future<FileCheck> start_file_check(StorageRecord storage, std::function<void()> when_done) {
+std::future<FileCheck> start_file_check(StorageRecord storage, std::string source,
+                                        const std::function<void()>& when_done) {
   const auto result = std::make_shared<std::promise<FileCheck>>();
   std::future<FileCheck> future = result->get_future();
   try {
-    start_thread("vramp-check", [result, storage = std::move(storage), when_done] {
+    start_thread("vramp-check", [result, storage = std::move(storage), source = std::move(source),
+                                 when_done] {
       try {
-        reopen_files(storage);
-        result->set_value({});
+        result->set_value(check_files(storage, source));
       } catch (const std::exception& failure) {
         result->set_value(check_failed(failure));
       }

@@ -16,16 +16,22 @@ namespace vramp::detail {
 OpenCheckpoint reopen_files(const StorageRecord& storage);
 
 struct FileCheck {
-  enum class State { unchanged, changed, unreadable };
+  enum class State {
+    unchanged,
+    superseded,  ///< They are unchanged, but the path that the user gave leads to others now.
+    changed,
+    unreadable,
+  };
 
   State state = State::unchanged;
   std::string cause{};  ///< Why the files are unreadable.
 };
 
 /// Tries reopen_files() on a thread of its own, since opening a file can block for ever. That
-/// thread calls `when_done` once the result is there. Dropping the future does not wait for it.
+/// thread calls `when_done` once the result is there. Dropping the future does not wait for it. An
+/// empty `source` is not looked at.
 std::future<FileCheck> start_file_check(
-    StorageRecord storage, std::function<void()> when_done = [] {});
+    StorageRecord storage, std::string source, const std::function<void()>& when_done = [] {});
 
 inline bool has_ended(const std::future<FileCheck>& check) {
   return check.wait_for(std::chrono::seconds(0)) == std::future_status::ready;

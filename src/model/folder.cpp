@@ -202,9 +202,17 @@ void refuse_training_run(const fs::path& folder, const std::vector<Component>& c
   }
 }
 
+bool is_repository(const fs::path& folder) {
+  return folder.filename().native().starts_with("models--");
+}
+
 /// In a Hugging Face cache, a repository's folder stands for the snapshot of its main branch. A
 /// download by commit or by tag writes no such branch, and then a lone snapshot is meant.
-fs::path snapshot_of(const fs::path& folder) {
+fs::path snapshot_of(fs::path folder) {
+  std::error_code left_as_it_is;
+  if (const fs::path real = fs::canonical(folder, left_as_it_is);
+      real.filename() == "snapshots" && is_repository(real.parent_path()))
+    folder = real.parent_path();
   const fs::path snapshots = folder / "snapshots";
   const fs::path branch = folder / "refs/main";
   if (!is_folder(snapshots)) return folder;
@@ -277,8 +285,8 @@ fs::path model_of(const fs::path& path) {
     whole = weights->variant.empty() ? whole.parent_path() : whole.parent_path() / weights->variant;
   fs::path model;
   for (auto part = whole.begin(); part != whole.end(); ++part) {
-    const bool is_snapshot = *part == "snapshots" && std::next(part) != whole.end() &&
-                             model.filename().native().starts_with("models--");
+    const bool is_snapshot =
+        *part == "snapshots" && std::next(part) != whole.end() && is_repository(model);
     if (is_snapshot) {
       ++part;
     } else {

@@ -6,6 +6,7 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
+#include "base/wire.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
 #include "model/description.hpp"
@@ -57,13 +58,17 @@ std::string source_of(const std::filesystem::path& path) {
     if (part == "..") source = std::filesystem::weakly_canonical(source, left_as_it_is);
     source = (source / part).lexically_normal();
   }
-  return source;
+  // Such a path as /dev/fd/3 means something else in every process.
+  const bool is_private =
+      source.native().starts_with("/dev/") || source.native().starts_with("/proc/");
+  return is_private ? real_location(path) : source;
 }
 
 BundleRecord record_for(const OpenCheckpoint& checkpoint, const std::filesystem::path& path,
                         std::string_view name, const Device& device) {
   BundleRecord record;
   record.name = name.empty() ? default_bundle_name(path) : name;
+  record.has_default_name = wire_flag(record.name == default_bundle_name(path));
   record.source = source_of(path);
   record.storage.content = checkpoint.fingerprint();
   record.storage.device_uuid = device.uuid();
@@ -91,9 +96,10 @@ bool complete_load(LoadClaim& claim, OpenCheckpoint checkpoint, const std::strin
   return true;
 }
 
-const BundleRecord& require_bundle(const BundleRecord& found) {
+/// Throws Error (wrong_type) for a shared object.
+bool is_parked_bundle(const BundleRecord& found) {
   const Kind kind = found.storage.traits.kind;
-  if (kind == Kind::bundle) return found;
+  if (kind == Kind::bundle) return found.storage.is_parked != 0;
   throw Error(Errc::wrong_type, found.name,
               text("{} is no bundle, but a shared {}", quote(found.name), to_string(kind)));
 }
@@ -202,7 +208,7 @@ LoadResult load(const std::filesystem::path& path, std::string_view name, Device
 
 Bundle attach(std::string_view name, const Deadline& deadline) {
   detail::Attachment found = detail::request_attachment(std::string(name), deadline);
-  while (detail::require_bundle(found.bundle).storage.is_parked != 0)
+  while (detail::is_parked_bundle(found.bundle))
     found = detail::wake_once(found.bundle, true, deadline);
   return detail::bundle_of(std::move(found));
 }
@@ -220,7 +226,7 @@ BundleInfo park(std::string_view name, const Deadline& deadline) {
 
 BundleInfo wake(std::string_view name, const Deadline& deadline) {
   detail::BundleRecord bundle = detail::request_description(std::string(name), deadline);
-  while (detail::require_bundle(bundle).storage.is_parked != 0)
+  while (detail::is_parked_bundle(bundle))
     bundle = detail::wake_once(bundle, false, deadline).bundle;
   return detail::describe(bundle);
 }

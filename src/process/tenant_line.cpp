@@ -2,8 +2,10 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <array>
+#include <cstdio>
 #include <utility>
 
 #include "base/log.hpp"
@@ -28,6 +30,32 @@ std::string gist_of(TenantReport report) {
   report.idle_ms = report.idle_ms == kNever ? kNever : 0;
   report.running_ms = 0;
   return encode_message(report);
+}
+
+/// How long the keeper has left a want without a word.
+class Silence {
+ public:
+  // A long step means that this process was itself stopped, which is not the keeper's fault.
+  void count(bool is_wanting) {
+    const auto now = Deadline::Clock::now();
+    const auto step = now - std::exchange(counted_until_, now);
+    if (is_wanting) length_ += std::min<Deadline::Clock::duration>(step, std::chrono::seconds(1));
+  }
+
+  [[nodiscard]] bool is_too_long() const { return length_ >= kLongestSilence; }
+
+ private:
+  Deadline::Clock::time_point counted_until_ = Deadline::Clock::now();
+  Deadline::Clock::duration length_{};
+};
+
+void announce_stopped_keeper(const KeeperConnection& keeper) {
+  std::fputs(
+      text("vramp: the keeper, process {}, has not answered for {} s. Until it does, process "
+           "{} goes by what the GPU has free.\n",
+           peer_of(keeper.socket()).pid, kLongestSilence.count(), getpid())
+          .c_str(),
+      stderr);
 }
 
 }  // namespace
@@ -110,18 +138,28 @@ void Tenant::keep_line() noexcept {
   }
 }
 
-/// Until the keeper goes.
+/// Returns when the keeper has gone. While a want is open, a keeper that runs says something every
+/// second. One that does not is stopped, so wants are granted without it until it speaks again.
 void Tenant::converse(KeeperConnection& keeper) {
+  Silence silence;
   for (std::string told;; await_news(keeper.socket().get())) {
     for (pollfd ready{keeper.socket().get(), POLLIN, 0}; poll(&ready, 1, 0) > 0;) {
-      const auto reply = keeper.receive({});
+      const auto reply = keeper.next_message({});
       if (!reply) return;
+      silence = {};
       obey(reply->message);
     }
     Lock lock(mutex_);
+    const bool was_too_long = silence.is_too_long();
+    silence.count(is_wanting());
+    if (silence.is_too_long() && is_wanting()) receive({want_.serial, want_.bytes});
     observe();
     const TenantReport now = report();
     lock.unlock();
+    if (silence.is_too_long()) {
+      if (!was_too_long) announce_stopped_keeper(keeper);
+      continue;
+    }
     if (std::string gist = gist_of(now); gist != told) {
       if (!keeper.post(now, {})) return;
       told = std::move(gist);

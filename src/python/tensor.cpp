@@ -157,15 +157,15 @@ nb::object copy_of(const PyTensor& self) {
   return view_as_tensor({source.name(), device, block.get(), type, false}, block);
 }
 
-nb::object dlpack(nb::handle self, const nb::kwargs& options) {
-  const auto& exported = nb::cast<const PyTensor&>(self);
+nb::object dlpack(nb::object self, const nb::kwargs& options) {
   const auto option = [&](const char* name) {
     return options.contains(name) ? nb::object(options[name]) : nb::none();
   };
   if (nb::bool_(option("copy"))) {
+    self = copy_of(nb::cast<const PyTensor&>(self));
     options["copy"] = nb::none();
-    return dlpack(copy_of(exported), options);
   }
+  const auto& exported = nb::cast<const PyTensor&>(self);
   // By the protocol, None means CUDA's legacy default stream, and -1 that nothing is to be ordered.
   const nb::object stream = option("stream");
   if (exported.tensor->device().kind() == DeviceKind::host) {
@@ -245,6 +245,7 @@ void bind_tensor(nb::module_& module) {
            })
       .def("__array__", to_numpy, nb::arg("dtype") = nb::none(), nb::arg("copy") = nb::none())
       .def("_capsule", export_view<>)
+      .def("_numpy", export_view<nb::numpy>)
       .def("_copy", copy_of)
       .def("_prepare_for", &PyTensor::prepare_for, nb::arg().none())
       .def("_call_before_use",

@@ -1,5 +1,6 @@
 #include "share/budget.hpp"
 
+#include <fcntl.h>
 #include <linux/magic.h>
 #include <nlohmann/json.hpp>
 #include <sys/vfs.h>
@@ -58,19 +59,27 @@ Budget parse_budget(const SourceFile& file) {
   return budget;
 }
 
+Error no_budget(const std::filesystem::path& path, std::string cause) {
+  if (cause.starts_with("[json.")) cause.erase(0, cause.find(' ') + 1);
+  return {Errc::invalid_file, path, text("{} is no budget: {:.200}", quote(path.native()), cause),
+          "Remove it, and set the budget again. Until then the keeper goes by the last budget "
+          "that it could read, or by none."};
+}
+
 }  // namespace
 
 Budget Budget::read(const KeeperDirectory& directory) {
   for (const auto& path : budget_files(directory)) {
     if (access(path.c_str(), F_OK) != 0) continue;
-    const SourceFile file(path);
+    std::error_code left_for_open_to_report;
+    if (!std::filesystem::is_regular_file(path, left_for_open_to_report))
+      throw no_budget(path, "it is not a regular file");
+    // The keeper reads it, and must not wait for whoever has a lease on it.
+    const SourceFile file(path, Descriptor::open(path, O_RDONLY | O_NONBLOCK));
     try {
       return parse_budget(file);
     } catch (const std::exception& error) {
-      throw Error(Errc::invalid_file, path,
-                  text("{} is no budget: {:.200}", quote(path.native()), cause_of(error)),
-                  "Remove it, and set the budget again. Until then the keeper goes by the last "
-                  "budget that it could read, or by none.");
+      throw no_budget(path, cause_of(error));
     }
   }
   return {};

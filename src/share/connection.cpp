@@ -19,8 +19,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kKeeper = "the keeper";
-constexpr std::chrono::seconds kLongWait = 2s;
-constexpr std::chrono::seconds kLongestSilence = 15s;
 
 std::atomic<bool> announces_long_waits{false};
 

@@ -9,6 +9,10 @@
 
 namespace vramp::detail {
 
+/// A wait this long is announced, and a keeper that is silent for this long counts as stopped.
+inline constexpr std::chrono::seconds kLongWait{2};
+inline constexpr std::chrono::seconds kLongestSilence{15};
+
 enum class StartKeeper {
   always,
   if_bundles_are_named,  ///< For questions whose answer, without a ledger, is that there is
@@ -42,6 +46,9 @@ class KeeperConnection {
   /// The next message; nothing if the keeper has gone.
   std::optional<Reply> receive(const Deadline& deadline);
 
+  /// The same, but a StillWaiting is returned too.
+  std::optional<Reply> next_message(const Deadline& deadline);
+
   /// From now on it starts a keeper only if there is a ledger for that one to take over.
   void start_only_successors() noexcept { start_ = StartKeeper::if_bundles_are_named; }
 
@@ -54,7 +61,6 @@ class KeeperConnection {
   bool connect(const Deadline& deadline);
   bool send(const Message& message, std::span<const Descriptor> descriptors,
             const Deadline& deadline);
-  std::optional<Reply> next_message(const Deadline& deadline);
   void await_keeper(short events, const Deadline& deadline);
 
   std::filesystem::path directory_;

@@ -81,12 +81,13 @@ bool Lease::await_keepers_death() {
   return false;
 }
 
-/// False if there is no keeper to tell, since the last one left no names.
+/// False if the lease ends first.
 bool Lease::hand_over() {
   const auto reply = connection_.request(StorageHandover{bundle_}, descriptors_,
                                          Deadline().or_when([this] { return ending_.load(); }));
-  if (reply && std::holds_alternative<Retired>(reply->message)) retired_ = true;
-  return reply.has_value();
+  if (!reply || std::holds_alternative<Retired>(reply->message)) retired_ = true;
+  // No keeper is started for memory that has no name, but a later one should count it.
+  return reply || wait_unless_ending(-1, 1000);
 }
 
 bool Lease::wait_unless_ending(int fd, int timeout_ms) {

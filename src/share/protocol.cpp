@@ -40,8 +40,8 @@ Message decode_message(std::string_view packet) {
     throw Error(Errc::keeper_failure, "keeper",
                 text("the other end speaks version {} of the keeper's protocol, and this vramp {}",
                      version, kProtocolVersion),
-                "Stop the processes that are attached and `kill` the keeper, which frees its "
-                "bundles, or set another VRAMP_DIR.");
+                "Restart the programs that use the older vramp, and run `vramp keeper --stop`. Or "
+                "set another VRAMP_DIR.");
   }
   std::uint8_t kind = 0;
   reader.get(kind);

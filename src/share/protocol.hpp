@@ -62,9 +62,12 @@ struct BundleRecord {
   StorageRecord storage;
   std::vector<std::int32_t> user_pids{};  ///< The first of them, as the keeper knows them.
 
+  /// Whether the name comes from the path, so that a later version of the model may take it over.
+  std::uint8_t has_default_name = 0;
+
   static auto fields(auto& self) {
     return std::tie(self.name, self.source, self.generation, self.users, self.storage,
-                    self.user_pids);
+                    self.user_pids, self.has_default_name);
   }
 };
 
@@ -91,8 +94,8 @@ enum class Naming : std::uint8_t {
   /// The name gets the content, whatever it held.
   replace,
 
-  /// The content keeps a name that it has. Otherwise it gets the first of NAME, NAME-2 and so on
-  /// that is free or holds an earlier version of the same model.
+  /// The content takes over the default name of an earlier version of the same model, or keeps a
+  /// name that it has. Otherwise it gets the first of NAME, NAME-2 and so on that is free.
   choose,
 
   /// No name changes. The load wakes the name's storage, and is discarded if the name no longer

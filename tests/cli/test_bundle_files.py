@@ -70,6 +70,7 @@ def test_a_snapshot_stays_its_bundles_after_the_branch_has_moved(tmp_path):
     (repository / "refs/main").write_text("aaa")
     run("load", repository)
     (repository / "refs/main").write_text("bbb")
+    assert listed("files") == {"m": "changed"}
     comes_back("m")
 
 
@@ -89,7 +90,7 @@ def test_a_file_that_blocks_holds_up_only_its_own_park(tmp_path):
         parking = start("park", "stuck")
         assert parking.stderr.readline() == b"vramp: waiting for the files of 'stuck' to open\n"
         comes_back("fine")
-        assert listed("files") == {"fine": None, "stuck": "unknown"}
+        assert listed("files") == {"fine": None, "stuck": "unchecked"}
         assert b"have not opened in 10 s" in parking.communicate()[1]
     comes_back("stuck")
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from harness import eventually, failure, keepers, names, report, run, start, write_model
+from harness import MIB, eventually, failure, keepers, names, report, run, start, write_model
 
 BUDGET = '{"version": 1, "gpus": {}, "spill": "", "host": %s}'
 
@@ -20,6 +20,31 @@ def kill_keeper():
     [keeper] = keepers()
     os.kill(keeper, signal.SIGKILL)
     eventually(lambda: keeper not in keepers())
+
+
+def test_stopping_the_keeper_keeps_what_is_parked(tmp_path):
+    assert run("keeper", "--stop").stdout == b"no keeper is running\n"
+    load(tmp_path, "parked")
+    load(tmp_path, "resident")
+    run("park", "parked")
+    [keeper] = keepers()
+    os.kill(keeper, signal.SIGSTOP)
+    assert str(keeper).encode() in run("keeper", "--stop").stdout
+    assert names() == ["parked"]
+
+
+def test_a_program_goes_on_without_a_stopped_keeper_and_returns_to_it(fake, server, capfd):
+    run("budget", "100MiB")
+    one = server("one", 20 * MIB, idle=None)
+    [keeper] = keepers()
+    os.kill(keeper, signal.SIGSTOP)
+    try:
+        for _ in range(3):
+            one.ask(f"allocate {20 * MIB}")
+    finally:
+        os.kill(keeper, signal.SIGCONT)
+    assert capfd.readouterr().err.count(f"the keeper, process {keeper}, has not answered") == 1
+    eventually(lambda: report("top")[0]["used_bytes"] >= 80 * MIB)
 
 
 def test_clients_of_a_stopped_keeper_say_so_and_give_up(tmp_path):

@@ -161,6 +161,13 @@ TEST_F(Folders, ACacheNeverMergesItsSnapshots) {
   EXPECT_THAT(found("repository"), ElementsAre("b from model.safetensors"));
 }
 
+TEST_F(Folders, TheFolderOfSnapshotsStandsForItsRepository) {
+  add("models--o--m/snapshots/aaa/model.safetensors", {"a"});
+  add("models--o--m/snapshots/bbb/model.safetensors", {"b"});
+  folder.write("models--o--m/refs/main", "aaa");
+  EXPECT_THAT(found("models--o--m/snapshots/"), ElementsAre("a from model.safetensors"));
+}
+
 TEST_F(Folders, AnIndexMayHaveTheNumbersThatOnlyPythonWrites) {
   add("NaN.safetensors", {"Infinity"});
   folder.write("model.safetensors.index.json",

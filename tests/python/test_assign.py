@@ -1,3 +1,5 @@
+import collections
+import functools
 import pickle
 
 import pytest
@@ -76,7 +78,8 @@ def test_what_does_not_match_is_named_and_changes_nothing(load):
     assert "lacks 'head.bias'; the module has no place for 'spare'" in refusal(Net())
     assert "'embed.weight' ([10, 8] in the bundle, [10, 4] in" in refusal(Net(4), strict=False)
     assert "the name 'x'" in refusal(Net(), rename=lambda _: "x")
-    assert "for none of" in refusal(Net(), rename="x.{}".format, strict=False)
+    with pytest.warns(match="for none of"):
+        vramp.torch.assign(Net(), "net", rename="x.{}".format, strict=False)
     with torch.device("meta"):
         hollow = Net()
     hollow.scale = hollow.scale.to("meta")
@@ -87,7 +90,11 @@ def test_what_does_not_match_is_named_and_changes_nothing(load):
     assert vramp.torch.assign(net, "net", strict=False).head.bias.tolist() == bias
 
     load({**good, "head.weight": torch.ones(10, 8), "head.bias": torch.arange(10)})
-    assert "tied embed.weight = head.weight; the bundle has integers for 'head.b" in refusal(Net())
+    with pytest.warns(match="different values for embed.weight = head.weight"):
+        vramp.torch.assign(net, "net")
+    reference = Net()
+    reference.load_state_dict(vramp.torch.attach("net"))
+    assert_identical(net.cpu().state_dict(), reference.state_dict())
 
 
 def test_what_a_forward_pass_writes_is_private(load, device):
@@ -114,7 +121,23 @@ def test_a_recurrent_layer(load, device):
     assert torch.equal(net(steps)[0], reference.to(steps.device)(steps)[0])
 
 
-@pytest.mark.parametrize("hold", [lambda table: table, lambda table: {"deep": [(table,)]}])
+class Helper:
+    def __init__(self, table):
+        self.table = table
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda table: table,
+        lambda table: {"deep": [(table,)]},
+        Helper,
+        lambda table: collections.deque([table]),
+        lambda table: functools.partial(torch.matmul, table),
+        lambda table: lambda given: given @ table,
+        lambda _: [nn.Linear(2, 2)],
+    ],
+)
 def test_a_plain_attribute_on_meta_is_refused(load, hold):
     load(nn.Sequential(nn.Linear(2, 2)).state_dict())
     with torch.device("meta"):
@@ -153,3 +176,30 @@ def test_what_a_modules_own_loading_mends(load):
     load({"scale": torch.tensor([2.0]), "table": torch.arange(3.0), "obsolete": torch.ones(1)})
     net = vramp.torch.assign(Resizing(), "net")
     assert (net.scale.tolist(), net.table.tolist()) == (2.0, [0.0, 1.0, 2.0])
+
+
+@pytest.mark.parametrize("start", ["meta", "cpu"])
+def test_a_second_reference_follows_its_weight(load, start):
+    load(nn.Linear(2, 2).state_dict())
+    with torch.device(start):
+        whole = nn.Sequential(net := nn.Linear(2, 2), nn.Linear(2, 2))
+    net.others = [net.weight, Helper(net.bias), whole]
+    vramp.torch.assign(net, "net")
+    assert (net.others[0] is net.weight, net.others[1].table is net.bias) == (True, True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["lazy", "scripted", "swapping"])
+def test_a_refusal_is_undone_in_every_kind_of_module(load, device, monkeypatch, kind):
+    reference = nn.Linear(2, 2)
+    load({**reference.state_dict(), "spare": torch.ones(1)})
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", kind == "swapping")
+    net = nn.LazyLinear(2) if kind == "lazy" else nn.Linear(2, 2)
+    net = torch.jit.script(net) if kind == "scripted" else net
+    before = repr(net.weight)
+    with pytest.raises(vramp.Error, match="no place for 'spare'"):
+        vramp.torch.assign(net, "net")
+    assert repr(net.weight) == before
+    given = torch.ones(2, device=torch_device(device))
+    vramp.torch.assign(net, "net", strict=False)
+    assert torch.equal(net(given), reference.to(given.device)(given))

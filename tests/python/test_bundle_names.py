@@ -6,7 +6,7 @@ import resource
 import pytest
 
 import vramp
-from harness import report, run, write_model
+from harness import eventually, report, run, write_model
 
 
 def attach_by_path(path):
@@ -48,6 +48,17 @@ def test_another_model_of_the_same_name_replaces_nothing(tmp_path):
     for owner in ("a", "b", "a"):
         attach_by_path(write_model(tmp_path / owner / "m/model.safetensors", {"w": b"x"}))
     assert generations() == {"m": 2, "m-2": 1}
+    vramp.drop("m")
+    attach_by_path(write_model(tmp_path / "b/m/model.safetensors", {"w": b"y"}))
+    assert generations() == {"m-2": 2}
+
+
+def test_a_moved_model_is_still_replaced_by_its_next_version(tmp_path):
+    attach_by_path(write_model(tmp_path / "first/model.safetensors", {"w": b"x"}))
+    moved = (tmp_path / "first").rename(tmp_path / "second")
+    attach_by_path(moved)
+    attach_by_path(write_model(moved / "model.safetensors", {"w": b"y"}))
+    assert generations() == {"first": 2}
 
 
 def test_memory_that_is_dropped_shows_until_it_is_let_go(tmp_path):
@@ -66,6 +77,10 @@ def test_memory_that_is_dropped_shows_until_it_is_let_go(tmp_path):
     assert b"dropped or replaced" in run("ls").stdout
     assert b"1000 B  bundle  dropped" in run("top").stdout
     assert b'name="m",pid="0",state="dropped"} 1000\n' in run("metrics").stdout
+    vramp.drop("m")
+    run("keeper", "--stop")
+    vramp.load(model, "host")
+    eventually(lambda: len(report("ls")) == 3)
     held.clear()
     assert [row["kind"] for row in report("ls")] == ["bundle"]
 

@@ -1,6 +1,7 @@
 """Shared objects from Python."""
 
 import asyncio
+import ctypes
 import select
 import signal
 import subprocess
@@ -245,6 +246,7 @@ def test_the_pipeline_example():
         (((3, 4, 5), "F32"), (60, "f4"), True),
         (((3, 4, 5), "F32"), (240, "u1"), True),
         ((240, "U8"), ((4, 5, 3), "f4"), True),
+        (((3, 4, 5), "U8"), (15, "f4"), True),
     ],
 )
 def test_an_array_must_be_of_the_channels_type_and_shape(slot, array, is_taken):
@@ -314,3 +316,14 @@ def test_a_frame_may_be_used_on_another_stream_than_its_borrows(gpu):
             sums.append(slot.sum())
     torch.cuda.synchronize()
     assert [one.item() for one in sums] == [4, 4, 8, 8]
+
+
+def test_buffers_that_have_no_dtype():
+    writer = vramp.ChannelWriter.create("c", (2, 3), "F32", "host")
+    reader, received = vramp.ChannelReader.open("c"), ctypes.create_string_buffer(24)
+    writer.write(((ctypes.c_float * 3) * 2)((1, 2, 3), (4, 5, 6)))
+    reader.read(received)
+    assert numpy.frombuffer(received, "f4").tolist() == [1, 2, 3, 4, 5, 6]
+    for dtype in ("u1", "i4"):
+        with pytest.raises(vramp.Error, match="carries F32, and the array is"):
+            writer.write(memoryview(numpy.zeros((2, 3), dtype)))

@@ -18,7 +18,7 @@ std::string sample_packet() {
 TEST(Protocol, KeepsEveryField) {
   const BundleRecord bundle = std::get<Publish>(decode_message(sample_packet())).bundle;
   EXPECT_THAT(BundleRecord::fields(bundle),
-              testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10)));
+              testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10), 0));
   EXPECT_THAT(StorageRecord::fields(bundle.storage),
               testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9), testing::_, 0,
                                  ElementsAre()));

@@ -45,20 +45,43 @@ def extent_of(array: Array, *, writable: bool) -> tuple[int, int]:
     if _is_torch(array):  # Its DLPack refuses parameters and the newer types.
         _require_plain(array)
         return array.data_ptr(), array.nbytes
-    if _is_numpy(array):  # Its DLPack refuses the types that ml_dtypes adds.
+    if _is_numpy(array):  # Its DLPack refuses some types, such as those that ml_dtypes adds.
         if not array.flags.c_contiguous:
             raise BadValueError("the array is not dense.\nUse numpy.ascontiguousarray on it.")
         if not array.dtype.isnative:
             raise BadValueError(
                 "the array is big-endian.\nUse its .astype(array.dtype.newbyteorder())."
             )
-        if element_type(array.dtype) in _ML_TYPES and (array.flags.writeable or not writable):
+        if not array.dtype.hasobject and (array.flags.writeable or not writable):
             return array.ctypes.data, array.nbytes
     try:
+        if not hasattr(array, "__dlpack__"):
+            array = _flat_bytes(array)
         return (_core.writable_extent if writable else _core.readable_extent)(array)
     except TypeError:
         wanted = "writable, dense" if writable else "dense"
         raise BadValueError(f"this {type(array).__name__} is not a {wanted} array.") from None
+
+
+def _flat_bytes(buffer: Array) -> memoryview:
+    """ctypes gives no strides, and other buffers have formats that are no type of element."""
+    view = memoryview(buffer)
+    return view.cast("B") if view.nbytes > 0 else memoryview(bytearray())
+
+
+def type_and_shape(array: Array) -> tuple[str, list[int]]:
+    """A flat buffer that has no dtype counts as plain bytes."""
+    if hasattr(array, "dtype"):
+        return element_type(array.dtype), list(array.shape)
+    try:
+        view = memoryview(array)
+    except TypeError:
+        return "U8", []
+    if view.ndim <= 1:
+        return "U8", [view.nbytes]
+    code = view.format[-1]
+    kind = "F" if code in "efd" else "I" if code in "bhilqn" else "U"
+    return "BOOL" if code == "?" else f"{kind}{8 * view.itemsize}", list(view.shape or ())
 
 
 def _require_plain(tensor: Array) -> None:
@@ -87,11 +110,11 @@ def with_plain_values(array: Array) -> Array:
 
 
 def numpy_array(name: str, tensor: _core.Tensor) -> Array:
-    """NumPy has bfloat16 and the 8-bit floats only once ml_dtypes has added them."""
+    """For a writable tensor on the host. NumPy has bfloat16 and 8-bit floats only by ml_dtypes."""
     if tensor.dtype in _NUMPY_TYPES:
-        return tensor.__array__()
+        return tensor._numpy()
     try:
-        values = tensor.raw().__array__().view(_ML_TYPES[tensor.dtype])
+        values = tensor.raw()._numpy().view(_ML_TYPES[tensor.dtype])
     except (KeyError, TypeError):
         remedy = "Import ml_dtypes first, or open" if tensor.dtype in _ML_TYPES else "Open"
         raise BadValueError(

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from vramp import _core
 from vramp._arguments import device_name, is_second, unsigned
-from vramp._arrays import Array, ElementType, await_producer, element_type, extent_of, held
+from vramp._arrays import Array, ElementType, await_producer, extent_of, held, type_and_shape
 from vramp._errors import Error, PeerClosedError
 from vramp._sharing import (
     ArrayLike,
@@ -140,12 +140,13 @@ class _End(Closing):
 
     def _misfit_of(self, array: Array) -> str | None:
         """Flat bytes, on either side, say nothing of what they hold, so they always fit."""
+        dtype, shape = type_and_shape(array)
+        is_flat = len(shape) <= 1
+        if is_flat and "U8" in (dtype, self.dtype):
+            return None
         if self.dtype == "U8" and len(self._shape) <= 1:
             return None
-        dtype = element_type(getattr(array, "dtype", self.dtype))
-        shape = list(getattr(array, "shape", ()))
-        is_flat = len(shape) <= 1
-        if dtype != self.dtype and not (is_flat and dtype == "U8"):
+        if dtype != self.dtype:
             return (
                 f"the channel carries {self.dtype}, and the array is {dtype}.\n"
                 "Convert it, or pass its bytes as a flat array of U8."
@@ -153,7 +154,7 @@ class _End(Closing):
         if not is_flat and shape[1:] != self._shape[1:]:
             return (
                 f"the channel carries the shape {self._shape}, and the array has {shape}.\n"
-                "Only the first axis may differ. Transpose the array, or flatten it."
+                "Only the length of the first axis may differ. Give it those axes, or flatten it."
             )
         return None
 

@@ -117,6 +117,8 @@ class Slice(Generic[T]):
 
 def framework_and_device(framework: Any, device: Any) -> tuple[str | None, Any]:
     """safetensors has the framework second, and vramp's other functions the device."""
+    if device is None:
+        device = "auto"
     if framework in _TORCH:
         return "pt", device
     if framework in _NUMPY:

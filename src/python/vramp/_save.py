@@ -44,6 +44,8 @@ def _view_of(name: str, tensor: Array) -> tuple[str, str, list[int], int]:
         raise BadValueError("a tensor's name must be a string.")
     if not hasattr(tensor, "dtype"):
         raise BadValueError(f"it is a {type(tensor).__name__}, and not an array.")
+    if getattr(tensor.dtype, "hasobject", False):
+        raise BadValueError("it holds Python objects.\nConvert it to numbers with .astype().")
     address, _ = extent_of(tensor, writable=False)
     dtype, shape = element_type(tensor.dtype), list(tensor.shape)
     if dtype == "float4_e2m1fn_x2":

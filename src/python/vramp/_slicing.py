@@ -49,7 +49,7 @@ def _read_with_arrays(
     The first array of integers decides which rows are read. Other arrays need their whole axes.
     """
     reach: list[slice] = []
-    rest = []
+    rest: list[Any] = []
     rows: list[int] = []
     axis = None
     for part in parts:

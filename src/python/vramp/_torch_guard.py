@@ -170,7 +170,8 @@ def guard_module(root: torch.nn.Module) -> None:
             buffer.__class__ = ReadOnlyTensor if is_read_only(buffer) else torch.Tensor
     hooks = [getattr(one, "hook", None) for one in root._load_state_dict_pre_hooks.values()]
     if _check_load not in hooks and any(map(is_read_only, (*root.parameters(), *root.buffers()))):
-        root._register_load_state_dict_pre_hook(_check_load, with_module=True)  # type: ignore[no-untyped-call]
+        register = torch.nn.Module._register_load_state_dict_pre_hook  # A ScriptModule hides it.
+        register(root, _check_load, with_module=True)  # type: ignore[no-untyped-call]
 
 
 def _written_by_forward(module: torch.nn.Module) -> Iterator[torch.Tensor]:
