@@ -10,7 +10,7 @@ endfunction()
 
 add_library(vramp SHARED)
 add_library(vramp::vramp ALIAS vramp)
-foreach(layer base device transfer memory io format share model process c compat/carma)
+foreach(layer base device transfer snapshot io format memory protocol scheduler ipc model process c compat/carma)
   vramp_folder(${layer})
   string(REPLACE / _ layer ${layer})
   target_sources(vramp PRIVATE $<TARGET_OBJECTS:vramp_${layer}>)

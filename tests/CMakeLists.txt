@@ -47,7 +47,7 @@ target_link_libraries(vramp-late-library PRIVATE fake_cuda vramp_testing)
 set_target_properties(vramp-late-library PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" SKIP_BUILD_RPATH ON)
 
-add_executable(vramp-test-peer share/peer/main.cpp)
+add_executable(vramp-test-peer ipc/peer/main.cpp)
 target_link_libraries(vramp-test-peer PRIVATE vramp vramp_testing "${VRAMP_GTEST_LIBRARY}" Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(vramp-test-peer PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/vramp/lib")
@@ -56,7 +56,7 @@ add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)
 # Two groups, one for each of two cores: GoogleTest's headers cost more than the tests.
-foreach(group "support;base;device;transfer;memory" "format;io;share;keeper;model;process;c;compat")
+foreach(group "support;base;device;transfer;snapshot;memory" "format;io;protocol;scheduler;ipc;keeper;model;process;c;compat")
   list(GET group 0 group_name)
   list(TRANSFORM group APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${group})

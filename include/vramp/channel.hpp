@@ -21,16 +21,6 @@ class ReaderState;
 class WriterState;
 }  // namespace detail
 
-enum class ChannelMode : std::uint8_t {
-  /// Every reader gets every message, in order; the writer waits for the slowest. A new reader
-  /// starts at the oldest message that is still there, so none is lost while there is no reader.
-  queue,
-
-  /// A reader gets the newest, one at a time. With two slots more than readers the writer never
-  /// waits.
-  latest,
-};
-
 struct ChannelOptions {
   std::size_t slots = 4;  ///< Up to 4,096; at least 2 for `latest`.
   ChannelMode mode = ChannelMode::queue;

@@ -34,6 +34,16 @@ enum class WaitMode {
   spin,   ///< It takes a whole CPU.
 };
 
+enum class ChannelMode : std::uint8_t {
+  /// Every reader gets every message, in order; the writer waits for the slowest. A new reader
+  /// starts at the oldest message that is still there, so none is lost while there is no reader.
+  queue,
+
+  /// A reader gets the newest, one at a time. With two slots more than readers the writer never
+  /// waits.
+  latest,
+};
+
 struct CreateOptions {
   Lifetime lifetime = Lifetime::last_user;
 

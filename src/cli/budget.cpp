@@ -1,4 +1,4 @@
-#include "share/budget.hpp"
+#include "protocol/budget.hpp"
 
 #include <nlohmann/json.hpp>
 

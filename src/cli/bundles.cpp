@@ -9,7 +9,7 @@
 #include "cli/listing.hpp"
 #include "cli/terminal.hpp"
 #include "model/description.hpp"
-#include "share/client.hpp"
+#include "protocol/client.hpp"
 #include "vramp/error.hpp"
 #include "vramp/resident.hpp"
 

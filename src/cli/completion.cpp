@@ -13,7 +13,7 @@
 #include "base/text.hpp"
 #include "cli/terminal.hpp"
 #include "process/roster.hpp"
-#include "share/client.hpp"
+#include "protocol/client.hpp"
 #include "vramp/checkpoint.hpp"
 
 namespace vramp::cli {

@@ -10,8 +10,8 @@
 #include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
-#include "share/connection.hpp"
-#include "share/launcher.hpp"
+#include "protocol/connection.hpp"
+#include "protocol/launcher.hpp"
 
 namespace vramp::cli {
 

@@ -10,7 +10,7 @@
 #include "model/description.hpp"
 #include "model/file_check.hpp"
 #include "process/listing.hpp"
-#include "share/client.hpp"
+#include "protocol/client.hpp"
 
 namespace vramp::cli {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/terminal.hpp"
-#include "share/protocol.hpp"
+#include "protocol/protocol.hpp"
 #include "vramp/resident.hpp"
 
 namespace vramp::cli {

@@ -13,7 +13,7 @@
 #include "cli/terminal.hpp"
 #include "process/launch.hpp"
 #include "process/roster.hpp"
-#include "share/connection.hpp"
+#include "protocol/connection.hpp"
 #include "vramp/error.hpp"
 #include "vramp/version.hpp"
 

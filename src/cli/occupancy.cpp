@@ -4,9 +4,9 @@
 #include "base/resources.hpp"
 #include "base/settings.hpp"
 #include "device/gpu_usage.hpp"
-#include "share/budget.hpp"
-#include "share/client.hpp"
-#include "share/room.hpp"
+#include "protocol/budget.hpp"
+#include "protocol/client.hpp"
+#include "protocol/room.hpp"
 
 namespace vramp::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "share/tenancy.hpp"
+#include "protocol/tenancy.hpp"
 #include "vramp/deadline.hpp"
 
 namespace vramp::cli {

@@ -3,7 +3,7 @@
 #include "device/gpu_usage.hpp"
 #include "keeper/bundle_evictions.hpp"
 #include "keeper/sessions.hpp"
-#include "share/budget.hpp"
+#include "protocol/budget.hpp"
 
 namespace vramp::detail {
 

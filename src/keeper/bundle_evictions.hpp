@@ -5,7 +5,7 @@
 
 #include "keeper/catalog.hpp"
 #include "model/file_check.hpp"
-#include "share/policy.hpp"
+#include "scheduler/policy.hpp"
 
 namespace vramp::detail {
 

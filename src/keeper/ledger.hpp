@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "share/keeper_directory.hpp"
-#include "share/protocol.hpp"
+#include "protocol/keeper_directory.hpp"
+#include "protocol/protocol.hpp"
 
 namespace vramp::detail {
 

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "share/policy.hpp"
+#include "scheduler/policy.hpp"
 #include "vramp/deadline.hpp"
 
 namespace vramp::detail {

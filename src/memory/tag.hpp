@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "memory/parked_bytes.hpp"
+#include "snapshot/parked_bytes.hpp"
 #include "memory/pool.hpp"
 #include "transfer/plan.hpp"
 

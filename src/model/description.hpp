@@ -1,6 +1,6 @@
 #pragma once
 
-#include "share/protocol.hpp"
+#include "protocol/protocol.hpp"
 #include "vramp/resident.hpp"
 
 namespace vramp::detail {

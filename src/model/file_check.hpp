@@ -5,7 +5,7 @@
 #include <string>
 
 #include "model/open_checkpoint.hpp"
-#include "share/protocol.hpp"
+#include "protocol/protocol.hpp"
 
 // Whether a bundle's files could give its bytes back.
 

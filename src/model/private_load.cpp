@@ -6,7 +6,7 @@
 #include "device/admission.hpp"
 #include "memory/reserved_bytes.hpp"
 #include "model/tensor_memory.hpp"
-#include "share/room.hpp"
+#include "protocol/room.hpp"
 #include "vramp/bundle.hpp"
 
 namespace vramp {

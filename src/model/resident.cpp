@@ -15,9 +15,9 @@
 #include "model/loader.hpp"
 #include "model/resident_model.hpp"
 #include "model/tensor_memory.hpp"
-#include "share/client.hpp"
-#include "share/lease.hpp"
-#include "share/room.hpp"
+#include "protocol/client.hpp"
+#include "protocol/lease.hpp"
+#include "protocol/room.hpp"
 
 namespace vramp {
 namespace detail {

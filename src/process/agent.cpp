@@ -15,7 +15,7 @@
 #include "process/process_files.hpp"
 #include "process/suspender.hpp"
 #include "process/tenant.hpp"
-#include "share/keeper_directory.hpp"
+#include "protocol/keeper_directory.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {

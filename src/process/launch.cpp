@@ -12,8 +12,8 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "process/roster.hpp"
-#include "share/launcher.hpp"
-#include "share/room.hpp"
+#include "protocol/launcher.hpp"
+#include "protocol/room.hpp"
 
 namespace vramp::detail {
 namespace {

@@ -18,7 +18,7 @@
 #include "process/tenant.hpp"
 #include "process/turns.hpp"
 #include "process/usage_elsewhere.hpp"
-#include "share/room.hpp"
+#include "protocol/room.hpp"
 #include "vramp/process.hpp"
 
 namespace vramp::detail {

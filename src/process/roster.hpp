@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "process/process_handle.hpp"
-#include "share/keeper_directory.hpp"
+#include "protocol/keeper_directory.hpp"
 
 // The processes that `vramp run` has started or that are suspended, and their names. It is kept in
 // the keeper's directory, and needs no keeper.

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "share/tenancy.hpp"
+#include "protocol/tenancy.hpp"
 
 namespace vramp::detail {
 

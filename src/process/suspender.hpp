@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "memory/image.hpp"
+#include "snapshot/image.hpp"
 #include "process/agent_protocol.hpp"
 
 namespace vramp::detail {

@@ -17,8 +17,8 @@
 #include "process/mover.hpp"
 #include "process/suspender.hpp"
 #include "process/turns.hpp"
-#include "share/budget.hpp"
-#include "share/room.hpp"
+#include "protocol/budget.hpp"
+#include "protocol/room.hpp"
 
 namespace vramp::detail {
 namespace {

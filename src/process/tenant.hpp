@@ -6,7 +6,7 @@
 
 #include "device/admission.hpp"
 #include "process/run_settings.hpp"
-#include "share/connection.hpp"
+#include "protocol/connection.hpp"
 
 namespace vramp::detail {
 

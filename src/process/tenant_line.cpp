@@ -15,7 +15,7 @@
 #include "device/mappings.hpp"
 #include "process/suspender.hpp"
 #include "process/tenant.hpp"
-#include "share/lease.hpp"
+#include "protocol/lease.hpp"
 
 namespace vramp::detail {
 namespace {

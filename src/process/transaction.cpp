@@ -13,7 +13,7 @@
 #include "process/obstacles.hpp"
 #include "process/roster.hpp"
 #include "process/usage_elsewhere.hpp"
-#include "share/policy.hpp"
+#include "scheduler/policy.hpp"
 #include "transfer/source_file.hpp"
 
 namespace vramp::detail {

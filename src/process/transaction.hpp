@@ -5,7 +5,7 @@
 #include "process/family.hpp"
 #include "process/footprint.hpp"
 #include "process/process_files.hpp"
-#include "share/room.hpp"
+#include "protocol/room.hpp"
 
 namespace vramp::detail {
 

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "share/keeper_directory.hpp"
+#include "protocol/keeper_directory.hpp"
 
 namespace vramp::detail {
 

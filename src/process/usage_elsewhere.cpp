@@ -2,7 +2,7 @@
 
 #include "base/child.hpp"
 #include "base/wire.hpp"
-#include "share/launcher.hpp"
+#include "protocol/launcher.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {

@@ -9,8 +9,8 @@
 #include "python/memory.hpp"
 #include "python/shared_objects.hpp"
 #include "python/tensor.hpp"
-#include "share/reader_state.hpp"
-#include "share/writer_state.hpp"
+#include "ipc/reader_state.hpp"
+#include "ipc/writer_state.hpp"
 
 namespace nb = nanobind;
 

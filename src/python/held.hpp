@@ -7,7 +7,7 @@
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "python/gil.hpp"
-#include "share/party.hpp"
+#include "ipc/party.hpp"
 
 // What the bindings of the shared objects have in common.
 

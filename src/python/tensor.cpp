@@ -13,7 +13,7 @@
 #include "memory/allocator.hpp"
 #include "model/tensor_memory.hpp"
 #include "python/gil.hpp"
-#include "share/traits.hpp"
+#include "protocol/traits.hpp"
 #include "vramp/manager.hpp"
 
 namespace nb = nanobind;

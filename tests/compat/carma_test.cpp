@@ -1,6 +1,6 @@
 #include <future>
 
-#include "share/share_support.hpp"
+#include "ipc/ipc_support.hpp"
 #include "support/native_cuda.hpp"
 #include "vramp/compat/carma_ipcs.h"
 

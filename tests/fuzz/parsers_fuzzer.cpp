@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include "format/invariants.hpp"
-#include "share/protocol.hpp"
+#include "protocol/protocol.hpp"
 
 namespace {
 

@@ -5,7 +5,7 @@
 #include <future>
 
 #include "base/resources.hpp"
-#include "share/keeper_directory.hpp"
+#include "protocol/keeper_directory.hpp"
 #include "support/own_keeper.hpp"
 
 namespace vramp::test {

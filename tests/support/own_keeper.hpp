@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "base/text.hpp"
-#include "share/client.hpp"
+#include "protocol/client.hpp"
 #include "support/support.hpp"
 
 namespace vramp::test {

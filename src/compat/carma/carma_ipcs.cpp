@@ -9,8 +9,8 @@
 #include "base/text.hpp"
 #include "compat/carma/transfer.hpp"
 #include "device/locate.hpp"
-#include "share/barrier_state.hpp"
-#include "share/publication.hpp"
+#include "ipc/barrier_state.hpp"
+#include "ipc/publication.hpp"
 
 namespace vramp::compat {
 

@@ -2,7 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
-#include "share/writer_state.hpp"
+#include "ipc/writer_state.hpp"
 
 namespace vramp::compat {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "share/reader_state.hpp"
+#include "ipc/reader_state.hpp"
 
 namespace vramp::compat {
 

@@ -1,0 +1,100 @@
+#include "protocol/room.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/failure.hpp"
+#include "base/random.hpp"
+#include "base/settings.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
+#include "device/discovery.hpp"
+
+namespace vramp::detail {
+
+RoomClaim::RoomClaim(TenantReport claimant, StartKeeper start, const Deadline& deadline)
+    : connection_(keeper_directory_setting(), start), report_(std::move(claimant)) {
+  report_.id = unpredictable_number() | 1U;
+  report_.name.resize(std::min(report_.name.size(), kNameLimit));
+  report_.want.serial = 1;
+  const auto reply = connection_.request(report_, {}, deadline);
+  if (!reply) return;
+  if (const auto* refusal = std::get_if<Refusal>(&reply->message)) refusal_ = *refusal;
+  if (refusal_ && refusal_->binds != 0) require_granted();
+  if (std::holds_alternative<Grant>(reply->message)) report_.grants_seen = 1;
+}
+
+void RoomClaim::require_granted() const {
+  if (refusal_) throw no_room_from_keeper(*refusal_, bytes_on(report_.want.bytes, refusal_->uuid));
+}
+
+RoomClaim RoomClaim::for_errand(std::string what, Want want, const Deadline& deadline) {
+  return {{.tree = unpredictable_number(),
+           .name = std::move(what),
+           .role = Role::errand,
+           .want = std::move(want)},
+          StartKeeper::if_bundles_are_named,
+          deadline};
+}
+
+std::optional<RoomClaim> RoomClaim::for_memory(std::string what, const Device& device,
+                                               std::size_t bytes, const Deadline& deadline) {
+  if (device.kind() == DeviceKind::host) return std::nullopt;
+  const std::size_t pieces =
+      round_up(std::clamp<std::size_t>(bytes, 1, kLargestSize - (2 * kMiB)), 2 * kMiB);
+  return for_errand(std::move(what),
+                    {.bytes = {{device.uuid(), static_cast<std::int64_t>(pieces)}}}, deadline);
+}
+
+void RoomClaim::note_taken() {
+  if (!is_granted()) return;
+  report_.own = std::exchange(report_.want, {}).bytes;
+  connection_.post(report_, {});
+}
+
+OutOfMemory no_room_from_keeper(const Refusal& refusal, std::int64_t needed) {
+  return no_room_from_keeper(local_device_name(refusal.uuid), static_cast<std::uint64_t>(needed),
+                             static_cast<std::uint64_t>(refusal.available));
+}
+
+OutOfMemory no_room_from_keeper(const std::string& device, std::uint64_t needed,
+                                std::uint64_t available, std::string_view assurance) {
+  return {device,
+          needed,
+          available,
+          Limit::device,
+          text("it needs {} on {}, and the keeper can make room for {}", human_bytes(needed),
+               device, human_bytes(available)),
+          text("{}{}`vramp top` shows who has the rest, and `vramp budget` what vramp may use.",
+               assurance, assurance.empty() ? "" : " ")};
+}
+
+std::optional<RoomSurvey> survey_room(StartKeeper start, const Deadline& deadline) {
+  KeeperConnection connection(keeper_directory_setting(), start);
+  while (auto reply = connection.request(AskOverview{}, {}, deadline)) {
+    for (RoomSurvey survey; reply; reply = connection.receive(deadline)) {
+      if (auto* tenant = std::get_if<TenantView>(&reply->message))
+        survey.tenants.push_back(std::move(*tenant));
+      if (auto* overview = std::get_if<Overview>(&reply->message))
+        return RoomSurvey{std::move(*overview), std::move(survey.tenants)};
+    }
+  }
+  return std::nullopt;
+}
+
+template <class Answer>
+std::optional<Answer> ask_briefly(const Message& question) noexcept {
+  std::optional<Answer> answer;
+  failure_of([&] {
+    const auto reply =
+        KeeperConnection(keeper_directory_setting(), StartKeeper::if_bundles_are_named)
+            .request(question, {}, Deadline::after(std::chrono::seconds(5)));
+    if (reply) answer = std::get<Answer>(reply->message);
+  });
+  return answer;
+}
+
+template std::optional<Headroom> ask_briefly(const Message&) noexcept;
+template std::optional<Place> ask_briefly(const Message&) noexcept;
+
+}  // namespace vramp::detail

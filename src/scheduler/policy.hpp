@@ -1,0 +1,75 @@
+#pragma once
+
+#include <optional>
+
+#include "protocol/tenancy.hpp"
+
+// Who gets room on the GPUs, and who gives it up. All of it is pure.
+
+namespace vramp::detail {
+
+/// Nothing is evicted for another's sake until it has run this long.
+inline constexpr std::int64_t kLeastRunMs = 1000;
+
+/// Nobody is kept waiting behind a petition that needs one which has been busy for this long.
+inline constexpr std::int64_t kLongBusyMs = 10'000;
+
+/// A process, a reservation, or memory that the keeper holds.
+struct Occupant {
+  std::uint64_t id = 0;
+  std::uint64_t group = 0;  ///< A group goes as one, and only if all of it may.
+  bool may_go = false;
+  bool is_bundle = false;
+  Phase phase = Phase::running;
+  std::int64_t idle_ms = kNever;
+  std::int64_t idle_limit_ms = kNever;
+  std::int64_t running_ms = 0;
+  GpuBytes held{};  ///< With what it was promised.
+  GpuBytes promised{};
+  GpuBytes frees{};  ///< By going.
+  GpuBytes absent{};
+  std::int64_t busy_ms = 0;
+};
+
+struct Petition {
+  std::uint64_t occupant = 0;
+  Want want{};  ///< Its patience is what is left.
+};
+
+struct Situation {
+  GpuBytes free;  ///< A GPU that is missing has no limit, here or in the next.
+  GpuBytes budget;
+  std::vector<Occupant> occupants;
+  std::vector<Petition> queue;  ///< The oldest first.
+
+  /// Memory is about to come free, so nobody is refused or evicted for the lack of it.
+  bool is_settling = false;
+
+  /// The room of a load or a command may be counted twice for now.
+  bool has_errands = false;
+
+  /// Promised to errands, which may have taken it by now. An allocation that lacks no more than
+  /// this waits for them to end.
+  GpuBytes doubtful{};
+};
+
+struct Decision {
+  enum class Kind { grant, refuse, evict_for_room, evict_for_budget, evict_as_idle };
+
+  Kind kind = Kind::grant;
+  std::uint64_t occupant = 0;
+  GpuBytes bytes{};            ///< Granted; or for a refusal, the most that one GPU could give.
+  std::uint64_t for_whom = 0;  ///< Of an eviction for room.
+  bool binds = false;          ///< See Refusal.
+};
+
+/// The oldest petition that can be met has all the room that comes free, except that an allocation
+/// which fits may pass it. One that cannot be met is refused, or, as a resume, is passed over.
+std::vector<Decision> decide(const Situation& situation);
+
+/// What `occupant` could have on that GPU, with its own: whatever could be reclaimed counts, and
+/// those that are away without being reclaimable count as if they were there.
+std::int64_t ceiling_for(const Situation& situation, std::uint64_t occupant,
+                         const std::string& uuid);
+
+}  // namespace vramp::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "device/mappings.hpp"
+#include "snapshot/chunk_copies.hpp"
+
+namespace vramp::detail {
+
+class Pipeline;
+
+/// Takes all that vramp has mapped on one GPU off it, and puts it back. From save() to finish() the
+/// gate is closed and the GPU idle. Only for threads that are exempt from the gate, one at a time.
+class Image {
+ public:
+  explicit Image(Device& gpu) : gpu_(gpu) {}
+
+  /// Copies private memory to the host, or to `folder`, and changes nothing on the GPU. Returns the
+  /// bytes that it had to copy.
+  std::uint64_t save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
+                     const Deadline& deadline);
+
+  void evacuate() noexcept;
+
+  /// Both in one, a part at a time, and calls `freed` after each. If it throws, wake() brings back
+  /// what has left, if anything has.
+  std::uint64_t depart(std::vector<Mapping> mappings, const std::filesystem::path& folder,
+                       const std::function<void()>& freed);
+  [[nodiscard]] bool has_mappings() const noexcept { return !mappings_.empty(); }
+
+  /// Returns the bytes that it copied. If it throws, all is off the GPU again and nothing is lost.
+  std::uint64_t wake();
+
+  /// The copy stays, for the next save() to compare with.
+  void finish() noexcept;
+
+  /// The room that the copy takes.
+  [[nodiscard]] std::uint64_t stored_bytes() const noexcept {
+    return copies_ ? copies_->room() : 0;
+  }
+
+ private:
+  /// Returns what has to be downloaded, in the order of `mappings`.
+  std::vector<CopyRange> plan(std::span<const Mapping> mappings,
+                              const std::filesystem::path& folder);
+  std::uint64_t refill(std::span<const Mapping> batch, Pipeline& pipeline, BackendStream& stream);
+
+  Device& gpu_;
+  std::vector<Mapping> mappings_;
+  std::unique_ptr<ChunkCopies> copies_;
+  bool is_whole_ = false;  // Whether all that the copy has a fingerprint for is in it.
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,166 @@
+#include "snapshot/parked_bytes.hpp"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <cstring>
+#include <mutex>
+#include <unordered_map>
+
+#include "base/failure.hpp"
+#include "base/resources.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "device/host/host_backend.hpp"
+#include "device/waiting.hpp"
+#include "transfer/source_file.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// Filling host memory to the brim would call the kernel's killer.
+constexpr std::uint64_t kHostHeadroom = 256 * kMiB;
+
+struct Releases {
+  std::atomic<int> under_way{0};
+};
+
+void require_host_memory(std::size_t bytes, std::string_view advice) {
+  const auto room = [] {
+    const std::uint64_t available = host_memory().available;
+    return available - std::min(available, kHostHeadroom);
+  };
+  if (bytes <= room()) return;
+  poll_until([] { return process_local<Releases>().under_way == 0; }, "host memory", {});
+  if (const auto free = room(); bytes > free) {
+    throw OutOfMemory(
+        "host", bytes, free, Limit::device,
+        text("it needs {} of host memory and {} is free", human_bytes(bytes), human_bytes(free)),
+        advice);
+  }
+}
+
+/// In pieces, since one munmap would hold up every page fault of the process meanwhile.
+void release_memory(std::span<std::byte> memory) noexcept {
+  constexpr std::size_t kPiece = 64 * kMiB;
+  for (std::size_t at = 0; at < memory.size(); at += kPiece)
+    madvise(&memory[at], std::min(kPiece, memory.size() - at), MADV_DONTNEED);
+  munmap(memory.data(), memory.size());
+  --process_local<Releases>().under_way;
+}
+
+class ParkedInMemory final : public ParkedBytes {
+ public:
+  explicit ParkedInMemory(std::size_t bytes)
+      : memory_(map_huge_aligned(round_up(bytes, kHugePage), PROT_READ | PROT_WRITE)) {
+    madvise(memory_.data(), memory_.size(), MADV_HUGEPAGE);
+    madvise(memory_.data(), memory_.size(), MADV_DONTFORK);
+  }
+
+  ~ParkedInMemory() override {
+    const auto unmap = [memory = memory_] { release_memory(memory); };
+    ++process_local<Releases>().under_way;
+    // It takes over 3 ms a GiB, which a wake need not wait for.
+    if (memory_.size() < kGiB || failure_of([&] { start_thread("vramp-release", unmap).detach(); }))
+      unmap();
+  }
+
+  void get(std::uint64_t offset, std::span<std::byte> target) override {
+    PlainBytes(memory_).get(offset, target);
+  }
+  void put(std::uint64_t offset, std::span<const std::byte> source) override {
+    PlainBytes(memory_).put(offset, source);
+  }
+  void commit() override {}
+
+ private:
+  std::span<std::byte> memory_;
+};
+
+class ParkedInFile final : public ParkedBytes {
+ public:
+  ParkedInFile(const std::filesystem::path& folder, std::size_t bytes) : folder_(folder) {
+    require_no_nul(folder);
+    std::string name = folder / "vramp-parked-XXXXXX";
+    file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
+    if (!file_) throw system_error(errno, "make a file in", folder_);
+    unlink(name.c_str());
+    require_room(bytes);
+    claim_room(file_.get(), bytes, folder_);
+  }
+
+  void get(std::uint64_t offset, std::span<std::byte> target) override {
+    const bool whole = read_at(file_.get(), target, offset, folder_) == target.size();
+    for_each_part(offset, target, [&](std::uint64_t at, std::uint64_t checksum) {
+      if (whole && checksums_.at(at) == checksum) return;
+      throw Error(Errc::invalid_file, folder_,
+                  text("the bytes parked in {} are damaged at offset {}", quote(folder_), at),
+                  "They were not loaded, and all stays parked. If the disk gives the same again, "
+                  "they are lost.");
+    });
+  }
+
+  void put(std::uint64_t offset, std::span<const std::byte> source) override {
+    write_at(file_.get(), source, offset, folder_);
+    for_each_part(offset, source, [&](std::uint64_t at, std::uint64_t checksum) {
+      const std::scoped_lock lock(mutex_);
+      checksums_[at] = checksum;
+    });
+  }
+
+  void commit() override {
+    // Write errors show only now, and only clean pages can leave the host's memory.
+    if (fdatasync(file_.get()) != 0) throw system_error(errno, "write to", folder_);
+    posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+
+ private:
+  /// Asking first keeps a hopeless request from filling the disk for a moment.
+  void require_room(std::size_t bytes) const {
+    struct statfs disk{};
+    if (fstatfs(file_.get(), &disk) != 0) return;
+    if (disk.f_type == TMPFS_MAGIC)
+      require_host_memory(bytes,
+                          "Nothing was moved. That folder is in memory; choose one on a disk.");
+    const std::uint64_t free = disk.f_bavail * static_cast<std::uint64_t>(disk.f_frsize);
+    if (disk.f_blocks == 0 || bytes <= free) return;
+    throw Error(std::make_error_code(std::errc::no_space_on_device), folder_,
+                text("it needs {} in {} and {} is free", human_bytes(bytes), quote(folder_),
+                     human_bytes(free)),
+                "Nothing was moved.");
+  }
+
+  template <class Visit>
+  static void for_each_part(std::uint64_t offset, std::span<const std::byte> bytes, Visit visit) {
+    while (!bytes.empty()) {
+      const std::size_t count = std::min(bytes.size(), kPartBytes - (offset % kPartBytes));
+      visit(offset, XXH3_64bits(bytes.data(), count));
+      bytes = bytes.subspan(count);
+      offset += count;
+    }
+  }
+
+  std::string folder_;
+  Descriptor file_;
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::uint64_t> checksums_;  // By the part's offset.
+};
+
+}  // namespace
+
+std::unique_ptr<ParkedBytes> ParkedBytes::in_memory(std::size_t bytes) {
+  require_host_memory(bytes, "Nothing was moved. Park it in a folder instead.");
+  return std::make_unique<ParkedInMemory>(bytes);
+}
+
+std::unique_ptr<ParkedBytes> ParkedBytes::in_folder(const std::filesystem::path& folder,
+                                                    std::size_t bytes) {
+  return std::make_unique<ParkedInFile>(folder, bytes);
+}
+
+}  // namespace vramp::detail
