@@ -76,19 +76,19 @@ Seat* take_seat() {
   return &seat;
 }
 
-bool wait_at_gate(Seat& seat, Errand errand) {
+bool wait_at_gate(Seat& seat, PassKind kind) {
   Gate& gate = process_local<Gate>();
   seat.passes = 0;
   std::unique_lock lock(gate.mutex);
-  const std::size_t knocks = errand == Errand::work ? 1 : 0;
+  const std::size_t knocks = kind == PassKind::work ? 1 : 0;
   while (gate.closed && gate.captures == 0) {
-    if (this_visitor.turned_away || (errand == Errand::query && gate.answers_queries)) return false;
+    if (this_visitor.turned_away || (kind == PassKind::query && gate.answers_queries)) return false;
     gate.waiters += knocks;
     if (const auto knock = gate.knock.load(); knock != nullptr && knocks > 0) knock();
     gate.changed.wait(lock);
     gate.waiters -= knocks;
   }
-  seat.passes = static_cast<std::uint32_t>(errand);
+  seat.passes = static_cast<std::uint32_t>(kind);
   return true;
 }
 
@@ -113,18 +113,17 @@ const char* what_is_inside(Gate& gate) {
 
 }  // namespace
 
-GatePass::GatePass(Errand errand) {
+GatePass::GatePass(PassKind kind) {
   Visitor& visitor = this_visitor;
   if (visitor.exempt) return;
   if (visitor.seat == nullptr) visitor.seat = take_seat();
   Seat& seat = *visitor.seat;
   outer_ = seat.passes.load(std::memory_order_relaxed);
-  seat.passes.store(outer_ > 0 ? outer_ + 1 : static_cast<std::uint32_t>(errand),
+  seat.passes.store(outer_ > 0 ? outer_ + 1 : static_cast<std::uint32_t>(kind),
                     std::memory_order_relaxed);
-  if (outer_ == 0 && errand == Errand::work) seat.used.store(true, std::memory_order_relaxed);
+  if (outer_ == 0 && kind == PassKind::work) seat.used.store(true, std::memory_order_relaxed);
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  granted_ =
-      outer_ > 0 || !seat.closed.load(std::memory_order_acquire) || wait_at_gate(seat, errand);
+  granted_ = outer_ > 0 || !seat.closed.load(std::memory_order_acquire) || wait_at_gate(seat, kind);
   if (granted_) seat_ = &seat;
 }
 
@@ -134,16 +133,16 @@ GatePass::~GatePass() {
 
 StepOutside::StepOutside() noexcept {
   if (this_visitor.exempt || this_visitor.seat == nullptr) return;
-  errand_ = static_cast<Errand>(this_visitor.seat->passes.load());
-  if (errand_ != Errand::work && errand_ != Errand::query) return;
+  kind_ = static_cast<PassKind>(this_visitor.seat->passes.load());
+  if (kind_ != PassKind::work && kind_ != PassKind::query) return;
   seat_ = this_visitor.seat;
   seat_->passes = 0;
 }
 
 StepOutside::~StepOutside() {
   if (seat_ == nullptr) return;
-  seat_->passes = static_cast<std::uint32_t>(errand_);
-  if (seat_->closed) wait_at_gate(*seat_, errand_);  // If turned away, its calls will be too.
+  seat_->passes = static_cast<std::uint32_t>(kind_);
+  if (seat_->closed) wait_at_gate(*seat_, kind_);  // If turned away, its calls will be too.
 }
 
 void copy_seat_to(Seat*& copy) noexcept {
@@ -192,7 +191,7 @@ bool gate_was_used() {
   for (Seat& seat : gate.seats) {
     const std::uint32_t passes = seat.passes;
     if ((seat.used && seat.used.exchange(false)) ||
-        (passes > 0 && passes < static_cast<std::uint32_t>(Errand::query)))
+        (passes > 0 && passes < static_cast<std::uint32_t>(PassKind::query)))
       used = true;
   }
   return used;

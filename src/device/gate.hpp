@@ -23,12 +23,12 @@ struct alignas(64) Seat {
 };
 
 /// What a thread's outermost pass counts for.
-enum class Errand : std::uint32_t { work = 1, query = 1U << 16U };
+enum class PassKind : std::uint32_t { work = 1, query = 1U << 16U };
 
 /// Waits while the gate is closed, then keeps it from closing. A thread's passes nest.
 class GatePass {
  public:
-  explicit GatePass(Errand errand = Errand::work);
+  explicit GatePass(PassKind kind = PassKind::work);
   GatePass(const GatePass&) = delete;
   GatePass& operator=(const GatePass&) = delete;
   ~GatePass();
@@ -56,7 +56,7 @@ class StepOutside {
 
  private:
   Seat* seat_ = nullptr;
-  Errand errand_ = Errand::work;
+  PassKind kind_ = PassKind::work;
 };
 
 /// Keeps this thread's seat in `copy`, a variable of the thread's, for as long as it has one.

@@ -14,7 +14,7 @@ namespace {
 /// own.
 constexpr std::size_t kGroupEntries = 16;
 constexpr std::size_t kGroupBytes = 256 * kKiB;
-static_assert(kGroupBytes + kPartBytes <= kFerryBytes);
+static_assert(kGroupBytes + kPartBytes <= kBounceBytes);
 
 /// About what a batch from the page cache takes.
 constexpr std::chrono::nanoseconds kStatusSpin = std::chrono::microseconds(500);
@@ -26,7 +26,8 @@ bool go_together(const IoRequest& first, const IoRequest& next) {
 
 /// One CPU is left to the caller.
 std::size_t most_helpers() {
-  static const std::size_t most = std::clamp<std::size_t>(usable_cpus() - 1, 4, Crew::kMostThreads);
+  static const std::size_t most =
+      std::clamp<std::size_t>(usable_cpus() - 1, 4, ThreadPool::kMostThreads);
   return most;
 }
 
@@ -70,7 +71,7 @@ void BatchState::submit(std::vector<Submission> entries) {
       waiting_.push_back(std::move(entry));
     }
   }
-  if (crew_.exiting()) cancel_locked();
+  if (pool_.exiting()) cancel_locked();
   announce();
   lock.unlock();
   // The first can do it alone, and has begun meanwhile.
@@ -79,9 +80,9 @@ void BatchState::submit(std::vector<Submission> entries) {
 }
 
 void BatchState::call_for_help(std::size_t helpers, bool uses_gpu) {
-  Crew& crew = Crew::general(uses_gpu);
+  ThreadPool& pool = ThreadPool::general(uses_gpu);
   while (helpers-- > 0)
-    crew.add([&crew, self = shared_from_this()] { self->work(crew.until_exit()); });
+    pool.add([&pool, self = shared_from_this()] { self->work(pool.until_exit()); });
 }
 
 std::vector<BatchState::Submission> BatchState::take_group() {
@@ -100,7 +101,7 @@ std::vector<BatchState::Submission> BatchState::take_group() {
 void BatchState::work(const Deadline& exit) noexcept {
   std::unique_lock lock(mutex_, std::defer_lock);
   for (lock_eagerly(lock); !waiting_.empty();) {
-    if (crew_.exiting()) {
+    if (pool_.exiting()) {
       cancel_locked();
       return;
     }
@@ -150,7 +151,7 @@ std::vector<BatchEvent> BatchState::status(std::size_t least, std::size_t most,
       pause = std::min(pause, *timeout - waited);
     }
     if (changed_.wait_for(lock, pause, is_enough)) break;
-    if (crew_.exiting()) cancel_locked();
+    if (pool_.exiting()) cancel_locked();
     lock.unlock();
     deadline.check("the batch");
     lock.lock();
@@ -186,7 +187,7 @@ void BatchState::close() noexcept {
   std::unique_lock lock(mutex_);
   closed_ = true;
   if (failure_of([&] { cancel_locked(); })) waiting_.clear();
-  if (!crew_.exiting()) changed_.wait(lock, [&] { return running_ == 0; });
+  if (!pool_.exiting()) changed_.wait(lock, [&] { return running_ == 0; });
 }
 
 }  // namespace vramp::detail

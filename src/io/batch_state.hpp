@@ -4,8 +4,8 @@
 #include <deque>
 #include <functional>
 
-#include "io/crew.hpp"
 #include "io/request.hpp"
+#include "io/thread_pool.hpp"
 #include "vramp/batch.hpp"
 
 namespace vramp::detail {
@@ -41,7 +41,7 @@ class BatchState : public std::enable_shared_from_this<BatchState> {
 
   std::size_t capacity_;
   ForkGuard guard_;
-  const Crew& crew_ = Crew::general(false);
+  const ThreadPool& pool_ = ThreadPool::general(false);
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Submission> waiting_;

@@ -5,8 +5,8 @@
 
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "io/crew.hpp"
 #include "io/ordered.hpp"
+#include "io/thread_pool.hpp"
 
 namespace vramp {
 namespace detail {
@@ -20,13 +20,13 @@ void fulfil(std::promise<std::size_t>& promise, const IoResult& result) {
   }
 }
 
-std::future<std::size_t> start_on_crew(IoRequest request) {
+std::future<std::size_t> start_on_pool(IoRequest request) {
   const auto promise = std::make_shared<std::promise<std::size_t>>();
   auto future = promise->get_future();
-  Crew& crew = Crew::general(request.buffer.gpu != nullptr);
-  crew.add([&crew, promise, request = std::move(request)] {
+  ThreadPool& pool = ThreadPool::general(request.buffer.gpu != nullptr);
+  pool.add([&pool, promise, request = std::move(request)] {
     IoResult result;
-    result.failure = failure_of([&] { result.bytes = perform(request, {crew.until_exit()}); });
+    result.failure = failure_of([&] { result.bytes = perform(request, {pool.until_exit()}); });
     fulfil(*promise, result);
   });
   return future;
@@ -78,12 +78,12 @@ std::size_t File::write(const void* buffer, std::size_t bytes, std::uint64_t off
 
 std::future<std::size_t> File::read_async(void* buffer, std::size_t bytes,
                                           std::uint64_t offset) const {
-  return detail::start_on_crew(detail::IoRequest::of(*this, Opcode::read, buffer, bytes, offset));
+  return detail::start_on_pool(detail::IoRequest::of(*this, Opcode::read, buffer, bytes, offset));
 }
 
 std::future<std::size_t> File::write_async(const void* buffer, std::size_t bytes,
                                            std::uint64_t offset) const {
-  return detail::start_on_crew(detail::IoRequest::of(*this, Opcode::write, buffer, bytes, offset));
+  return detail::start_on_pool(detail::IoRequest::of(*this, Opcode::write, buffer, bytes, offset));
 }
 
 std::future<std::size_t> File::read_async(StreamView stream, void* buffer, std::size_t bytes,

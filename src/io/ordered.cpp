@@ -6,14 +6,14 @@
 
 #include "base/text.hpp"
 #include "base/thread.hpp"
-#include "device/halt.hpp"
 #include "device/pinned_buffer.hpp"
+#include "device/stream_pause.hpp"
 #include "device/viewed_stream.hpp"
-#include "io/crew.hpp"
+#include "io/thread_pool.hpp"
 #include "vramp/error.hpp"
 
-// Nothing that a halted stream waits for may call the driver (see Halt), nor wait for a thread that
-// does. So this has threads of its own, and pins its memory beforehand.
+// Nothing that a paused stream waits for may call the driver (see StreamPause), nor wait for a
+// thread that does. So this has threads of its own, and pins its memory beforehand.
 
 namespace vramp::detail {
 namespace {
@@ -21,15 +21,17 @@ namespace {
 constexpr std::size_t kStepBytes = kMiB;
 constexpr std::size_t kHalfBytes = kStepBytes + kDiskBlock;
 
-/// Two halves for each thread of the crew, so that one is copied while the file has the other.
+/// Two halves for each thread of the thread pool, so that one is copied while the file has the
+/// other.
 class OrderedStaging {
  public:
-  explicit OrderedStaging(Device& gpu) : memory_(gpu, Crew::kMostThreads * 2 * kHalfBytes) {}
+  explicit OrderedStaging(Device& gpu) : memory_(gpu, ThreadPool::kMostThreads * 2 * kHalfBytes) {}
 
   [[nodiscard]] std::span<std::byte> of_this_thread() const {
     static std::atomic<std::size_t> threads{0};
     static thread_local const std::size_t index = threads++;
-    return memory_.bytes().subspan(index % Crew::kMostThreads * 2 * kHalfBytes, 2 * kHalfBytes);
+    return memory_.bytes().subspan(index % ThreadPool::kMostThreads * 2 * kHalfBytes,
+                                   2 * kHalfBytes);
   }
 
  private:
@@ -41,7 +43,7 @@ struct Ordered {
   std::function<IoRequest()> describe;
   std::function<void(const IoResult&)> finished;
   const OrderedStaging* staging = nullptr;  // Null for host memory.
-  std::unique_ptr<Halt> halt{};
+  std::unique_ptr<StreamPause> pause{};
 };
 
 /// A request in steps, each with its place in the staging memory.
@@ -55,7 +57,8 @@ class Steps {
   }
 
   [[nodiscard]] std::span<std::byte> staged(std::size_t at) const {
-    const std::size_t skew = reinterpret_cast<std::uintptr_t>(memory_.data()) % Halt::kAlignment;
+    const std::size_t skew =
+        reinterpret_cast<std::uintptr_t>(memory_.data()) % StreamPause::kAlignment;
     return staging_.subspan((at / kStepBytes % 2 * kHalfBytes) + skew, on_device(at).size());
   }
 
@@ -64,28 +67,28 @@ class Steps {
   std::span<std::byte> staging_;
 };
 
-std::size_t read_in_steps(const IoRequest& request, const Steps& steps, Halt& halt,
+std::size_t read_in_steps(const IoRequest& request, const Steps& steps, StreamPause& pause,
                           const Deadline& exit) {
   for (std::size_t at = 0; at < request.memory.size(); at += kStepBytes) {
     exit.check(request.file->name());
     const std::size_t count = request.file->read_some(steps.staged(at), request.offset + at);
-    halt.await_copy();
-    halt.begin_copy(steps.on_device(at).data(), steps.staged(at).data(), count);
+    pause.await_copy();
+    pause.begin_copy(steps.on_device(at).data(), steps.staged(at).data(), count);
     if (count < kStepBytes) return at + count;
   }
   return request.memory.size();
 }
 
-std::size_t write_in_steps(const IoRequest& request, const Steps& steps, Halt& halt,
+std::size_t write_in_steps(const IoRequest& request, const Steps& steps, StreamPause& pause,
                            const Deadline& exit) {
   const auto fetch = [&](std::size_t at) {
     if (at >= request.memory.size()) return;
-    halt.begin_copy(steps.staged(at).data(), steps.on_device(at).data(), steps.staged(at).size());
+    pause.begin_copy(steps.staged(at).data(), steps.on_device(at).data(), steps.staged(at).size());
   };
   fetch(0);
   for (std::size_t at = 0; at < request.memory.size(); at += kStepBytes) {
     exit.check(request.file->name());
-    halt.await_copy();
+    pause.await_copy();
     fetch(at + kStepBytes);
     request.file->put(request.offset + at, steps.staged(at));
   }
@@ -97,7 +100,7 @@ std::size_t carry_out(const Ordered& ordered, const Deadline& exit) {
   if (ordered.staging != nullptr) {
     const Steps steps(request, ordered.staging->of_this_thread());
     return (request.opcode == Opcode::read ? read_in_steps : write_in_steps)(request, steps,
-                                                                             *ordered.halt, exit);
+                                                                             *ordered.pause, exit);
   }
   if (request.opcode == Opcode::read)
     return request.file->read_some(request.memory, request.offset);
@@ -107,14 +110,14 @@ std::size_t carry_out(const Ordered& ordered, const Deadline& exit) {
 }
 
 /// Watches for the streams to arrive.
-class Signalman {
+class StreamWatcher {
  public:
   void add(std::shared_ptr<Ordered> ordered) {
     const std::scoped_lock lock(mutex_);
-    if (crew_.exiting()) return;
+    if (pool_.exiting()) return;
     if (!watching_) {
       start_thread("vramp-watchdog", [this] { watch_devices(); }).detach();
-      start_thread("vramp-halts", [this] { watch(); }).detach();
+      start_thread("vramp-pauses", [this] { watch(); }).detach();
     }
     watching_ = true;
     waiting_.push_back(std::move(ordered));
@@ -133,7 +136,7 @@ class Signalman {
 
   /// The streams go on without their transfers, or the driver could wait for them for ever.
   void meet_exit() {
-    crew_.meet_exit();
+    pool_.meet_exit();
     const std::scoped_lock lock(mutex_);
     waiting_.clear();
   }
@@ -150,8 +153,8 @@ class Signalman {
     for (std::unique_lock lock(mutex_);; pause_ = std::min(pause_ + (pause_ / 4), Pause(500))) {
       changed_.wait(lock, [&] { return !waiting_.empty(); });
       std::erase_if(waiting_, [&](const std::shared_ptr<Ordered>& ordered) {
-        return ordered->halt->reached() &&
-               !failure_of([&] { crew_.add([this, ordered] { serve(*ordered); }); });
+        return ordered->pause->reached() &&
+               !failure_of([&] { pool_.add([this, ordered] { serve(*ordered); }); });
       });
       changed_.wait_for(lock, pause_);
     }
@@ -180,16 +183,16 @@ class Signalman {
 
   void serve(Ordered& ordered) {
     IoResult result;
-    result.failure = failure_of([&] { result.bytes = carry_out(ordered, crew_.until_exit()); });
-    if (auto failure = failure_of([&] { ordered.halt->await_copy(); }))
+    result.failure = failure_of([&] { result.bytes = carry_out(ordered, pool_.until_exit()); });
+    if (auto failure = failure_of([&] { ordered.pause->await_copy(); }))
       result.failure = std::move(failure);
     ordered.finished(result);
-    ordered.halt = nullptr;
+    ordered.pause = nullptr;
     const std::scoped_lock lock(mutex_);
     stir();  // Its stream may have another right behind.
   }
 
-  Crew crew_;
+  ThreadPool pool_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::list<std::shared_ptr<Ordered>> waiting_;
@@ -217,17 +220,17 @@ void perform_in_order(StreamView stream, const BufferExtent& buffer,
     ordered->staging = &device.backend().services().get<OrderedStaging>(
         [&] { return std::make_shared<OrderedStaging>(device); });
   }
-  auto& signalman = process_local<Signalman>();
+  auto& watcher = process_local<StreamWatcher>();
   try {
-    halt_stream(device, stream, [&](std::unique_ptr<Halt> halt) {
+    pause_stream(device, stream, [&](std::unique_ptr<StreamPause> pause) {
       static std::atomic<int> handled{0};
-      run_at_exit([] { process_local<Signalman>().meet_exit(); }, device.kind() == DeviceKind::cuda,
-                  handled);
-      ordered->halt = std::move(halt);
-      signalman.add(ordered);
+      run_at_exit([] { process_local<StreamWatcher>().meet_exit(); },
+                  device.kind() == DeviceKind::cuda, handled);
+      ordered->pause = std::move(pause);
+      watcher.add(ordered);
     });
   } catch (...) {
-    signalman.withdraw([&](const Ordered& one) { return &one == ordered.get(); });
+    watcher.withdraw([&](const Ordered& one) { return &one == ordered.get(); });
     throw;
   }
 }

@@ -13,30 +13,32 @@ namespace {
 constexpr std::size_t kWorthDemoting = 32 * kKiB;
 
 /// What one thread needs to move a little to or from a GPU.
-struct Ferry {
-  explicit Ferry(Device& gpu) : memory(gpu, kFerryBytes), stream(gpu.backend().create_stream()) {}
+struct BounceBuffer {
+  explicit BounceBuffer(Device& gpu)
+      : memory(gpu, kBounceBytes), stream(gpu.backend().create_stream()) {}
 
   PinnedBuffer memory;
   std::unique_ptr<BackendStream> stream;
 };
 
 /// There are as many as threads have needed at once.
-class Ferries {
+class BounceBuffers {
  public:
-  static std::shared_ptr<Ferry> borrow(Device& gpu) {
-    auto& pool = gpu.backend().services().get<Ferries>([] { return std::make_shared<Ferries>(); });
+  static std::shared_ptr<BounceBuffer> borrow(Device& gpu) {
+    auto& pool = gpu.backend().services().get<BounceBuffers>(
+        [] { return std::make_shared<BounceBuffers>(); });
     std::unique_lock lock(pool.mutex_);
     if (pool.idle_.empty()) {
       lock.unlock();
-      auto made = std::make_unique<Ferry>(gpu);
+      auto made = std::make_unique<BounceBuffer>(gpu);
       lock.lock();
       pool.idle_.reserve(++pool.count_);
       pool.idle_.push_back(std::move(made));
     }
-    Ferry* ferry = pool.idle_.back().release();
+    BounceBuffer* bounce = pool.idle_.back().release();
     pool.idle_.pop_back();
     lock.unlock();
-    return {ferry, [&pool](Ferry* returned) {
+    return {bounce, [&pool](BounceBuffer* returned) {
               const std::scoped_lock again(pool.mutex_);
               pool.idle_.emplace_back(returned);
             }};
@@ -44,7 +46,7 @@ class Ferries {
 
  private:
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Ferry>> idle_;
+  std::vector<std::unique_ptr<BounceBuffer>> idle_;
   std::size_t count_ = 0;
 };
 
@@ -68,14 +70,14 @@ void for_each_staged(std::span<const IoRequest> requests, std::span<IoResult> re
   }
 }
 
-void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<IoResult> results,
-                  const TransferControl& control) {
+void copy_through_bounce_buffer(Device& gpu, std::span<const IoRequest> requests,
+                                std::span<IoResult> results, const TransferControl& control) {
   require_own(gpu);
-  const auto ferry = Ferries::borrow(gpu);
+  const auto bounce = BounceBuffers::borrow(gpu);
   const bool reads = requests.front().opcode == Opcode::read;
   std::vector<OneCopy> copies;
   for_each_staged(
-      requests, results, ferry->memory.bytes(),
+      requests, results, bounce->memory.bytes(),
       [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
         if (reads) result.bytes = exchange_with_file(request, place, control);
         if (requests.size() > 1 && result.bytes >= kWorthDemoting)
@@ -84,26 +86,26 @@ void ferry_across(Device& gpu, std::span<const IoRequest> requests, std::span<Io
                                : OneCopy{place.data(), request.memory.data(), place.size()});
       });
   // The driver takes calls one at a time, at about 3 us each.
-  if (copies.size() < 2 || !ferry->stream->copy_together(copies)) {
+  if (copies.size() < 2 || !bounce->stream->copy_together(copies)) {
     auto next = copies.begin();
     for (IoResult& result : results) {
       if (result.failure) continue;
       const OneCopy& copy = *next++;
       result.failure = failure_of([&] {
-        ferry->stream->copy(reads ? CopyKind::upload : CopyKind::download, copy.target, copy.source,
-                            copy.bytes);
+        bounce->stream->copy(reads ? CopyKind::upload : CopyKind::download, copy.target,
+                             copy.source, copy.bytes);
       });
     }
   }
   try {
-    ferry->stream->synchronize();
+    bounce->stream->synchronize();
   } catch (...) {
     // The last way to know that the copies have let go. If this fails too, nothing runs any more.
-    failure_of([&] { ferry->stream->synchronize(); });
+    failure_of([&] { bounce->stream->synchronize(); });
     throw;
   }
   if (reads) return;
-  for_each_staged(requests, results, ferry->memory.bytes(),
+  for_each_staged(requests, results, bounce->memory.bytes(),
                   [&](const IoRequest& request, std::span<std::byte> place, IoResult& result) {
                     result.bytes = exchange_with_file(request, place, control);
                   });
@@ -207,7 +209,8 @@ std::error_code io_code_of(const std::exception_ptr& failure) noexcept {
 void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results,
                    const TransferControl& control) noexcept {
   if (Device* gpu = requests.front().buffer.gpu) {
-    const auto failure = failure_of([&] { ferry_across(*gpu, requests, results, control); });
+    const auto failure =
+        failure_of([&] { copy_through_bounce_buffer(*gpu, requests, results, control); });
     for (IoResult& result : results) result.failure = result.failure ? result.failure : failure;
     return;
   }

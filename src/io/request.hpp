@@ -42,9 +42,9 @@ std::error_code io_code_of(const std::exception_ptr& failure) noexcept;
 /// On the calling thread, by the file's engine.
 std::size_t perform(const IoRequest& request, const TransferControl& control);
 
-/// Small requests of one opcode and device, kFerryBytes at most in all, with one wait for the GPU.
+/// Small requests of one opcode and device, kBounceBytes at most in all, with one wait for the GPU.
 void perform_small(std::span<const IoRequest> requests, std::span<IoResult> results,
                    const TransferControl& control) noexcept;
-inline constexpr std::size_t kFerryBytes = 2 * kMiB;
+inline constexpr std::size_t kBounceBytes = 2 * kMiB;
 
 }  // namespace vramp::detail

@@ -37,11 +37,11 @@ Blueprint BarrierState::blueprint(std::size_t parties) {
 
 BarrierState::BarrierState(const std::shared_ptr<NamedObject>& object, const Deadline& deadline)
     : body_(object->body<Body>()),
-      party_(object, [&body = body_](std::size_t /*berth*/, Departure departure) {
+      peer_(object, [&body = body_](std::size_t /*peer_slot*/, Departure departure) {
         if (departure == Departure::died) body.spoil(Fault::died);
       }) {
   static_assert(std::atomic<Round>::is_always_lock_free);
-  party_.join(~std::uint64_t{0}, 0, deadline);
+  peer_.join(~std::uint64_t{0}, 0, deadline);
   seen_breaks_ = body_.round.load().breaks;
 }
 
@@ -81,7 +81,7 @@ std::optional<BarrierState::Fault> BarrierState::withdraw_from(Round joined) {
 
 void BarrierState::wait(const Deadline& deadline, WaitMode how) {
   object().require_own();
-  Bell& bell = party_.control().bells[0];
+  Bell& bell = peer_.control().bells[0];
   const auto joined = arrive();
   if (!joined) {
     bell.ring();
@@ -111,7 +111,7 @@ void BarrierState::raise(Fault fault) {
 void BarrierState::cancel() {
   object().require_own();
   body_.spoil(Fault::canceled);
-  party_.control().bells[0].ring();
+  peer_.control().bells[0].ring();
 }
 
 void BarrierState::reset() {

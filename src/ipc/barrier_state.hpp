@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "ipc/party.hpp"
+#include "ipc/peer.hpp"
 
 namespace vramp::detail {
 
@@ -16,7 +16,7 @@ class BarrierState {
   void cancel();
   void reset();
 
-  [[nodiscard]] NamedObject& object() const noexcept { return party_.object(); }
+  [[nodiscard]] NamedObject& object() const noexcept { return peer_.object(); }
 
  private:
   enum class Fault : std::uint16_t { none, died, canceled };
@@ -45,7 +45,7 @@ class BarrierState {
   [[noreturn]] void raise(Fault fault);
 
   Body& body_;
-  Party party_;
+  Peer peer_;
   std::atomic<std::uint16_t> seen_breaks_{0};
 };
 

@@ -14,8 +14,8 @@ namespace vramp::detail {
 using SharedWord = std::atomic<std::uint64_t>;
 static_assert(SharedWord::is_always_lock_free);
 
-/// One party's words. They belong to whoever holds the lock on that byte of the file.
-struct alignas(kApart) Berth {
+/// One peer's words. They belong to whoever holds the lock on that byte of the file.
+struct alignas(kApart) PeerSlot {
   SharedWord queued;  ///< The last value that one of its streams was told to store in `reached`.
   SharedWord reached;
   SharedWord progress;  ///< As its kind of object defines it.
@@ -30,20 +30,20 @@ struct alignas(kApart) Berth {
   [[nodiscard]] bool is_pending() const noexcept { return reached < queued; }
 };
 
-inline constexpr std::size_t kBerths = 64;
+inline constexpr std::size_t kPeerSlots = 64;
 
 /// What each kind of object adds follows it.
 struct Control {
-  SharedWord occupied;  ///< A bit for each berth.
+  SharedWord occupied;  ///< A bit for each peer slot.
   SharedWord deaths;
   SharedWord withdrawn;       ///< Its name has gone, or is going.
   std::array<Bell, 2> bells;  ///< A departure rings them all.
-  std::array<Berth, kBerths> berths;
+  std::array<PeerSlot, kPeerSlots> peer_slots;
 };
 
-/// Calls `visit(berth's index)` for each bit.
+/// Calls `visit(peer_slot's index)` for each bit.
 template <class Visit>
-void for_each_berth(std::uint64_t bits, Visit visit) {
+void for_each_peer_slot(std::uint64_t bits, Visit visit) {
   for (; bits != 0; bits &= bits - 1) visit(static_cast<std::size_t>(__builtin_ctzll(bits)));
 }
 

@@ -3,12 +3,12 @@
 #include "base/failure.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
-#include "ipc/patrol.hpp"
+#include "ipc/liveness_poller.hpp"
 
 namespace vramp::detail {
 namespace {
 
-constexpr std::uint64_t kSubscribersByte = kBerths;
+constexpr std::uint64_t kSubscribersByte = kPeerSlots;
 
 /// A pid would not do between namespaces.
 struct ProcessIdentity {
@@ -36,7 +36,7 @@ Publication::~Publication() {
   const auto is_still_open = [marks = marks_] {
     return is_byte_locked(marks->probe.get(), kSubscribersByte);
   };
-  if (is_still_open()) failure_of([&] { begin_round(nullptr, is_still_open); });
+  if (is_still_open()) failure_of([&] { begin_polling(nullptr, is_still_open); });
 }
 
 Subscription::Subscription(const NamedObject& object) : lock_(object.open_for_locks()) {

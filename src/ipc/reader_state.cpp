@@ -8,15 +8,16 @@ namespace vramp::detail {
 ReaderState::ReaderState(const std::shared_ptr<NamedObject>& channel, WaitMode wait_mode,
                          const Deadline& deadline)
     : ring(*channel),
-      party_(channel, [this](std::size_t berth, Departure how) { ring.clear_up(berth, how); }),
+      peer_(channel,
+            [this](std::size_t peer_slot, Departure how) { ring.clear_up(peer_slot, how); }),
       waiting_{wait_mode, channel->title()},
       released_early_(ring.headers.size()),
-      copier(ring, party_),
+      copier(ring, peer_),
       readiness(ring.for_readers(), {WaitMode::sleep, channel->title()},
                 [this] { return has_news(); }) {
-  party_.join(kReadersBerths, ring.is_queue ? ring.raise_floor() : 0, deadline);
+  peer_.join(kReadersPeerSlots, ring.is_queue ? ring.raise_floor() : 0, deadline);
   if (ring.is_queue) {
-    party_.berth().progress = released_ = last_ = ring.body.floor.load();
+    peer_.peer_slot().progress = released_ = last_ = ring.body.floor.load();
   } else {
     last_ = std::max<std::uint64_t>(ring.body.newest / kMostSlots, 1) - 1;
   }
@@ -50,7 +51,7 @@ void ReaderState::report_departure() {
 void ReaderState::prepare_to_borrow(StreamView stream) const {
   ring.object.require_own();
   require_no_hold();
-  if (!stream.empty()) party_.note_use_of(ring.prepare_for(stream));
+  if (!stream.empty()) peer_.note_use_of(ring.prepare_for(stream));
 }
 
 void ReaderState::require_no_hold() const {
@@ -122,7 +123,7 @@ std::optional<Delivery> ReaderState::take_newest(StreamView stream, const Deadli
   require_no_hold();
   if (!has_message()) return std::nullopt;
   await_own_releases(deadline);
-  SharedWord& held = party_.berth().progress;
+  SharedWord& held = peer_.peer_slot().progress;
   std::size_t slot = 0;
   for (std::uint64_t noted = 0, newest = 0; (newest = ring.body.newest) != noted; noted = newest) {
     slot = newest % kMostSlots % ring.headers.size();
@@ -156,7 +157,7 @@ std::optional<Delivery> ReaderState::deliver(std::size_t slot, StreamView stream
                 "It is still there.");
   }
   if (!stream.empty() && header.signal != 0)
-    party_.await_on(ring.prepare_for(stream), stream, ring.writer(), header.signal);
+    peer_.await_on(ring.prepare_for(stream), stream, ring.writer(), header.signal);
   Delivery delivery;
   delivery.data_ = ring.data_of(slot);
   delivery.slot_ = slot;
@@ -178,7 +179,7 @@ void ReaderState::await_settled(const SlotHeader& header, const Deadline& deadli
 
 void ReaderState::await_own_releases(const Deadline& deadline) const {
   if (!ring.is_stream_ordered) return;
-  ring.for_readers().await([&] { return party_.berth().progress == released_; },
+  ring.for_readers().await([&] { return peer_.peer_slot().progress == released_; },
                            {waiting_.how, waiting_.subject, true}, deadline);
 }
 
@@ -206,7 +207,7 @@ void ReaderState::release_anyhow(const Delivery& delivery) noexcept {
   if (!failure_of([&] { release(delivery, {}); })) return;
   failure_of([&] {
     const std::scoped_lock lock(mutex_);
-    party_.berth().progress = released_.load();  // Its streams run no more.
+    peer_.peer_slot().progress = released_.load();  // Its streams run no more.
     give_back(delivery.info_.sequence, {});
   });
 }
@@ -222,11 +223,11 @@ void ReaderState::give_back(std::uint64_t sequence, StreamView stream) {
     for (progress = sequence; released_early_[(progress + 1) % slots];) ++progress;
   }
   if (!stream.empty()) {
-    party_.store_in_order(ring.prepare_for(stream), stream, party_.berth().progress, released_,
-                          progress);
+    peer_.store_in_order(ring.prepare_for(stream), stream, peer_.peer_slot().progress, released_,
+                         progress);
   } else {
     if (ring.is_queue) await_own_releases({});
-    party_.berth().progress.store(progress, std::memory_order_release);
+    peer_.peer_slot().progress.store(progress, std::memory_order_release);
   }
   for (std::uint64_t early = sequence + 1; early <= progress; ++early)
     released_early_[early % slots] = false;

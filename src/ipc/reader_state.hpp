@@ -51,7 +51,7 @@ class ReaderState : public std::enable_shared_from_this<ReaderState> {
   void await_own_releases(const Deadline& deadline) const;
   void give_back(std::uint64_t sequence, StreamView stream);
 
-  Party party_;
+  Peer peer_;
   Waiting waiting_;
   std::atomic<std::uint64_t> last_{0};  // The last message that was taken or skipped.
   std::atomic<std::uint64_t> seen_departures_{0};

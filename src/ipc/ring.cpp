@@ -64,14 +64,14 @@ Ring::Ring(NamedObject& channel)
 
 std::optional<std::uint64_t> Ring::least_progress() const noexcept {
   std::optional<std::uint64_t> least;
-  for_each_berth(readers(), [&](std::size_t index) {
-    least = std::min(least.value_or(UINT64_MAX), control.berths[index].progress.load());
+  for_each_peer_slot(readers(), [&](std::size_t index) {
+    least = std::min(least.value_or(UINT64_MAX), control.peer_slots[index].progress.load());
   });
   return least;
 }
 
-// A new reader takes its berth and then reads the floor. So either it sees the raised floor, or the
-// second look sees it.
+// A new reader takes its peer slot and then reads the floor. So either it sees the raised floor, or
+// the second look sees it.
 std::uint64_t Ring::raise_floor() const noexcept {
   const std::uint64_t floor = raise_to(body.floor, least_progress().value_or(0));
   return std::min(floor, least_progress().value_or(floor));
@@ -89,8 +89,8 @@ Device& Ring::prepare_for(StreamView stream) const {
   return user;
 }
 
-void Ring::clear_up(std::size_t berth, Departure departure) const noexcept {
-  if (berth != 0) {
+void Ring::clear_up(std::size_t peer_slot, Departure departure) const noexcept {
+  if (peer_slot != 0) {
     if (is_queue) std::ignore = raise_floor();
     body.readers.note(departure);
     return;

@@ -2,19 +2,19 @@
 
 #include <span>
 
-#include "ipc/party.hpp"
+#include "ipc/peer.hpp"
 
 // A channel's shared words, and what both ends do with them.
 //
-// The writer has berth 0, whose `progress` is one more than its term. In a queue, message n is in
-// slot n % slots, and a reader's `progress` is the last message that it is done with. For the
+// The writer has peer slot 0, whose `progress` is one more than its term. In a queue, message n is
+// in slot n % slots, and a reader's `progress` is the last message that it is done with. For the
 // latest, `newest` names the slot, and a reader's `progress` is one more than the slot that it
 // holds, or 0.
 
 namespace vramp::detail {
 
-inline constexpr std::uint64_t kWritersBerth = 1;
-inline constexpr std::uint64_t kReadersBerths = ~kWritersBerth;
+inline constexpr std::uint64_t kWritersPeerSlot = 1;
+inline constexpr std::uint64_t kReadersPeerSlots = ~kWritersPeerSlot;
 inline constexpr std::size_t kMostSlots = 4096;
 
 /// `sequence` is stored last.
@@ -22,7 +22,7 @@ struct alignas(kApart) SlotHeader {
   SharedWord sequence;
   SharedWord bytes;
   SharedWord time;
-  SharedWord signal;  ///< It is whole once the writer's berth has reached this,
+  SharedWord signal;  ///< It is whole once the writer's peer slot has reached this,
   SharedWord torn;    ///< unless this is set.
   SharedWord term;    ///< The writers' departures, when its writer came.
 };
@@ -60,9 +60,13 @@ class Ring {
   [[nodiscard]] std::byte* data_of(std::size_t slot) const noexcept {
     return data_ + (slot * stride_);
   }
-  [[nodiscard]] Berth& writer() const noexcept { return control.berths[0]; }
-  [[nodiscard]] bool has_writer() const noexcept { return (control.occupied & kWritersBerth) != 0; }
-  [[nodiscard]] std::uint64_t readers() const noexcept { return control.occupied & kReadersBerths; }
+  [[nodiscard]] PeerSlot& writer() const noexcept { return control.peer_slots[0]; }
+  [[nodiscard]] bool has_writer() const noexcept {
+    return (control.occupied & kWritersPeerSlot) != 0;
+  }
+  [[nodiscard]] std::uint64_t readers() const noexcept {
+    return control.occupied & kReadersPeerSlots;
+  }
   [[nodiscard]] Bell& for_readers() const noexcept { return control.bells[0]; }
   [[nodiscard]] Bell& for_writer() const noexcept { return control.bells[1]; }
 
@@ -77,7 +81,7 @@ class Ring {
   /// The device of `stream`, with the slots usable there. Throws Error (invalid_argument).
   [[nodiscard]] Device& prepare_for(StreamView stream) const;
 
-  void clear_up(std::size_t berth, Departure departure) const noexcept;
+  void clear_up(std::size_t peer_slot, Departure departure) const noexcept;
 
   /// "the writer of channel 'frames' died".
   [[nodiscard]] Error departure_of(std::string_view who, bool died) const;

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "ipc/party.hpp"
+#include "ipc/peer.hpp"
 
-// Each party counts its own records in its berth, so only its own streams store there.
+// Each peer counts its own records in its peer slot, so only its own streams store there.
 
 namespace vramp {
 namespace detail {
@@ -21,14 +21,14 @@ namespace {
 
 void clear_up_event(Control& control, EventBody& body, std::size_t index, Departure departure) {
   if (departure == Departure::closed) return;
-  const Berth& berth = control.berths[index];
-  if (berth.is_pending()) raise_to(body.lost_before, body.count + 1);
-  // `progress` says that a party has recorded. Until one has, any might have been about to.
+  const PeerSlot& peer_slot = control.peer_slots[index];
+  if (peer_slot.is_pending()) raise_to(body.lost_before, body.count + 1);
+  // `progress` says that a peer has recorded. Until one has, any might have been about to.
   bool any_has_recorded = false;
-  for_each_berth(control.occupied, [&](std::size_t other) {
-    any_has_recorded |= control.berths[other].progress != 0;
+  for_each_peer_slot(control.occupied, [&](std::size_t other) {
+    any_has_recorded |= control.peer_slots[other].progress != 0;
   });
-  if (berth.progress != 0 || !any_has_recorded || __builtin_popcountll(control.occupied) <= 2)
+  if (peer_slot.progress != 0 || !any_has_recorded || __builtin_popcountll(control.occupied) <= 2)
     ++body.desertions;
 }
 
@@ -38,24 +38,24 @@ class EventState {
  public:
   EventState(const std::shared_ptr<NamedObject>& object, const Deadline& deadline)
       : body_(object->body<EventBody>()),
-        party_(object, [&control = object->control(), &body = body_](std::size_t index,
-                                                                     Departure departure) {
+        peer_(object, [&control = object->control(), &body = body_](std::size_t index,
+                                                                    Departure departure) {
           clear_up_event(control, body, index, departure);
         }) {
     if (!object->traits().legacy.handle.empty())
       throw Error(Errc::wrong_type, object->name(),
                   text("{} is a CUDA event of CarmaIPCS", object->title()));
-    party_.join(~std::uint64_t{0}, 0, deadline);
+    peer_.join(~std::uint64_t{0}, 0, deadline);
     seen_desertions_ = body_.desertions.load();
     if (const std::uint64_t lost = body_.lost_before; lost <= body_.count) seen_loss_ = lost;
   }
 
   std::uint64_t record(StreamView stream) {
-    party_.object().require_own();
-    party_.berth().progress = 1;
+    peer_.object().require_own();
+    peer_.peer_slot().progress = 1;
     if (!stream.empty()) {
       const std::scoped_lock lock(recording_);
-      party_.signal(device_of(stream), stream);
+      peer_.signal(device_of(stream), stream);
     }
     const std::uint64_t number = ++body_.count;
     bell().ring();
@@ -64,45 +64,45 @@ class EventState {
 
   void wait(StreamView stream, std::uint64_t number, const Deadline& deadline) {
     if (stream.empty())
-      throw Error(Errc::invalid_argument, party_.object().name(), "no stream was given");
+      throw Error(Errc::invalid_argument, peer_.object().name(), "no stream was given");
     await_number(number, deadline);
     report_loss();
     Device& device = device_of(stream);
-    for_each_berth(party_.control().occupied, [&](std::size_t index) {
-      Berth& berth = party_.control().berths[index];
-      party_.await_on(device, stream, berth, berth.queued);
+    for_each_peer_slot(peer_.control().occupied, [&](std::size_t index) {
+      PeerSlot& peer_slot = peer_.control().peer_slots[index];
+      peer_.await_on(device, stream, peer_slot, peer_slot.queued);
     });
   }
 
   void synchronize(std::uint64_t number, const Deadline& deadline) {
     await_number(number, deadline);
-    for_each_berth(party_.control().occupied, [&](std::size_t index) {
-      const Berth& berth = party_.control().berths[index];
-      bell().await([&, value = berth.queued.load()] { return berth.reached >= value; },
-                   {WaitMode::sleep, party_.object().title(), true}, deadline);
+    for_each_peer_slot(peer_.control().occupied, [&](std::size_t index) {
+      const PeerSlot& peer_slot = peer_.control().peer_slots[index];
+      bell().await([&, value = peer_slot.queued.load()] { return peer_slot.reached >= value; },
+                   {WaitMode::sleep, peer_.object().title(), true}, deadline);
     });
     report_loss();
   }
 
   [[nodiscard]] std::uint64_t count() const {
-    party_.object().require_own();
+    peer_.object().require_own();
     return body_.count;
   }
 
   [[nodiscard]] bool done() {
-    party_.object().require_own();
-    if (std::ranges::any_of(party_.control().berths, &Berth::is_pending)) return false;
+    peer_.object().require_own();
+    if (std::ranges::any_of(peer_.control().peer_slots, &PeerSlot::is_pending)) return false;
     report_loss();
     return true;
   }
 
  private:
-  [[nodiscard]] Bell& bell() const { return party_.control().bells[0]; }
+  [[nodiscard]] Bell& bell() const { return peer_.control().bells[0]; }
 
   void await_number(std::uint64_t number, const Deadline& deadline) {
     const std::uint64_t seen = seen_desertions_;
     bell().await([&] { return count() >= number || body_.desertions != seen; },
-                 {WaitMode::sleep, party_.object().title()}, deadline);
+                 {WaitMode::sleep, peer_.object().title()}, deadline);
     if (body_.count >= number) return;
     seen_desertions_ = body_.desertions.load();
     throw died(text("before record {}", number));
@@ -116,12 +116,12 @@ class EventState {
   }
 
   [[nodiscard]] Error died(std::string_view when) const {
-    return {Errc::peer_died, party_.object().name(),
-            text("a peer of {} died {}", party_.object().title(), when)};
+    return {Errc::peer_died, peer_.object().name(),
+            text("a peer of {} died {}", peer_.object().title(), when)};
   }
 
   EventBody& body_;
-  Party party_;
+  Peer peer_;
   std::mutex recording_;
   std::atomic<std::uint64_t> seen_loss_{0};
   std::atomic<std::uint64_t> seen_desertions_{0};

@@ -34,7 +34,7 @@ void SlotCopier::copy(End target, End source, std::size_t bytes) {
   }
   Device& outer = target.gpu != nullptr ? *target.gpu : *source.gpu;
   Device& gpu = ring_.device.kind() == DeviceKind::cuda ? ring_.device : outer;
-  party_.note_use_of(gpu);
+  peer_.note_use_of(gpu);
   const bool uploads = source.gpu == nullptr;
   const bool crosses_link = uploads || target.gpu == nullptr;
   // The driver is slow with much memory that is not pinned.

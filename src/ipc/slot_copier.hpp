@@ -10,7 +10,7 @@ namespace vramp::detail {
 /// Thread-safe.
 class SlotCopier {
  public:
-  SlotCopier(const Ring& ring, const Party& party) : ring_(ring), party_(party) {}
+  SlotCopier(const Ring& ring, const Peer& peer) : ring_(ring), peer_(peer) {}
 
   /// Throws Error if the range passes the end of its allocation.
   void require_usable(const void* address, std::size_t bytes) const {
@@ -31,7 +31,7 @@ class SlotCopier {
   void copy(End target, End source, std::size_t bytes);
 
   const Ring& ring_;
-  const Party& party_;
+  const Peer& peer_;
   std::mutex mutex_;
   std::map<Device*, std::unique_ptr<BackendStream>> streams_;
 };

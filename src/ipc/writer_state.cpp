@@ -11,12 +11,13 @@ namespace vramp::detail {
 WriterState::WriterState(const std::shared_ptr<NamedObject>& channel, WaitMode wait_mode,
                          std::chrono::nanoseconds patience, const Deadline& deadline)
     : ring(*channel),
-      party_(channel, [this](std::size_t berth, Departure how) { ring.clear_up(berth, how); }),
+      peer_(channel,
+            [this](std::size_t peer_slot, Departure how) { ring.clear_up(peer_slot, how); }),
       waiting_{wait_mode, channel->title(), ring.is_stream_ordered},
-      copier(ring, party_),
+      copier(ring, peer_),
       readiness(ring.for_writer(), {WaitMode::sleep, channel->title(), ring.is_stream_ordered},
                 [this] { return free_slot() || is_deserted(); }) {
-  for (const auto start = Deadline::Clock::now(); !party_.try_join(kWritersBerth, 0, deadline);) {
+  for (const auto start = Deadline::Clock::now(); !peer_.try_join(kWritersPeerSlot, 0, deadline);) {
     if (Deadline::Clock::now() - start > patience) {
       throw Error(
           Errc::already_exists, channel->name(),
@@ -26,7 +27,7 @@ WriterState::WriterState(const std::shared_ptr<NamedObject>& channel, WaitMode w
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
   term_ = ring.body.writers.word;
-  party_.berth().progress = term_ + 1;
+  peer_.peer_slot().progress = term_ + 1;
   seen_departures_ = ring.body.readers.word.load();
   last_ = ring.body.newest / kMostSlots;
   if (!ring.is_queue) return;
@@ -49,8 +50,8 @@ std::optional<std::size_t> WriterState::free_slot() const noexcept {
 std::optional<std::size_t> WriterState::unheld_slot() const noexcept {
   const std::size_t newest = ring.body.newest % kMostSlots;
   std::bitset<kMostSlots + 1> held;
-  for_each_berth(ring.readers(), [&](std::size_t index) {
-    held[ring.control.berths[index].progress % held.size()] = true;
+  for_each_peer_slot(ring.readers(), [&](std::size_t index) {
+    held[ring.control.peer_slots[index].progress % held.size()] = true;
   });
   for (std::size_t step = 1; step < ring.headers.size(); ++step) {
     if (const std::size_t slot = (newest + step) % ring.headers.size(); !held[slot + 1])
@@ -92,9 +93,9 @@ std::byte* WriterState::borrow(StreamView stream, const Deadline* deadline) {
       const SlotHeader& header = ring.headers[*slot];
       if (!stream.empty()) {
         stream_device_ = &ring.prepare_for(stream);
-        party_.note_use_of(*stream_device_);
+        peer_.note_use_of(*stream_device_);
         if (ring.is_stream_ordered)
-          party_.await_on(*stream_device_, stream, ring.writer(), header.signal);
+          peer_.await_on(*stream_device_, stream, ring.writer(), header.signal);
       } else if (ring.is_stream_ordered) {
         ring.for_writer().await([&] { return ring.is_settled(header); }, waiting_,
                                 deadline != nullptr ? *deadline : Deadline());
@@ -123,7 +124,7 @@ std::uint64_t WriterState::publish(std::size_t bytes, const Deadline& deadline) 
   require_fit(bytes);
   std::uint64_t signal = 0;
   if (!stream_.empty() && ring.is_stream_ordered) {
-    signal = party_.signal(*stream_device_, stream_);
+    signal = peer_.signal(*stream_device_, stream_);
   } else if (!stream_.empty()) {
     await_stream(*stream_device_, stream_, deadline);
   }

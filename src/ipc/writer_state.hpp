@@ -31,7 +31,7 @@ class WriterState {
   std::optional<std::size_t> await_slot(const Deadline* deadline);
   void end_draft() noexcept;
 
-  Party party_;
+  Peer peer_;
   Waiting waiting_;
   std::uint64_t term_ = 0;
   std::atomic<std::uint64_t> last_{0};  // The last sequence number.

@@ -13,8 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// An errand that takes longer may be stopped, so nobody waits for it any more.
-constexpr std::chrono::seconds kErrandsTime = 30s;
+/// A one-off claim that takes longer may be stopped, so nobody waits for it any more.
+constexpr std::chrono::seconds kLongestOneOff = 30s;
 
 Deadline::Clock::time_point time_now() { return Deadline::Clock::now(); }
 
@@ -143,8 +143,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
         by_driver, by_driver.empty() ? GpuBytes() : leased_by(session->pid), now));
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
-    found.has_errands = found.has_errands || tenancy.report.role == Role::errand;
-    if (tenancy.report.role == Role::errand && now < tenancy.granted_at + kErrandsTime)
+    found.has_one_offs = found.has_one_offs || tenancy.report.role == Role::one_off;
+    if (tenancy.report.role == Role::one_off && now < tenancy.granted_at + kLongestOneOff)
       add_to(found.doubtful, occupant.promised);
     if (tenancy.report.role != Role::reservation) continue;
     // It goes only with its tree's processes, and they say whether that is idle.
@@ -329,11 +329,11 @@ bool Admissions::is_restless() const {
   });
 }
 
-// Nothing could make room for a lone errand, which asks the driver anyway. So a first load need not
-// wait the 17 ms that NVML takes to start.
+// Nothing could make room for a lone one-off claim, which asks the driver anyway. So a first load
+// need not wait the 17 ms that NVML takes to start.
 bool Admissions::needs_gpu_usage() const {
   const std::vector<Session*> all = tenants();
-  if (all.size() == 1 && all.front()->tenancy->report.role == Role::errand &&
+  if (all.size() == 1 && all.front()->tenancy->report.role == Role::one_off &&
       catalog_.entries().empty() && time_now() >= settling_end_)
     return false;
   return std::ranges::any_of(

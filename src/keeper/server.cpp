@@ -20,7 +20,7 @@ Server::Server(const KeeperDirectory& directory)
       ledger_(directory),
       catalog_(ledger_),
       admissions_(directory, catalog_, sessions_),
-      desk_(catalog_, admissions_, sessions_) {
+      dispatcher_(catalog_, admissions_, sessions_) {
   listen();
 }
 
@@ -53,7 +53,7 @@ std::chrono::milliseconds Server::longest_sleep() const {
 void Server::serve() {
   remove_closed_sessions();
   for (bool has_news = true; has_news; has_news = remove_closed_sessions()) {
-    desk_.serve();
+    dispatcher_.serve();
     admissions_.serve();
   }
 }
@@ -61,7 +61,7 @@ void Server::serve() {
 bool Server::remove_closed_sessions() {
   return sessions_.remove_closed([&](Session& session) {
     admissions_.forget(session);
-    desk_.forget(session);
+    dispatcher_.forget(session);
   });
 }
 

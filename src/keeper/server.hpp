@@ -1,6 +1,6 @@
 #pragma once
 
-#include "keeper/desk.hpp"
+#include "keeper/dispatcher.hpp"
 
 namespace vramp::detail {
 
@@ -27,7 +27,7 @@ class Server {
   Catalog catalog_;
   Sessions sessions_;
   Admissions admissions_;
-  Desk desk_;
+  Dispatcher dispatcher_;
   Deadline::Clock::time_point next_look_at_files_;
 };
 

@@ -43,7 +43,7 @@ BytesByUuid room_needed(std::span<const Checkpointed> processes, const BytesByUu
     for (const Footprint::OnGpu& gpu : footprint.gpus) {
       needed[gpu.uuid] += gpu.bytes;
       std::uint64_t& least = margin.try_emplace(gpu.uuid, kRestoreMargin).first->second;
-      least = std::min(least, gpu.free_beside);
+      least = std::min(least, gpu.margin_limit);
     }
     // Its GPU memory is now host memory, so the growth of that is an estimate.
     const std::uint64_t growth = private_bytes - std::min(private_bytes, footprint.private_bytes);

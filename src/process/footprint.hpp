@@ -24,9 +24,11 @@ struct Footprint {
   struct OnGpu {
     std::string uuid;
     std::uint64_t bytes = 0;
-    std::uint64_t free_beside = 0;  ///< What was free while it ran.
 
-    static auto fields(auto& self) { return std::tie(self.uuid, self.bytes, self.free_beside); }
+    /// Restoring needs no larger margin than this, which is what was free while the process ran.
+    std::uint64_t margin_limit = 0;
+
+    static auto fields(auto& self) { return std::tie(self.uuid, self.bytes, self.margin_limit); }
   };
 
   std::vector<OnGpu> gpus;  ///< Empty if the driver did not list the process.

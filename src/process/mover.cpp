@@ -92,7 +92,8 @@ class Mover {
     const Tenant::Places places =
         settings_.folder.empty() ? tenant_.places() : Tenant::Places{settings_.folder, ""};
     const auto depart = [&](const std::string& folder) {
-      suspender_.fall_asleep({Step::save, 0, folder, settings_.keep_copy}, [&] { tenant_.poke(); });
+      suspender_.fall_asleep({Step::save, 0, folder, settings_.keep_copy},
+                             [&] { tenant_.schedule_report(); });
     };
     try {
       depart(places.first);
@@ -107,7 +108,8 @@ class Mover {
     const ProcessHandle self(getpid());
     std::vector<GpuUsage> usage = read_gpu_usage();
     Footprint footprint = Footprint::measure(self, usage, {});
-    for (Footprint::OnGpu& gpu : footprint.gpus) gpu.free_beside = UINT64_MAX;  // A whole margin.
+    // Restoring requires the full safety margin.
+    for (Footprint::OnGpu& gpu : footprint.gpus) gpu.margin_limit = UINT64_MAX;
     require_host_room(getpid(), footprint.gpu_bytes());
     failure_of([&] { ProcessFiles(directory().footprints()).save(self, footprint); });
 

@@ -37,32 +37,32 @@ std::int64_t signed_size(std::size_t bytes) {
 void Tenant::start() {
   auto& tenant = process_local<Tenant>();
   const std::scoped_lock lock(tenant.starting_);
-  if (tenant.pokes_) return;
-  tenant.pokes_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!tenant.pokes_) throw system_error(errno, "start", "the line to the keeper");
+  if (tenant.report_due_) return;
+  tenant.report_due_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!tenant.report_due_) throw system_error(errno, "start", "the connection to the keeper");
   tenant.settings_ = RunSettings::from_environment();
   tenant.directory_ = keeper_directory_setting();
   tenant.id_ = unpredictable_number() | 1U;
   if (tenant.settings_.idle_ms != kNever)
     start_thread("vramp-mover", [&tenant] { move_as_told(tenant); }).detach();
-  start_thread("vramp-tenant", [&tenant] { tenant.keep_line(); }).detach();
+  start_thread("vramp-tenant", [&tenant] { tenant.stay_connected(); }).detach();
   set_admission(tenant);
-  on_knock_at_gate([] { process_local<Tenant>().poke(); });
+  on_knock_at_gate([] { process_local<Tenant>().schedule_report(); });
 }
 
-void Tenant::poke() noexcept { eventfd_write(pokes_.get(), 1); }
+void Tenant::schedule_report() noexcept { eventfd_write(report_due_.get(), 1); }
 
 void Tenant::note_command(bool is_there) noexcept {
   is_commanded_ = is_there;
-  poke();
+  schedule_report();
 }
 
-bool Tenant::has_credit(const Device& gpu, std::size_t bytes) const {
-  return bytes_on(credit_, gpu.uuid()) >= signed_size(bytes);
+bool Tenant::has_grant_for(const Device& gpu, std::size_t bytes) const {
+  return bytes_on(unspent_grants_, gpu.uuid()) >= signed_size(bytes);
 }
 
 void Tenant::spend(const std::string& uuid, std::int64_t bytes) {
-  credit_[uuid] = std::max<std::int64_t>(0, credit_[uuid] - bytes);
+  unspent_grants_[uuid] = std::max<std::int64_t>(0, unspent_grants_[uuid] - bytes);
 }
 
 void Tenant::take_in_hand(const Device& gpu, std::size_t bytes) {
@@ -73,7 +73,7 @@ void Tenant::take_in_hand(const Device& gpu, std::size_t bytes) {
 std::optional<Refusal> Tenant::ask(Lock& lock, Want want) {
   want_ = std::move(want);
   const std::uint64_t serial = want_.serial = ++last_serial_;
-  poke();
+  schedule_report();
   changed_.wait(lock, [&] { return want_.serial != serial; });
   return refusal_ && refusal_->serial == serial ? refusal_ : std::nullopt;
 }
@@ -82,19 +82,19 @@ bool Tenant::await_room(Device& gpu, std::size_t bytes) {
   const auto is_served = [&] {
     const std::scoped_lock lock(mutex_);
     last_dealing_ = Clock::now();
-    const std::int64_t beyond = bytes_on(credit_, gpu.uuid()) - signed_size(bytes);
+    const std::int64_t beyond = bytes_on(unspent_grants_, gpu.uuid()) - signed_size(bytes);
     std::int64_t& spare = spare_[gpu.uuid()];
     spare = std::max<std::int64_t>(0, std::min(spare, beyond));
     return beyond >= 0;
   };
-  // Coming back through the gate may wait for a resume, which leaves no credit.
+  // Coming back through the gate may wait for a resume, which leaves no grant unspent.
   while (!is_served()) {
     const StepOutside outside;
     if (!outside.is_outside()) return true;
     Lock lock(mutex_);
     if (!changed_.wait_for(lock, 100ms, [&] { return !is_wanting(); }) || move_ || was_away_)
       continue;
-    const std::int64_t lack = signed_size(bytes) - bytes_on(credit_, gpu.uuid());
+    const std::int64_t lack = signed_size(bytes) - bytes_on(unspent_grants_, gpu.uuid());
     Want want{.bytes = {{gpu.uuid(), lack}}};
     // Two that capture could wait for each other for ever.
     want.is_urgent = gate_has_captures() ? 1 : 0;
@@ -107,13 +107,13 @@ bool Tenant::await_room(Device& gpu, std::size_t bytes) {
 
 void Tenant::take(Device& gpu, std::size_t bytes) {
   Lock lock(mutex_);
-  for (int attempt = 0; !has_credit(gpu, bytes); ++attempt) {
+  for (int attempt = 0; !has_grant_for(gpu, bytes); ++attempt) {
     // The caller may hold the pool's lock, so nothing here waits for a victim. Another thread's
     // want may last until this one is out of the gate.
     if (attempt == 10 ||
-        !changed_.wait_for(lock, 2s, [&] { return !is_wanting() || has_credit(gpu, bytes); }))
+        !changed_.wait_for(lock, 2s, [&] { return !is_wanting() || has_grant_for(gpu, bytes); }))
       throw no_room_from_keeper({0, gpu.uuid(), 0}, signed_size(bytes));
-    const std::int64_t lack = signed_size(bytes) - bytes_on(credit_, gpu.uuid());
+    const std::int64_t lack = signed_size(bytes) - bytes_on(unspent_grants_, gpu.uuid());
     const auto refusal =
         lack > 0 ? ask(lock, {.bytes = {{gpu.uuid(), lack}}, .patience_ms = 0}) : std::nullopt;
     if (refusal && refusal->binds != 0) throw no_room_from_keeper(*refusal, signed_size(bytes));
@@ -125,15 +125,15 @@ void Tenant::take(Device& gpu, std::size_t bytes) {
 
 void Tenant::settle() noexcept {
   const std::scoped_lock lock(mutex_);
-  if (in_hand_.erase(std::this_thread::get_id()) > 0) poke();
+  if (in_hand_.erase(std::this_thread::get_id()) > 0) schedule_report();
 }
 
 void Tenant::take_again(Device& gpu, std::size_t bytes) {
   Lock lock(mutex_);
   if (move_ != Phase::returning) return;
   const std::uint64_t serial = last_serial_;
-  poke();
-  while (!has_credit(gpu, bytes) && want_.serial == serial) {
+  schedule_report();
+  while (!has_grant_for(gpu, bytes) && want_.serial == serial) {
     if (Suspender::of_this_process().is_exiting())
       throw Error(Errc::interrupted, gpu.name(), "the process is exiting");
     want_.is_stalled = 1;
@@ -212,7 +212,7 @@ void Tenant::note_look(bool is_finished, std::string obstacle) {
   if (!obstacle_end_) obstacle_ = std::move(obstacle);
   if (!is_finished) last_activity_ = Clock::now();
   if (last_activity_ < look_began_) idle_since_ = last_activity_;
-  poke();
+  schedule_report();
 }
 
 bool Tenant::is_still_idle() {
@@ -221,7 +221,7 @@ bool Tenant::is_still_idle() {
   if (!idle_since_ || gate_has_waiters()) return false;
   move_ = Phase::leaving;
   want_ = {};  // A thread that was waiting for room asks again, after the resume.
-  credit_.clear();
+  unspent_grants_.clear();
   changed_.notify_all();
   return true;
 }
@@ -242,7 +242,7 @@ void Tenant::end_leaving(std::string trouble) {
     obstacle_end_ = Clock::now() + 30s;
   }
   observe();
-  poke();
+  schedule_report();
 }
 
 bool Tenant::await_return(Want want) {
@@ -251,7 +251,7 @@ bool Tenant::await_return(Want want) {
   is_summoned_ = false;
   want_ = std::move(want);
   want_.serial = ++last_serial_;
-  poke();
+  schedule_report();
   while (move_ != Phase::returning) {
     if (!Suspender::of_this_process().whereabouts().is_asleep) return false;
     changed_.wait_for(lock, 100ms);
@@ -268,11 +268,11 @@ void Tenant::end_returning(bool has_failed) {
   const std::scoped_lock lock(mutex_);
   move_.reset();
   if (want_.resumes != 0) want_ = {};
-  credit_.clear();
+  unspent_grants_.clear();
   in_hand_.clear();
   if (has_failed) next_task_ = Clock::now() + 500ms;
   observe();
-  poke();
+  schedule_report();
 }
 
 }  // namespace vramp::detail

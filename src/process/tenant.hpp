@@ -11,8 +11,8 @@
 namespace vramp::detail {
 
 /// A process under `vramp run`, as the keeper's tenant: what it has been granted, what it wants,
-/// and whether it is idle. One thread keeps the line to the keeper, and never calls the driver.
-/// Without a keeper, every want is granted. Thread-safe.
+/// and whether it is idle. One thread keeps the connection to the keeper, and never calls the
+/// driver. Without a keeper, every want is granted. Thread-safe.
 class Tenant final : public Admission {
  public:
   /// Once the driver has started. Later calls do nothing.
@@ -28,8 +28,8 @@ class Tenant final : public Admission {
   void between_restores(Device& gpu, const std::function<void()>& step) override;
   MemoryInfo memory(Device& gpu, MemoryInfo by_driver) override;
 
-  /// Has the keeper told of a change soon.
-  void poke() noexcept;
+  /// Wakes the thread that reports to the keeper. It never blocks.
+  void schedule_report() noexcept;
 
   /// A command's claim begins or ends.
   void note_command(bool is_there) noexcept;
@@ -70,14 +70,14 @@ class Tenant final : public Admission {
 
   /// Posts `want`, and waits until it is answered or withdrawn.
   std::optional<Refusal> ask(Lock& lock, Want want);
-  [[nodiscard]] bool has_credit(const Device& gpu, std::size_t bytes) const;
+  [[nodiscard]] bool has_grant_for(const Device& gpu, std::size_t bytes) const;
   [[nodiscard]] bool is_wanting() const noexcept { return want_.serial != 0; }
   void spend(const std::string& uuid, std::int64_t bytes);
   void take_in_hand(const Device& gpu, std::size_t bytes);
   void observe();
   TenantReport report();
 
-  [[noreturn]] void keep_line() noexcept;
+  [[noreturn]] void stay_connected() noexcept;
   void converse(KeeperConnection& keeper);
   void obey(const Message& message);
   void receive(const Grant& grant);
@@ -88,14 +88,14 @@ class Tenant final : public Admission {
   RunSettings settings_;
   std::filesystem::path directory_;
   std::uint64_t id_ = 0;
-  Descriptor pokes_;
+  Descriptor report_due_;
 
   // A survey of the GPUs may start the driver, and holders of `mutex_` may wait for that survey.
   std::mutex starting_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  GpuBytes credit_;
-  GpuBytes spare_;  // Credit that no thread awaits, which a roll call takes back.
+  GpuBytes unspent_grants_;
+  GpuBytes spare_;  // Grants that no thread awaits, which a roll call takes back.
   Clock::time_point last_dealing_;
   std::map<std::thread::id, GpuBytes> in_hand_;  // Taken, and not to be seen yet.
   Want want_;

@@ -233,8 +233,8 @@ void Transaction::claim_room(const BytesByUuid& needed, std::span<const Checkpoi
   room_.reset();
   if (total_of(want.bytes) <= 0) return;
   try {
-    room_ =
-        RoomClaim::for_errand(text("resuming process {}", root_.pid()), std::move(want), deadline_);
+    room_ = RoomClaim::for_one_off(text("resuming process {}", root_.pid()), std::move(want),
+                                   deadline_);
   } catch (const OutOfMemory& full) {
     throw no_room_from_keeper(full.subject(), full.needed(), full.available(), kStillSuspended);
   }

@@ -28,10 +28,10 @@ void RoomClaim::require_granted() const {
   if (refusal_) throw no_room_from_keeper(*refusal_, bytes_on(report_.want.bytes, refusal_->uuid));
 }
 
-RoomClaim RoomClaim::for_errand(std::string what, Want want, const Deadline& deadline) {
+RoomClaim RoomClaim::for_one_off(std::string what, Want want, const Deadline& deadline) {
   return {{.tree = unpredictable_number(),
            .name = std::move(what),
-           .role = Role::errand,
+           .role = Role::one_off,
            .want = std::move(want)},
           StartKeeper::if_bundles_are_named,
           deadline};
@@ -42,8 +42,8 @@ std::optional<RoomClaim> RoomClaim::for_memory(std::string what, const Device& d
   if (device.kind() == DeviceKind::host) return std::nullopt;
   const std::size_t pieces =
       round_up(std::clamp<std::size_t>(bytes, 1, kLargestSize - (2 * kMiB)), 2 * kMiB);
-  return for_errand(std::move(what),
-                    {.bytes = {{device.uuid(), static_cast<std::int64_t>(pieces)}}}, deadline);
+  return for_one_off(std::move(what),
+                     {.bytes = {{device.uuid(), static_cast<std::int64_t>(pieces)}}}, deadline);
 }
 
 void RoomClaim::note_taken() {

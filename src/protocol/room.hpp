@@ -15,7 +15,7 @@ class RoomClaim {
   RoomClaim(TenantReport claimant, StartKeeper start, const Deadline& deadline);
 
   /// For a load or a resume. `what` is for the log.
-  static RoomClaim for_errand(std::string what, Want want, const Deadline& deadline);
+  static RoomClaim for_one_off(std::string what, Want want, const Deadline& deadline);
 
   /// Nothing on the host.
   static std::optional<RoomClaim> for_memory(std::string what, const Device& device,

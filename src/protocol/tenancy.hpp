@@ -34,7 +34,7 @@ enum class Phase : std::uint8_t { running, leaving, away, returning };
 enum class Role : std::uint8_t {
   process,      ///< Under `vramp run`.
   reservation,  ///< Room for its tree's processes to come.
-  errand,       ///< Room for a load, or for a resume by a command.
+  one_off,      ///< Room for a load, or for a resume by a command.
 };
 
 inline constexpr std::int64_t kNever = -1;

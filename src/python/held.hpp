@@ -6,8 +6,8 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
+#include "ipc/peer.hpp"
 #include "python/gil.hpp"
-#include "ipc/party.hpp"
 
 // What the bindings of the shared objects have in common.
 

@@ -54,19 +54,19 @@ class Round {
 
   std::vector<Decision> run() {
     // None may wait in front of one that cannot be evicted meanwhile.
-    std::vector<Petition> queue = situation_.queue;
+    std::vector<RoomRequest> queue = situation_.queue;
     std::ranges::stable_partition(queue,
-                                  [](const Petition& one) { return one.want.is_urgent != 0; });
-    std::ranges::stable_partition(queue, [&](const Petition& one) { return has_begun(one); });
-    for (const Petition& petition : queue) consider(petition);
+                                  [](const RoomRequest& one) { return one.want.is_urgent != 0; });
+    std::ranges::stable_partition(queue, [&](const RoomRequest& one) { return has_begun(one); });
+    for (const RoomRequest& request : queue) consider(request);
     for (auto& [id, group] : groups_) {
-      const auto waits = [&, id = id](const Petition& one) {
+      const auto waits = [&, id = id](const RoomRequest& one) {
         return by_id_.at(one.occupant)->group == id;
       };
       if (group.can_go_now() && group.is_due && std::ranges::none_of(queue, waits))
         evict(group, Decision::Kind::evict_as_idle, 0);
     }
-    if (!situation_.has_errands) keep_to_the_budget();
+    if (!situation_.has_one_offs) keep_to_the_budget();
     return decisions_;
   }
 
@@ -81,8 +81,8 @@ class Round {
   }
 
  private:
-  [[nodiscard]] bool has_begun(const Petition& petition) const {
-    return by_id_.at(petition.occupant)->phase == Phase::returning;
+  [[nodiscard]] bool has_begun(const RoomRequest& request) const {
+    return by_id_.at(request.occupant)->phase == Phase::returning;
   }
 
   static std::int64_t left_of(const GpuBytes& limits, const GpuBytes& taken,
@@ -129,15 +129,15 @@ class Round {
     return lack;
   }
 
-  void consider(const Petition& petition) {
-    const Want& want = petition.want;
-    const std::uint64_t group = by_id_.at(petition.occupant)->group;
+  void consider(const RoomRequest& request) {
+    const Want& want = request.want;
+    const std::uint64_t group = by_id_.at(request.occupant)->group;
     if (groups_[group].is_evicted) return;  // It asks again when it is back.
     const bool is_first = !has_head_;
     if ((is_first || want.resumes == 0) && lack_of(want, [&](const std::string& uuid) {
                                              return -bytes_on(kept_for_head_, uuid);
                                            }).empty()) {
-      grant_whole(petition);
+      grant_whole(request);
       return;
     }
     const GpuBytes hopeless =
@@ -147,38 +147,38 @@ class Round {
       return;
     }
     // Until it has stalled, what it has just taken is counted twice.
-    const bool is_under_way = has_begun(petition) && want.is_stalled == 0;
+    const bool is_under_way = has_begun(request) && want.is_stalled == 0;
     if (!hopeless.empty() && !is_under_way) {
-      if (want.resumes == 0 || has_begun(petition)) refuse(petition, hopeless);
+      if (want.resumes == 0 || has_begun(request)) refuse(request, hopeless);
       return;
     }
     const GpuBytes far_off = lack_of(want, [&](const std::string& uuid) {
       return reclaimable(group, uuid) - with_the_long_busy(group, uuid);
     });
     if (!far_off.empty() && !is_under_way) {
-      if (want.patience_ms == 0 || has_begun(petition)) refuse(petition, far_off);
+      if (want.patience_ms == 0 || has_begun(request)) refuse(request, far_off);
       return;
     }
-    make_room_for(petition, is_under_way);
+    make_room_for(request, is_under_way);
   }
 
-  void make_room_for(const Petition& petition, bool is_under_way) {
-    const Want& want = petition.want;
-    const std::uint64_t group = by_id_.at(petition.occupant)->group;
+  void make_room_for(const RoomRequest& request, bool is_under_way) {
+    const Want& want = request.want;
+    const std::uint64_t group = by_id_.at(request.occupant)->group;
     const bool is_first = !has_head_;
     GpuBytes lack = lack_of(want, [&](const std::string& uuid) { return bytes_on(coming_, uuid); });
     const std::vector<Group*> victims =
         is_first && !is_under_way ? choose_victims(group, lack) : std::vector<Group*>();
     if (want.patience_ms == 0 && (!is_first || !lack.empty())) {
-      refuse(petition, lack_of(want, [](const std::string& /*uuid*/) { return 0; }));
+      refuse(request, lack_of(want, [](const std::string& /*uuid*/) { return 0; }));
       return;
     }
     if (!is_first) return;
     has_head_ = true;
-    for (Group* victim : victims) evict(*victim, Decision::Kind::evict_for_room, petition.occupant);
+    for (Group* victim : victims) evict(*victim, Decision::Kind::evict_for_room, request.occupant);
     if (!lack.empty() && !is_under_way) return;
     kept_for_head_ = want.bytes;
-    if (want.resumes != 0) grant_part(petition);
+    if (want.resumes != 0) grant_part(request);
     for (auto& [uuid, bytes] : kept_for_head_)
       bytes = std::max<std::int64_t>(0, bytes - bytes_on(coming_, uuid));
   }
@@ -224,34 +224,34 @@ class Round {
     group.is_evicted = true;
   }
 
-  void grant(const Petition& petition, const GpuBytes& bytes) {
+  void grant(const RoomRequest& request, const GpuBytes& bytes) {
     add_to(held_, bytes);
     add_to(promised_, bytes);
-    Group& group = groups_[by_id_.at(petition.occupant)->group];
+    Group& group = groups_[by_id_.at(request.occupant)->group];
     add_to(group.frees, bytes);
     group.is_idle = false;
-    decisions_.push_back({Decision::Kind::grant, petition.occupant, bytes});
+    decisions_.push_back({Decision::Kind::grant, request.occupant, bytes});
   }
 
-  void grant_whole(const Petition& petition) {
-    GpuBytes bytes = petition.want.bytes;
+  void grant_whole(const RoomRequest& request) {
+    GpuBytes bytes = request.want.bytes;
     for (auto& [uuid, count] : bytes) {
-      if (petition.want.resumes == 0 && !has_head_ && available(uuid, 0) - count >= 8 * kSlack)
+      if (request.want.resumes == 0 && !has_head_ && available(uuid, 0) - count >= 8 * kSlack)
         count += kSlack;
     }
-    grant(petition, bytes);
+    grant(request, bytes);
   }
 
   /// The rest is on its way, so it can fill the first pieces meanwhile.
-  void grant_part(const Petition& petition) {
+  void grant_part(const RoomRequest& request) {
     GpuBytes part;
-    for (const auto& [uuid, bytes] : petition.want.bytes) {
-      const std::int64_t first = bytes_on(petition.want.first, uuid);
-      if (first > 0 && available(uuid, bytes_on(petition.want.margin, uuid)) < first) return;
+    for (const auto& [uuid, bytes] : request.want.bytes) {
+      const std::int64_t first = bytes_on(request.want.first, uuid);
+      if (first > 0 && available(uuid, bytes_on(request.want.margin, uuid)) < first) return;
       part[uuid] = std::clamp<std::int64_t>(available(uuid, 0), 0, bytes);
     }
     if (total_of(part) == 0) return;
-    grant(petition, part);
+    grant(request, part);
     add_to(kept_for_head_, part, -1);
   }
 
@@ -261,15 +261,15 @@ class Round {
     });
   }
 
-  void refuse(const Petition& petition, const GpuBytes& lack) {
-    if (petition.want.resumes == 0 && is_doubtful(lack)) return;
-    const auto& [uuid, missing] = lack.empty() ? *petition.want.bytes.begin() : *lack.begin();
-    const std::int64_t wanted = petition.want.bytes.at(uuid);
+  void refuse(const RoomRequest& request, const GpuBytes& lack) {
+    if (request.want.resumes == 0 && is_doubtful(lack)) return;
+    const auto& [uuid, missing] = lack.empty() ? *request.want.bytes.begin() : *lack.begin();
+    const std::int64_t wanted = request.want.bytes.at(uuid);
     const bool binds =
         left_of(situation_.budget, held_, uuid) < wanted || has_head_ ||
-        bytes_on(promised_, uuid) > bytes_on(by_id_.at(petition.occupant)->promised, uuid);
+        bytes_on(promised_, uuid) > bytes_on(by_id_.at(request.occupant)->promised, uuid);
     decisions_.push_back({Decision::Kind::refuse,
-                          petition.occupant,
+                          request.occupant,
                           {{uuid, std::max<std::int64_t>(0, wanted - missing)}},
                           0,
                           binds});

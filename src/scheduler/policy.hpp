@@ -11,7 +11,7 @@ namespace vramp::detail {
 /// Nothing is evicted for another's sake until it has run this long.
 inline constexpr std::int64_t kLeastRunMs = 1000;
 
-/// Nobody is kept waiting behind a petition that needs one which has been busy for this long.
+/// Nobody is kept waiting behind a request that needs one which has been busy for this long.
 inline constexpr std::int64_t kLongBusyMs = 10'000;
 
 /// A process, a reservation, or memory that the keeper holds.
@@ -31,7 +31,7 @@ struct Occupant {
   std::int64_t busy_ms = 0;
 };
 
-struct Petition {
+struct RoomRequest {
   std::uint64_t occupant = 0;
   Want want{};  ///< Its patience is what is left.
 };
@@ -40,16 +40,16 @@ struct Situation {
   GpuBytes free;  ///< A GPU that is missing has no limit, here or in the next.
   GpuBytes budget;
   std::vector<Occupant> occupants;
-  std::vector<Petition> queue;  ///< The oldest first.
+  std::vector<RoomRequest> queue;  ///< The oldest first.
 
   /// Memory is about to come free, so nobody is refused or evicted for the lack of it.
   bool is_settling = false;
 
   /// The room of a load or a command may be counted twice for now.
-  bool has_errands = false;
+  bool has_one_offs = false;
 
-  /// Promised to errands, which may have taken it by now. An allocation that lacks no more than
-  /// this waits for them to end.
+  /// Promised to one-off claims, which may have taken it by now. An allocation that lacks no more
+  /// than this waits for them to end.
   GpuBytes doubtful{};
 };
 
@@ -63,7 +63,7 @@ struct Decision {
   bool binds = false;          ///< See Refusal.
 };
 
-/// The oldest petition that can be met has all the room that comes free, except that an allocation
+/// The oldest request that can be met has all the room that comes free, except that an allocation
 /// which fits may pass it. One that cannot be met is refused, or, as a resume, is passed over.
 std::vector<Decision> decide(const Situation& situation);
 

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <thread>
 
-#include "device/cuda/halt_mailbox.hpp"
+#include "device/cuda/pause_mailbox.hpp"
 #include "device/relay.hpp"
 #include "doubles/fake_state.hpp"
 
@@ -56,16 +56,16 @@ std::function<void()> churn(unsigned blocks, void** parameters) {
 }
 
 /// It runs under the fake's lock, so any call that the host needed meanwhile would hang.
-std::function<void()> halt(unsigned /*blocks*/, void** parameters) {
-  return [&mailbox = *parameter<vramp::detail::HaltMailbox*>(parameters, 0)] {
+std::function<void()> pause(unsigned /*blocks*/, void** parameters) {
+  return [&mailbox = *parameter<vramp::detail::PauseMailbox*>(parameters, 0)] {
     std::atomic_ref(mailbox.arrived) = 1;
     for (std::uint32_t copied = 0, posted = 0;
-         (posted = std::atomic_ref(mailbox.posted)) != vramp::detail::HaltMailbox::kLeave;) {
+         (posted = std::atomic_ref(mailbox.posted)) != vramp::detail::PauseMailbox::kLeave;) {
       if (posted == copied) {
         std::this_thread::sleep_for(std::chrono::microseconds(20));
         continue;
       }
-      require(mailbox.target % 16 == mailbox.source % 16, "a halt's copy is aligned alike");
+      require(mailbox.target % 16 == mailbox.source % 16, "a pause's copy is aligned alike");
       const bool uploads =
           mailbox.target > mailbox.source;  // The fake's addresses are the highest.
       auto* const host = reinterpret_cast<char*>(uploads ? mailbox.source : mailbox.target);
@@ -137,7 +137,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     require(state().modules.contains(module), "the module is loaded");
     static auto* const known =
         new std::map<std::string, CUfunc_st>{{"vramp_fingerprint", {fingerprint}},
-                                             {"vramp_halt", {halt}},
+                                             {"vramp_pause", {pause}},
                                              {"vramp_relay", {relay}},
                                              {"churn", {churn}},
                                              {"spin", {spin}}};

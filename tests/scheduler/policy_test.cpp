@@ -30,16 +30,16 @@ Occupant asleep(std::uint64_t id, std::int64_t bytes) {
   return made;
 }
 
-Petition allocation(std::uint64_t id, std::int64_t bytes, std::int64_t patience_ms = kNever) {
+RoomRequest allocation(std::uint64_t id, std::int64_t bytes, std::int64_t patience_ms = kNever) {
   return {id, {.serial = 1, .bytes = on_gpu(bytes), .patience_ms = patience_ms}};
 }
 
-Petition resumption(std::uint64_t id, std::int64_t bytes, std::int64_t first = 0) {
+RoomRequest resumption(std::uint64_t id, std::int64_t bytes, std::int64_t first = 0) {
   return {id, {.serial = 1, .bytes = on_gpu(bytes), .first = on_gpu(first), .resumes = 1}};
 }
 
 /// With a budget of 100: "evict 2, grant 1 40".
-std::string verdicts(const std::vector<Occupant>& occupants, const std::vector<Petition>& queue,
+std::string verdicts(const std::vector<Occupant>& occupants, const std::vector<RoomRequest>& queue,
                      const GpuBytes& free = {}) {
   std::string all;
   for (const Decision& one : decide({free, on_gpu(100), occupants, queue})) {
@@ -91,7 +91,7 @@ TEST(Policy, KeepsNobodyBehindAWaitForALongJobAndServesFirstWhatCannotBeSuspende
   std::vector occupants{asleep(1, 60), asleep(2, 10), tenant(3, 80)};
   occupants[2].busy_ms = kLongBusyMs;
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60), resumption(2, 10)}), "grant 2 10");
-  Petition capturing = allocation(2, 40);
+  RoomRequest capturing = allocation(2, 40);
   capturing.want.is_urgent = 1;
   EXPECT_EQ(verdicts({tenant(1, 48, 0), tenant(2, 48)}, {allocation(1, 40), capturing}), "evict 1");
 }
@@ -100,7 +100,7 @@ TEST(Policy, GivesAResumeThePiecesAsTheyComeButNeverLessThanItsContext) {
   std::vector occupants{asleep(1, 60), tenant(2, 80, 0)};
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60, 5)}), "evict 2, grant 1 20");
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60, 25)}), "evict 2");
-  Petition careful = resumption(1, 60, 5);
+  RoomRequest careful = resumption(1, 60, 5);
   careful.want.margin = on_gpu(3);
   EXPECT_EQ(verdicts(occupants, {careful}, on_gpu(7)), "evict 2");
   EXPECT_EQ(verdicts(occupants, {careful}, on_gpu(8)), "evict 2, grant 1 8");
@@ -231,12 +231,12 @@ class Simulation {
            now_ - server.active_at > 2 ? 50 * (now_ - server.active_at) : kNever, 3000,
            50 * (now_ - server.running_since), held, on_gpu(server.promised), held});
       if (server.wants_since == 0) continue;
-      Petition petition =
+      RoomRequest request =
           server.phase == Phase::running
               ? allocation(server.id, server.lack())
               : resumption(server.id, server.lack(), server.phase == Phase::away ? 3 : 0);
-      petition.want.is_stalled = server.promised == 0 ? 1 : 0;
-      made.queue.push_back(petition);
+      request.want.is_stalled = server.promised == 0 ? 1 : 0;
+      made.queue.push_back(request);
     }
     (by_budget_ ? made.budget : made.free) = on_gpu(by_budget_ ? kRoom : free);
     return made;

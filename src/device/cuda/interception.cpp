@@ -30,7 +30,7 @@ asm(R"(
   mov (%rax), %r10d  # Seat::passes
   or 8(%r11), %r10   # Route::run
   jnz 2f
-  mov 16(%r11), %r10d  # Route::errand
+  mov 16(%r11), %r10d  # Route::kind
   mov %r10d, (%rax)
   or %r10b, 6(%rax)  # Seat::used
   cmpb $0, 4(%rax)   # Seat::closed
@@ -82,12 +82,12 @@ constexpr std::size_t kStubBytes = 16;
 struct alignas(32) Route {
   AnyDriverFunction target = nullptr;
   CUresult (*run)(const DriverCall&) = nullptr;
-  Errand errand = Errand::work;
+  PassKind kind = PassKind::work;
   bool has_stream_per_thread = false;
   const Hook* hook = nullptr;
 };
 
-static_assert(sizeof(Route) == 32 && offsetof(Route, errand) == 16 && offsetof(Seat, used) == 6 &&
+static_assert(sizeof(Route) == 32 && offsetof(Route, kind) == 16 && offsetof(Seat, used) == 6 &&
               offsetof(Seat, closed) == 4 && sizeof(StackWords) == 96);
 
 // These outlive a fork, as the stubs that the program holds do. Routes are only ever added.
@@ -177,7 +177,7 @@ void* stub_for(const DriverSymbol& symbol, void* function) {
   }
   routes[index] = {reinterpret_cast<AnyDriverFunction>(function),
                    hook != nullptr ? hook->run : nullptr,
-                   hook != nullptr && hook->answer != nullptr ? Errand::query : Errand::work,
+                   hook != nullptr && hook->answer != nullptr ? PassKind::query : PassKind::work,
                    symbol.has_stream_per_thread, hook};
   return stub = reinterpret_cast<char*>(&vramp_stubs) + (index * kStubBytes);
 }
@@ -209,9 +209,9 @@ vramp_from_stub(Word first, Word second, Word third, Word fourth, Word fifth, Wo
                         route.target,
                         route.has_stream_per_thread};
   // Read here: ThreadSanitizer cannot see the jump that orders this after the route's making.
-  const Errand errand = route.errand;
-  std::optional<GatePass> pass(std::in_place, errand);
-  if (!pass->granted() && errand == Errand::query) {
+  const PassKind kind = route.kind;
+  std::optional<GatePass> pass(std::in_place, kind);
+  if (!pass->granted() && kind == PassKind::query) {
     if (const auto answer = route.hook->answer(call)) return *answer;
     pass.emplace();
   }

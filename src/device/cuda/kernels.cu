@@ -1,4 +1,4 @@
-#include "halt_mailbox.hpp"
+#include "pause_mailbox.hpp"
 
 // vramp_fingerprint: one block for each chunk. Every 16 bytes go through Philox4x32-10 (Salmon et
 // al., 2011), keyed by their position, and the results are summed. That is a bijection, so a change
@@ -91,8 +91,8 @@ __device__ void copy_bytes(char* target, const char* source, unsigned bytes) {
 }  // namespace
 
 /// One block, which keeps its stream waiting and copies what the host posts, until told to leave.
-extern "C" __global__ void vramp_halt(volatile vramp::detail::HaltMailbox* mailbox) {
-  __shared__ vramp::detail::HaltMailbox order;
+extern "C" __global__ void vramp_pause(volatile vramp::detail::PauseMailbox* mailbox) {
+  __shared__ vramp::detail::PauseMailbox order;
   if (threadIdx.x == 0) mailbox->arrived = 1;
   for (unsigned copied = 0;;) {
     if (threadIdx.x == 0) {
@@ -104,7 +104,7 @@ extern "C" __global__ void vramp_halt(volatile vramp::detail::HaltMailbox* mailb
     }
     __syncthreads();
     copied = order.posted;
-    if (copied == vramp::detail::HaltMailbox::kLeave) break;
+    if (copied == vramp::detail::PauseMailbox::kLeave) break;
     copy_bytes(reinterpret_cast<char*>(order.target), reinterpret_cast<const char*>(order.source),
                order.bytes);
     __threadfence_system();

@@ -101,9 +101,9 @@ class HostEvent final : public BackendEvent {
   QueuePoint point_;
 };
 
-class HostHalt final : public Halt {
+class HostStreamPause final : public StreamPause {
  public:
-  explicit HostHalt(WorkQueue& queue) {
+  explicit HostStreamPause(WorkQueue& queue) {
     queue.push([arrived = arrived_, leave = leave_.get_future().share()] {
       *arrived = true;
       leave.wait();
@@ -190,8 +190,8 @@ void HostStreams::drain() {
   for (const QueuePoint& end : ends) end.wait();
 }
 
-std::unique_ptr<Halt> halt_host_stream(BackendStream& stream) {
-  return std::make_unique<HostHalt>(static_cast<HostStream&>(stream).queue());
+std::unique_ptr<StreamPause> pause_host_stream(BackendStream& stream) {
+  return std::make_unique<HostStreamPause>(static_cast<HostStream&>(stream).queue());
 }
 
 std::unique_ptr<BackendEvent> make_host_event() { return std::make_unique<HostEvent>(); }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "device/backend.hpp"
-#include "device/halt.hpp"
+#include "device/stream_pause.hpp"
 
 namespace vramp::detail {
 
@@ -25,6 +25,6 @@ class HostStreams {
 };
 
 std::unique_ptr<BackendEvent> make_host_event();
-std::unique_ptr<Halt> halt_host_stream(BackendStream& stream);
+std::unique_ptr<StreamPause> pause_host_stream(BackendStream& stream);
 
 }  // namespace vramp::detail

@@ -1,4 +1,4 @@
-// One party, for tests that kill or suspend it. It prints its pid, and obeys lines on stdin.
+// One peer, for tests that kill or suspend it. It prints its pid, and obeys lines on stdin.
 // Message n has the byte n % 251 throughout, written in parts so that a torn one shows.
 
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "device/cuda/cuda_halt.hpp"
+#include "device/cuda/cuda_stream_pause.hpp"
 
 #include <array>
 #include <deque>
@@ -7,8 +7,8 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
-#include "device/cuda/halt_mailbox.hpp"
 #include "device/cuda/kernel_module.hpp"
+#include "device/cuda/pause_mailbox.hpp"
 #include "device/pinned_buffer.hpp"
 #include "vramp/error.hpp"
 #include "vramp/op_error.hpp"
@@ -16,19 +16,19 @@
 namespace vramp::detail {
 namespace {
 
-constexpr unsigned kHaltThreads = 512;
+constexpr unsigned kPauseThreads = 512;
 
 std::uint32_t read_word(std::uint32_t& word) { return std::atomic_ref(word).load(); }
 
 /// One GPU's kernel and mailboxes, for the life of the process. Thread-safe.
-class HaltStation {
+class PauseKernel {
  public:
-  explicit HaltStation(Device& gpu)
+  explicit PauseKernel(Device& gpu)
       : gpu_(gpu),
         module_(context_of(gpu.backend())),
         memory_(gpu, 2 * kMiB),
-        unused_(reinterpret_cast<HaltMailbox*>(memory_.bytes().data()),
-                2 * kMiB / sizeof(HaltMailbox)) {
+        unused_(reinterpret_cast<PauseMailbox*>(memory_.bytes().data()),
+                2 * kMiB / sizeof(PauseMailbox)) {
     CUdeviceptr seen_at = 0;
     context_of(gpu.backend())
         .call("map host memory", &Driver::cuMemHostGetDevicePointer, &seen_at, unused_.data(), 0U);
@@ -36,16 +36,16 @@ class HaltStation {
       throw refusal("that GPU sees host memory at other addresses");
   }
 
-  HaltMailbox& mailbox_for(CUstream stream) {
+  PauseMailbox& mailbox_for(CUstream stream) {
     if (gpu_.backend().borrow_stream(stream)->capture()) throw refusal("it is being captured");
     return *take();
   }
 
-  void launch(CUstream stream, HaltMailbox* mailbox) {
+  void launch(CUstream stream, PauseMailbox* mailbox) {
     try {
       context_of(gpu_.backend())
-          .call("halt a stream", &Driver::cuLaunchKernel, module_.function("vramp_halt"), 1U, 1U,
-                1U, kHaltThreads, 1U, 1U, 0U, stream,
+          .call("pause a stream", &Driver::cuLaunchKernel, module_.function("vramp_pause"), 1U, 1U,
+                1U, kPauseThreads, 1U, 1U, 0U, stream,
                 std::array<void*, 1>{static_cast<void*>(&mailbox)}.data(), nullptr);
     } catch (...) {
       std::atomic_ref(mailbox->left) = 1;
@@ -53,7 +53,7 @@ class HaltStation {
     }
   }
 
-  void give_back(HaltMailbox& mailbox) {
+  void give_back(PauseMailbox& mailbox) {
     const std::scoped_lock lock(mutex_);
     used_.push_back(&mailbox);
   }
@@ -61,9 +61,9 @@ class HaltStation {
   [[nodiscard]] const Device& gpu() const noexcept { return gpu_; }
 
  private:
-  HaltMailbox* take() {
+  PauseMailbox* take() {
     const std::scoped_lock lock(mutex_);
-    HaltMailbox* mailbox = nullptr;
+    PauseMailbox* mailbox = nullptr;
     if (!used_.empty() && read_word(used_.front()->left) != 0) {
       mailbox = used_.front();
       used_.pop_front();
@@ -86,17 +86,18 @@ class HaltStation {
   KernelModule module_;
   PinnedBuffer memory_;
   std::mutex mutex_;
-  std::span<HaltMailbox> unused_;
-  std::deque<HaltMailbox*> used_;
+  std::span<PauseMailbox> unused_;
+  std::deque<PauseMailbox*> used_;
 };
 
-class CudaHalt final : public Halt {
+class CudaStreamPause final : public StreamPause {
  public:
-  CudaHalt(HaltStation& station, HaltMailbox& mailbox) : station_(station), mailbox_(mailbox) {}
+  CudaStreamPause(PauseKernel& kernel, PauseMailbox& mailbox)
+      : kernel_(kernel), mailbox_(mailbox) {}
 
-  ~CudaHalt() override {
-    std::atomic_ref(mailbox_.posted) = HaltMailbox::kLeave;
-    station_.give_back(mailbox_);
+  ~CudaStreamPause() override {
+    std::atomic_ref(mailbox_.posted) = PauseMailbox::kLeave;
+    kernel_.give_back(mailbox_);
   }
 
   bool reached() override { return read_word(mailbox_.arrived) != 0; }
@@ -116,25 +117,25 @@ class CudaHalt final : public Halt {
       if (waited > std::chrono::milliseconds(1))
         std::this_thread::sleep_for(std::chrono::microseconds(100));
       if (waited < std::chrono::minutes(1)) continue;
-      throw Error(Errc::device_failure, station_.gpu().name(),
-                  text("{} has stopped copying; a kernel may have failed", station_.gpu().name()));
+      throw Error(Errc::device_failure, kernel_.gpu().name(),
+                  text("{} has stopped copying; a kernel may have failed", kernel_.gpu().name()));
     }
   }
 
  private:
-  HaltStation& station_;
-  HaltMailbox& mailbox_;
+  PauseKernel& kernel_;
+  PauseMailbox& mailbox_;
   std::uint32_t posted_ = 0;
 };
 
 }  // namespace
 
-void halt_cuda_stream(Device& gpu, void* stream, const ServeHalt& serve) {
-  auto& station =
-      gpu.backend().services().get<HaltStation>([&] { return std::make_shared<HaltStation>(gpu); });
-  HaltMailbox& mailbox = station.mailbox_for(static_cast<CUstream>(stream));
-  serve(std::make_unique<CudaHalt>(station, mailbox));
-  station.launch(static_cast<CUstream>(stream), &mailbox);
+void pause_cuda_stream(Device& gpu, void* stream, const ServePause& serve) {
+  auto& kernel =
+      gpu.backend().services().get<PauseKernel>([&] { return std::make_shared<PauseKernel>(gpu); });
+  PauseMailbox& mailbox = kernel.mailbox_for(static_cast<CUstream>(stream));
+  serve(std::make_unique<CudaStreamPause>(kernel, mailbox));
+  kernel.launch(static_cast<CUstream>(stream), &mailbox);
 }
 
 }  // namespace vramp::detail

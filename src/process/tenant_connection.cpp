@@ -76,7 +76,7 @@ void Tenant::observe() {
     obstacle_.clear();
   }
   if (!move_ && (is_away || (!is_wanting() && now - last_dealing_ > 500ms))) {
-    credit_.clear();
+    unspent_grants_.clear();
     in_hand_.clear();
   }
   if (is_away && want_.resumes == 0) want_ = {};  // A command has suspended it meanwhile.
@@ -101,7 +101,7 @@ TenantReport Tenant::report() {
           idle_since_ && where.stage == Stage::running ? milliseconds_from(*idle_since_) : kNever,
       .running_ms = milliseconds_from(running_since_),
       .storages = leased_storages(),
-      .promised = credit_,
+      .promised = unspent_grants_,
       .grants_seen = grants_seen_,
       .evictions_seen = evictions_seen_ - (is_evicted_ && !move_ && evictions_seen_ > 0 ? 1 : 0),
       .roll_calls_seen = roll_calls_seen_,
@@ -121,7 +121,7 @@ TenantReport Tenant::report() {
   return now;
 }
 
-void Tenant::keep_line() noexcept {
+void Tenant::stay_connected() noexcept {
   for (;;) {
     try {
       KeeperConnection keeper(directory_, StartKeeper::always);
@@ -170,14 +170,14 @@ void Tenant::converse(KeeperConnection& keeper) {
 }
 
 void Tenant::await_news(int socket) {
-  std::array<pollfd, 2> watched{{{socket, POLLIN, 0}, {pokes_.get(), POLLIN, 0}}};
+  std::array<pollfd, 2> watched{{{socket, POLLIN, 0}, {report_due_.get(), POLLIN, 0}}};
   Lock lock(mutex_);
   const int while_running_ms = settings_.idle_ms != kNever ? 25 : 100;
   const int pause_ms = was_away_ && !move_ ? 1000 : while_running_ms;
   lock.unlock();
   poll(watched.data(), watched.size(), pause_ms);
   eventfd_t count = 0;
-  eventfd_read(pokes_.get(), &count);
+  eventfd_read(report_due_.get(), &count);
 }
 
 void Tenant::obey(const Message& message) {
@@ -201,7 +201,7 @@ void Tenant::obey(const Message& message) {
 
 void Tenant::receive(const Grant& grant) {
   if (grant.serial != want_.serial) return;
-  add_to(credit_, grant.bytes);
+  add_to(unspent_grants_, grant.bytes);
   last_dealing_ = last_activity_ = Clock::now();
   idle_since_.reset();
   if (want_.resumes != 0) move_ = Phase::returning;

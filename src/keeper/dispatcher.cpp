@@ -1,4 +1,4 @@
-#include "keeper/desk.hpp"
+#include "keeper/dispatcher.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -65,13 +65,13 @@ Failure cannot_park(const BundleRecord& bundle, Errc code, std::string_view caus
 
 }  // namespace
 
-Desk::Desk(Catalog& catalog, Admissions& admissions, Sessions& sessions)
+Dispatcher::Dispatcher(Catalog& catalog, Admissions& admissions, Sessions& sessions)
     : catalog_(catalog),
       admissions_(admissions),
       sessions_(sessions),
       grace_end_(Deadline::Clock::now() + kHandoverGrace) {}
 
-void Desk::serve() {
+void Dispatcher::serve() {
   const auto is_answered = [&](Session* session) {
     if (!session->is_open() || !session->request) return false;
     if (const Wait wait = try_answer(*session, *session->request)) {
@@ -86,7 +86,7 @@ void Desk::serve() {
   for (Session* user : catalog_.take_users_to_notify()) user->send(Retired{});
 }
 
-void Desk::forget(Session& session) {
+void Dispatcher::forget(Session& session) {
   loads_.erase(&session);
   Storage* const storage = std::exchange(session.used_storage, nullptr);
   if (storage == nullptr) return;
@@ -96,7 +96,7 @@ void Desk::forget(Session& session) {
 }
 
 template <class Other>
-Desk::Wait Desk::answer(Session& session, const Other& message, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Other& message, Request& /*request*/) {
   if constexpr (requires { admissions_.answer(session, message); }) {
     admissions_.answer(session, message);
   } else {
@@ -105,14 +105,15 @@ Desk::Wait Desk::answer(Session& session, const Other& message, Request& /*reque
   return kAnswered;
 }
 
-Desk::Wait Desk::answer(Session& session, const AskHeadroom& question, Request& request) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const AskHeadroom& question,
+                                    Request& request) {
   if (!admissions_.call_the_roll(request.received_at, question.report.id))
     return "the other processes to report their memory";
   admissions_.answer(session, question);
   return kAnswered;
 }
 
-Desk::Wait Desk::try_answer(Session& session, Request& request) {
+Dispatcher::Wait Dispatcher::try_answer(Session& session, Request& request) {
   try {
     Wait wait =
         std::visit([&](const auto& message) { return this->answer(session, message, request); },
@@ -133,7 +134,7 @@ Desk::Wait Desk::try_answer(Session& session, Request& request) {
   return kAnswered;
 }
 
-Desk::Wait Desk::answer(Session& session, const Claim& claim, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Claim& claim, Request& /*request*/) {
   const BundleRecord& wanted = claim.bundle;
   const bool attaches = claim.attaches != 0;
   require_bounded(wanted);
@@ -154,7 +155,7 @@ Desk::Wait Desk::answer(Session& session, const Claim& claim, Request& /*request
 }
 
 // It needs no claim, since the keeper that granted one may have died since.
-Desk::Wait Desk::answer(Session& session, const Publish& publish, Request& request) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Publish& publish, Request& request) {
   BundleRecord bundle = publish.bundle;
   const bool attaches = publish.attaches != 0;
   loads_.erase(&session);
@@ -177,15 +178,17 @@ Desk::Wait Desk::answer(Session& session, const Publish& publish, Request& reque
   return show(session, bundle.name, attaches);
 }
 
-Desk::Wait Desk::answer(Session& session, const Attach& attach, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Attach& attach, Request& /*request*/) {
   return show(session, attach.name, true);
 }
 
-Desk::Wait Desk::answer(Session& session, const Describe& describe, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Describe& describe,
+                                    Request& /*request*/) {
   return show(session, describe.name, false);
 }
 
-Desk::Wait Desk::answer(Session& session, const AttachContent& wanted, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const AttachContent& wanted,
+                                    Request& /*request*/) {
   require_bounded(wanted.bundle);
   Storage* const storage = catalog_.storage_like(wanted.bundle.storage);
   if (Wait wait = handover_of(storage)) return wait;
@@ -197,13 +200,14 @@ Desk::Wait Desk::answer(Session& session, const AttachContent& wanted, Request& 
   return show(session, *storage->names.begin(), true);
 }
 
-Desk::Wait Desk::answer(Session& session, const AwaitName& wanted, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const AwaitName& wanted,
+                                    Request& /*request*/) {
   require_valid_name(wanted.name);
   if (!catalog_.entries().contains(wanted.name)) return "a process to create " + quote(wanted.name);
   return show(session, wanted.name, true);
 }
 
-Desk::Wait Desk::answer(Session& session, const Offer& offer, Request& request) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Offer& offer, Request& request) {
   const BundleRecord& object = offer.bundle;
   require_bounded(object);
   require_request(request.descriptors.size() == 1 + object.storage.piece_sizes.size() &&
@@ -217,7 +221,8 @@ Desk::Wait Desk::answer(Session& session, const Offer& offer, Request& request) 
   return show(session, object.name, true);
 }
 
-Desk::Wait Desk::answer(Session& session, const StorageHandover& handover, Request& request) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const StorageHandover& handover,
+                                    Request& request) {
   require_bounded(handover.bundle);
   Storage* storage = catalog_.storage_with_id(handover.bundle.storage.id);
   require_request(session.used_storage == nullptr);
@@ -239,7 +244,7 @@ Desk::Wait Desk::answer(Session& session, const StorageHandover& handover, Reque
   return kAnswered;
 }
 
-Desk::Wait Desk::answer(Session& session, const Drop& drop, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Drop& drop, Request& /*request*/) {
   std::ignore = storage_named(drop.name);
   const Found held = found(drop.name);
   catalog_.drop(drop.name);
@@ -248,7 +253,7 @@ Desk::Wait Desk::answer(Session& session, const Drop& drop, Request& /*request*/
 }
 
 // All of this is decided again when the check has ended, since the name may have changed by then.
-Desk::Wait Desk::answer(Session& session, const Park& park, Request& request) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const Park& park, Request& request) {
   Storage& storage = storage_named(park.name);
   if (storage.record.traits.kind != Kind::bundle) throw Refused(no_such_bundle(park.name));
   if (Wait wait = handover_of(&storage)) return wait;
@@ -287,7 +292,7 @@ Desk::Wait Desk::answer(Session& session, const Park& park, Request& request) {
   return kAnswered;
 }
 
-Desk::Wait Desk::answer(Session& session, const List& /*list*/, Request& /*request*/) {
+Dispatcher::Wait Dispatcher::answer(Session& session, const List& /*list*/, Request& /*request*/) {
   if (Wait wait = catalog_.awaited().empty() ? kAnswered : handover_of(*catalog_.awaited().begin()))
     return wait;
   for (const auto& [name, entry] : catalog_.entries()) {
@@ -299,7 +304,7 @@ Desk::Wait Desk::answer(Session& session, const List& /*list*/, Request& /*reque
   return kAnswered;
 }
 
-Desk::Wait Desk::show(Session& session, const std::string& name, bool attaches) {
+Dispatcher::Wait Dispatcher::show(Session& session, const std::string& name, bool attaches) {
   Storage& storage = storage_named(name);
   if (Wait wait = handover_of(&storage)) return wait;
   if (storage.is_awaited()) {
@@ -318,8 +323,8 @@ Desk::Wait Desk::show(Session& session, const std::string& name, bool attaches) 
   return kAnswered;
 }
 
-BundleRecord Desk::named(const Session& session, BundleRecord wanted, Naming naming,
-                         bool attaches) const {
+BundleRecord Dispatcher::named(const Session& session, BundleRecord wanted, Naming naming,
+                               bool attaches) const {
   if (attaches) refuse_if(sessions_.obstacle_to_attaching(session));
   if (naming == Naming::keep) return wanted;
   if (naming == Naming::choose) choose_name(catalog_, wanted);
@@ -328,18 +333,18 @@ BundleRecord Desk::named(const Session& session, BundleRecord wanted, Naming nam
   return wanted;
 }
 
-void Desk::give_name(const BundleRecord& bundle, Storage& storage) {
+void Dispatcher::give_name(const BundleRecord& bundle, Storage& storage) {
   catalog_.note_location(storage, bundle.storage.locations);
   catalog_.bind(bundle, storage);
 }
 
-bool Desk::needs_waking(const BundleRecord& wanted) const {
+bool Dispatcher::needs_waking(const BundleRecord& wanted) const {
   const Storage* const storage = catalog_.storage_named(wanted.name);
   return storage != nullptr && storage->is_parked() &&
          same_content(storage->record, wanted.storage);
 }
 
-Desk::Wait Desk::other_load_of(const BundleRecord& wanted, const Session& asker) const {
+Dispatcher::Wait Dispatcher::other_load_of(const BundleRecord& wanted, const Session& asker) const {
   for (const auto& [loader, load] : loads_) {
     if (loader != &asker &&
         (load.name == wanted.name || same_content(load.storage, wanted.storage)))
@@ -348,29 +353,29 @@ Desk::Wait Desk::other_load_of(const BundleRecord& wanted, const Session& asker)
   return kAnswered;
 }
 
-Desk::Wait Desk::handover_of(const Storage* storage) const {
+Dispatcher::Wait Dispatcher::handover_of(const Storage* storage) const {
   if (storage == nullptr || !storage->is_awaited() || Deadline::Clock::now() >= grace_end_)
     return kAnswered;
   return text("the holders of {} to hand it to the new keeper", quote(*storage->names.begin()));
 }
 
-Storage& Desk::storage_named(const std::string& name) const {
+Storage& Dispatcher::storage_named(const std::string& name) const {
   require_valid_name(name);
   Storage* const storage = catalog_.storage_named(name);
   if (storage == nullptr) throw Refused(no_such_bundle(name));
   return *storage;
 }
 
-Found Desk::found(const std::string& name) const {
+Found Dispatcher::found(const std::string& name) const {
   return {with_users(catalog_.record_of(name), storage_named(name))};
 }
 
-void Desk::add_user(Session& session, Storage& storage) {
+void Dispatcher::add_user(Session& session, Storage& storage) {
   session.used_storage = &storage;
   catalog_.add_user(storage, session);
 }
 
-void Desk::drop_if_deserted(Storage& storage) {
+void Dispatcher::drop_if_deserted(Storage& storage) {
   const Tenure tenure = storage.record.traits.tenure;
   const auto keeps_it = [&](const Session* user) {
     return tenure == Tenure::last_user || user->has_brought_it;

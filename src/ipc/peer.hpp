@@ -10,39 +10,39 @@ namespace vramp::detail {
 
 enum class Departure { closed, died };
 
-/// A party that leaves because of a failure counts as having died. That is so while an exception
+/// A peer that leaves because of a failure counts as having died. That is so while an exception
 /// unwinds the stack, and after these, for this thread and for the whole process.
 void set_this_thread_failing(bool failing) noexcept;
 void set_process_failing() noexcept;
 
-/// A berth in a named object, and a watch on the others.
+/// A peer slot in a named object, and a watch on the others.
 ///
-/// A party holds the lock on its berth's byte, which the kernel takes from a dead process and
-/// leaves to a stopped one. Whoever gets the lock of an occupied berth clears it up, and marks it
-/// vacant last, so being killed halfway only leaves the work to the next. Thread-safe.
-class Party {
+/// A peer holds the lock on its peer slot's byte, which the kernel takes from a dead process and
+/// leaves to a stopped one. Whoever gets the lock of an occupied peer slot clears it up, and marks
+/// it vacant last, so being killed halfway only leaves the work to the next. Thread-safe.
+class Peer {
  public:
-  /// What the kind of object does about a departure, before any stream that waits for the berth is
-  /// let go. It may run again for the same one, and must not wait or call the driver.
-  using ClearUp = std::function<void(std::size_t berth, Departure)>;
+  /// What the kind of object does about a departure, before any stream that waits for the peer slot
+  /// is let go. It may run again for the same one, and must not wait or call the driver.
+  using ClearUp = std::function<void(std::size_t peer_slot, Departure)>;
 
-  Party(std::shared_ptr<NamedObject> object, ClearUp clear_up);
-  Party(const Party&) = delete;
-  Party& operator=(const Party&) = delete;
+  Peer(std::shared_ptr<NamedObject> object, ClearUp clear_up);
+  Peer(const Peer&) = delete;
+  Peer& operator=(const Peer&) = delete;
 
   /// Waits for the devices whose streams it has used.
-  ~Party();
+  ~Peer();
 
-  /// Takes one of `berths`, a set of bits, with `progress`. False if others have them all.
-  [[nodiscard]] bool try_join(std::uint64_t berths, std::uint64_t progress,
+  /// Takes one of `peer_slots`, a set of bits, with `progress`. False if others have them all.
+  [[nodiscard]] bool try_join(std::uint64_t peer_slots, std::uint64_t progress,
                               const Deadline& deadline);
 
   /// Throws Error (refused) instead.
-  void join(std::uint64_t berths, std::uint64_t progress, const Deadline& deadline);
+  void join(std::uint64_t peer_slots, std::uint64_t progress, const Deadline& deadline);
 
   [[nodiscard]] NamedObject& object() const noexcept { return *object_; }
   [[nodiscard]] Control& control() const noexcept { return object_->control(); }
-  [[nodiscard]] Berth& berth() const noexcept { return *berth_; }
+  [[nodiscard]] PeerSlot& peer_slot() const noexcept { return *peer_slot_; }
 
   /// Notes that a GPU may be at work on the object for this process.
   void note_use_of(const Device& device) const noexcept;
@@ -51,11 +51,11 @@ class Party {
   void store_in_order(Device& device, StreamView stream, SharedWord& word, std::uint64_t previous,
                       std::uint64_t value);
 
-  /// Has `stream` advance this berth's `reached`; returns to what. Callers serialize.
+  /// Has `stream` advance this peer slot's `reached`; returns to what. Callers serialize.
   std::uint64_t signal(Device& device, StreamView stream);
 
-  /// Holds `stream` until `berth` has reached `value`, which is queued already.
-  void await_on(Device& device, StreamView stream, Berth& berth, std::uint64_t value);
+  /// Holds `stream` until `peer_slot` has reached `value`, which is queued already.
+  void await_on(Device& device, StreamView stream, PeerSlot& peer_slot, std::uint64_t value);
 
  private:
   void enlist(Device& device, StreamView stream);
@@ -66,7 +66,7 @@ class Party {
   std::shared_ptr<NamedObject> object_;
   ClearUp clear_up_;
   Descriptor locks_;
-  Berth* berth_ = nullptr;
+  PeerSlot* peer_slot_ = nullptr;
   std::mutex mutex_;
   std::set<Device*> devices_;
 };

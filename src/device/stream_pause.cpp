@@ -1,18 +1,18 @@
-#include "device/halt.hpp"
+#include "device/stream_pause.hpp"
 
-#include "device/cuda/cuda_halt.hpp"
+#include "device/cuda/cuda_stream_pause.hpp"
 #include "device/host/host_stream.hpp"
 #include "device/stream_state.hpp"
 
 namespace vramp::detail {
 
-void halt_stream(Device& device, StreamView stream, const ServeHalt& serve) {
+void pause_stream(Device& device, StreamView stream, const ServePause& serve) {
   require_own(device);
   if (device.kind() == DeviceKind::host) {
-    serve(halt_host_stream(*stream.state()->backend));
+    serve(pause_host_stream(*stream.state()->backend));
     return;
   }
-  halt_cuda_stream(
+  pause_cuda_stream(
       device,
       stream.state() != nullptr ? stream.state()->backend->native_handle() : stream.native_handle(),
       serve);

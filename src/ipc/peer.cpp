@@ -1,4 +1,4 @@
-#include "ipc/party.hpp"
+#include "ipc/peer.hpp"
 
 #include <poll.h>
 #include <sys/syscall.h>
@@ -11,7 +11,7 @@
 #include "base/resources.hpp"
 #include "base/text.hpp"
 #include "device/waiting.hpp"
-#include "ipc/patrol.hpp"
+#include "ipc/liveness_poller.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -25,15 +25,16 @@ std::uint64_t clock_reading() {
 
 /// Its last holder's kernels could otherwise write into what the next one does. Where the end of
 /// that process cannot be seen, time has to do.
-void outwait_kernels(const Berth& berth, std::string_view title, const Deadline& deadline) {
-  if (berth.may_have_kernels == 0) return;
+void outwait_kernels(const PeerSlot& peer_slot, std::string_view title, const Deadline& deadline) {
+  if (peer_slot.may_have_kernels == 0) return;
   Descriptor process;
-  if (berth.pid_namespace == own_pid_namespace() && static_cast<pid_t>(berth.pid) != getpid()) {
-    process = Descriptor(static_cast<int>(syscall(kSysPidfdOpen, berth.pid.load(), 0)));
+  if (peer_slot.pid_namespace == own_pid_namespace() &&
+      static_cast<pid_t>(peer_slot.pid) != getpid()) {
+    process = Descriptor(static_cast<int>(syscall(kSysPidfdOpen, peer_slot.pid.load(), 0)));
     if (!process && errno == ESRCH) return;
   }
   const std::chrono::nanoseconds longest = std::chrono::seconds(process ? 10 : 1);
-  const std::uint64_t end = std::min(berth.found_dead_at.load(), clock_reading()) +
+  const std::uint64_t end = std::min(peer_slot.found_dead_at.load(), clock_reading()) +
                             static_cast<std::uint64_t>(longest.count());
   for (pollfd ended{process.get(), POLLIN, 0}; clock_reading() < end && poll(&ended, 1, 10) <= 0;)
     deadline.check(text("the end of a process that had {}", title));
@@ -44,100 +45,101 @@ void outwait_kernels(const Berth& berth, std::string_view title, const Deadline&
 void set_this_thread_failing(bool failing) noexcept { thread_is_failing = failing; }
 void set_process_failing() noexcept { process_is_failing = true; }
 
-Party::Party(std::shared_ptr<NamedObject> object, ClearUp clear_up)
+Peer::Peer(std::shared_ptr<NamedObject> object, ClearUp clear_up)
     : object_(std::move(object)),
       clear_up_(std::move(clear_up)),
       locks_(object_->open_for_locks()) {}
 
-Party::~Party() {
-  if (berth_ == nullptr || !locks_) return;
-  // Still on patrol, since those streams may be waiting for a peer that dies.
+Peer::~Peer() {
+  if (peer_slot_ == nullptr || !locks_) return;
+  // It is still polled, since those streams may be waiting for a peer that dies.
   const bool drained =
       std::ranges::all_of(devices_, [](Device* device) { return device->backend().drain(); });
-  end_round(this);
-  if (!drained && berth_->is_pending()) return;  // To the others this is a death.
-  if (drained) berth_->may_have_kernels = 0;
-  berth_->found_dead_at = clock_reading();
+  end_polling(this);
+  if (!drained && peer_slot_->is_pending()) return;  // To the others this is a death.
+  if (drained) peer_slot_->may_have_kernels = 0;
+  peer_slot_->found_dead_at = clock_reading();
   const bool has_failed = std::uncaught_exceptions() > 0 || thread_is_failing || process_is_failing;
   failure_of([&] {
-    vacate(static_cast<std::size_t>(berth_ - control().berths.data()),
+    vacate(static_cast<std::size_t>(peer_slot_ - control().peer_slots.data()),
            has_failed ? Departure::died : Departure::closed);
   });
 }
 
-bool Party::lock(std::size_t index, ByteLock kind) const {
+bool Peer::lock(std::size_t index, ByteLock kind) const {
   return try_lock_byte(locks_.get(), index, kind, object_->name());
 }
 
-bool Party::try_join(std::uint64_t berths, std::uint64_t progress, const Deadline& deadline) {
+bool Peer::try_join(std::uint64_t peer_slots, std::uint64_t progress, const Deadline& deadline) {
   clear_up_after_the_dead();
   std::vector<std::size_t> candidates;
-  for_each_berth(berths, [&](std::size_t index) { candidates.push_back(index); });
+  for_each_peer_slot(peer_slots, [&](std::size_t index) { candidates.push_back(index); });
   std::ranges::stable_partition(candidates, [&](std::size_t index) {
-    const Berth& berth = control().berths[index];
-    return berth.may_have_kernels == 0;
+    const PeerSlot& peer_slot = control().peer_slots[index];
+    return peer_slot.may_have_kernels == 0;
   });
   const auto taken = std::ranges::find_if(
       candidates, [&](std::size_t index) { return lock(index, ByteLock::exclusive); });
   if (taken == candidates.end()) return false;
 
-  Berth& berth = control().berths[*taken];
+  PeerSlot& peer_slot = control().peer_slots[*taken];
   vacate(*taken, Departure::died);
-  outwait_kernels(berth, object_->title(), deadline);
-  berth.reached = raise_to(berth.queued, berth.reached);
-  berth.pid = static_cast<std::uint64_t>(getpid());
-  berth.pid_namespace = own_pid_namespace();
-  berth.may_have_kernels = object_->record().device_uuid != "host" ? 1 : 0;
-  berth.progress = progress;
-  berth_ = &berth;
+  outwait_kernels(peer_slot, object_->title(), deadline);
+  peer_slot.reached = raise_to(peer_slot.queued, peer_slot.reached);
+  peer_slot.pid = static_cast<std::uint64_t>(getpid());
+  peer_slot.pid_namespace = own_pid_namespace();
+  peer_slot.may_have_kernels = object_->record().device_uuid != "host" ? 1 : 0;
+  peer_slot.progress = progress;
+  peer_slot_ = &peer_slot;
   control().occupied |= std::uint64_t{1} << *taken;
-  begin_round(this, [this] {
+  begin_polling(this, [this] {
     clear_up_after_the_dead();
     return true;
   });
   return true;
 }
 
-void Party::join(std::uint64_t berths, std::uint64_t progress, const Deadline& deadline) {
-  if (try_join(berths, progress, deadline)) return;
+void Peer::join(std::uint64_t peer_slots, std::uint64_t progress, const Deadline& deadline) {
+  if (try_join(peer_slots, progress, deadline)) return;
   throw Error(Errc::refused, object_->name(),
               text("{} is open {} times already, which is the most", object_->title(),
-                   __builtin_popcountll(berths)));
+                   __builtin_popcountll(peer_slots)));
 }
 
-void Party::clear_up_after_the_dead() {
+void Peer::clear_up_after_the_dead() {
   const std::uint64_t occupied = control().occupied;
-  for (std::size_t index = 0; index < kBerths; ++index) {
+  for (std::size_t index = 0; index < kPeerSlots; ++index) {
     // A vacant one can be pending again: a dead process's stream may still store an older value.
-    const Berth& berth = control().berths[index];
-    if (&berth == berth_ || ((occupied >> index & 1U) == 0 && !berth.is_pending())) continue;
+    const PeerSlot& peer_slot = control().peer_slots[index];
+    if (&peer_slot == peer_slot_ || ((occupied >> index & 1U) == 0 && !peer_slot.is_pending()))
+      continue;
     if (!lock(index, ByteLock::exclusive)) continue;
     vacate(index, Departure::died);
     std::ignore = lock(index, ByteLock::none);
   }
 }
 
-void Party::vacate(std::size_t index, Departure departure) {
-  Berth& berth = control().berths[index];
+void Peer::vacate(std::size_t index, Departure departure) {
+  PeerSlot& peer_slot = control().peer_slots[index];
   const std::uint64_t bit = std::uint64_t{1} << index;
   if ((control().occupied & bit) != 0) {
     if (departure == Departure::died) {
-      berth.found_dead_at = clock_reading();
+      peer_slot.found_dead_at = clock_reading();
       ++control().deaths;
     }
     clear_up_(index, departure);
   }
-  raise_to(berth.reached, berth.queued);
+  raise_to(peer_slot.reached, peer_slot.queued);
   control().occupied &= ~bit;
   for (Bell& bell : control().bells) bell.ring();
 }
 
-void Party::note_use_of(const Device& device) const noexcept {
-  if (device.kind() == DeviceKind::cuda && berth_->may_have_kernels == 0)
-    berth_->may_have_kernels = 1;
+void Peer::note_use_of(const Device& device) const noexcept {
+  if (device.kind() == DeviceKind::cuda && peer_slot_->may_have_kernels == 0)
+    peer_slot_->may_have_kernels = 1;
 }
 
-void Party::enlist(Device& device, StreamView stream) {
+void Peer::enlist(Device& device, StreamView stream) {
   if (device.kind() == DeviceKind::cuda && (stream.state() == nullptr || stream.state()->exposed) &&
       device.backend().borrow_stream(stream.native_handle(HandleUse::never_captured))->capture()) {
     throw Error(Errc::refused, object_->name(),
@@ -150,8 +152,8 @@ void Party::enlist(Device& device, StreamView stream) {
   devices_.insert(&device);
 }
 
-void Party::store_in_order(Device& device, StreamView stream, SharedWord& word,
-                           std::uint64_t previous, std::uint64_t value) {
+void Peer::store_in_order(Device& device, StreamView stream, SharedWord& word,
+                          std::uint64_t previous, std::uint64_t value) {
   enlist(device, stream);
   with_stream(device, stream, [&](BackendStream& queue) {
     if (word < previous) queue.await_word(word, previous);
@@ -159,17 +161,17 @@ void Party::store_in_order(Device& device, StreamView stream, SharedWord& word,
   });
 }
 
-std::uint64_t Party::signal(Device& device, StreamView stream) {
-  const std::uint64_t last = berth_->queued;
-  store_in_order(device, stream, berth_->reached, last, last + 1);
-  return berth_->queued = last + 1;
+std::uint64_t Peer::signal(Device& device, StreamView stream) {
+  const std::uint64_t last = peer_slot_->queued;
+  store_in_order(device, stream, peer_slot_->reached, last, last + 1);
+  return peer_slot_->queued = last + 1;
 }
 
-void Party::await_on(Device& device, StreamView stream, Berth& berth, std::uint64_t value) {
-  if (berth.reached >= value) return;
+void Peer::await_on(Device& device, StreamView stream, PeerSlot& peer_slot, std::uint64_t value) {
+  if (peer_slot.reached >= value) return;
   enlist(device, stream);
   with_stream(device, stream,
-              [&](BackendStream& queue) { queue.await_word(berth.reached, value); });
+              [&](BackendStream& queue) { queue.await_word(peer_slot.reached, value); });
 }
 
 void await_stream(Device& device, StreamView stream, const Deadline& deadline) {

@@ -1,4 +1,4 @@
-#include "io/crew.hpp"
+#include "io/thread_pool.hpp"
 
 #include <cstdlib>
 #include <utility>
@@ -9,17 +9,17 @@
 
 namespace vramp::detail {
 
-Crew& Crew::general(bool uses_gpu) {
+ThreadPool& ThreadPool::general(bool uses_gpu) {
   static std::atomic<int> handled{0};
-  run_at_exit([] { process_local<Crew>().meet_exit(); }, uses_gpu, handled);
-  return process_local<Crew>();
+  run_at_exit([] { process_local<ThreadPool>().meet_exit(); }, uses_gpu, handled);
+  return process_local<ThreadPool>();
 }
 
-void Crew::add(std::function<void()> errand) {
+void ThreadPool::add(std::function<void()> task) {
   std::unique_lock lock(mutex_, std::defer_lock);
   lock_eagerly(lock);
   if (exiting_) return;
-  if (running_ + errands_.size() >= threads_ && threads_ < kMostThreads) {
+  if (running_ + tasks_.size() >= threads_ && threads_ < kMostThreads) {
     try {
       start_thread("vramp-io", [this] { serve(); }).detach();
       ++threads_;
@@ -27,49 +27,49 @@ void Crew::add(std::function<void()> errand) {
       if (threads_ == 0) throw;
     }
   }
-  errands_.push_back(std::move(errand));
-  has_errands_ = true;
-  if (errands_.size() <= lingering_) return;
+  tasks_.push_back(std::move(task));
+  has_tasks_ = true;
+  if (tasks_.size() <= lingering_) return;
   lock.unlock();
   added_.notify_one();
 }
 
-// Waking a thread takes longer than a small errand, and those tend to follow each other.
-void Crew::linger(std::unique_lock<std::mutex>& lock) {
+// Waking a thread takes longer than a small task, and those tend to follow each other.
+void ThreadPool::linger(std::unique_lock<std::mutex>& lock) {
   ++lingering_;
-  for (bool called = true; called && errands_.empty() && !exiting_;) {
+  for (bool called = true; called && tasks_.empty() && !exiting_;) {
     lock.unlock();
-    called = spin_for(std::chrono::microseconds(200), [&] { return has_errands_.load(); });
+    called = spin_for(std::chrono::microseconds(200), [&] { return has_tasks_.load(); });
     lock_eagerly(lock);
   }
   --lingering_;
 }
 
-void Crew::serve() {
+void ThreadPool::serve() {
   std::unique_lock lock(mutex_);
   for (;;) {
     linger(lock);
-    added_.wait(lock, [&] { return !errands_.empty(); });
-    auto errand = std::move(errands_.front());
-    errands_.pop_front();
-    has_errands_ = !errands_.empty();
+    added_.wait(lock, [&] { return !tasks_.empty(); });
+    auto task = std::move(tasks_.front());
+    tasks_.pop_front();
+    has_tasks_ = !tasks_.empty();
     ++running_;
     lock.unlock();
-    std::exchange(errand, nullptr)();
+    std::exchange(task, nullptr)();
     lock_eagerly(lock);
     --running_;
     finished_.notify_all();
   }
 }
 
-Deadline Crew::until_exit() {
+Deadline ThreadPool::until_exit() {
   return Deadline().or_when([this] { return exiting(); });
 }
 
-void Crew::meet_exit() {
+void ThreadPool::meet_exit() {
   std::unique_lock lock(mutex_);
   exiting_ = true;
-  auto abandoned = std::exchange(errands_, {});
+  auto abandoned = std::exchange(tasks_, {});
   lock.unlock();
   abandoned.clear();
   lock.lock();

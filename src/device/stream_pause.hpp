@@ -13,17 +13,17 @@ namespace vramp::detail {
 /// Nothing here calls the driver. While a stream waits, any call may wait for it: behind another
 /// thread's cudaFree or first launch, or on a stream that shares its hardware queue. Callers
 /// serialize.
-class Halt {
+class StreamPause {
  public:
   /// The two ends of a copy are equal modulo this.
   static constexpr std::size_t kAlignment = 16;
 
-  Halt() = default;
-  Halt(const Halt&) = delete;
-  Halt& operator=(const Halt&) = delete;
+  StreamPause() = default;
+  StreamPause(const StreamPause&) = delete;
+  StreamPause& operator=(const StreamPause&) = delete;
 
   /// The stream goes on, whether or not it has got here. No copy may be under way.
-  virtual ~Halt() = default;
+  virtual ~StreamPause() = default;
 
   [[nodiscard]] virtual bool reached() = 0;
 
@@ -38,7 +38,7 @@ class Halt {
 /// GPU. Throws Error (async_not_supported).
 /// `serve` gets it first, since queuing may itself wait for it, as under CUDA_LAUNCH_BLOCKING. If
 /// this throws after that, it is never reached.
-using ServeHalt = std::function<void(std::unique_ptr<Halt>)>;
-void halt_stream(Device& device, StreamView stream, const ServeHalt& serve);
+using ServePause = std::function<void(std::unique_ptr<StreamPause>)>;
+void pause_stream(Device& device, StreamView stream, const ServePause& serve);
 
 }  // namespace vramp::detail

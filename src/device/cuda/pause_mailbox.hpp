@@ -6,8 +6,8 @@
 
 namespace vramp::detail {
 
-/// What a halted stream's kernel and the host tell each other, in pinned host memory.
-struct alignas(64) HaltMailbox {
+/// What a paused stream's kernel and the host tell each other, in pinned host memory.
+struct alignas(64) PauseMailbox {
   static constexpr std::uint32_t kLeave = UINT32_MAX;
 
   // The host's. It fills in a copy, then counts it in `posted`.

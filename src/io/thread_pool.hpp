@@ -12,21 +12,21 @@ namespace vramp::detail {
 
 /// Threads for I/O that nobody waits in. They start as they are needed, and stay. Never destroy
 /// one. Thread-safe.
-class Crew {
+class ThreadPool {
  public:
   static constexpr std::size_t kMostThreads = 16;
 
   /// The one for futures and batches, once it is ready for the process's exit.
-  static Crew& general(bool uses_gpu);
+  static ThreadPool& general(bool uses_gpu);
 
-  /// `errand` must not throw. Once the process is exiting, it is destroyed without having run.
-  void add(std::function<void()> errand);
+  /// `task` must not throw. Once the process is exiting, it is destroyed without having run.
+  void add(std::function<void()> task);
 
-  /// For errands: it comes when the process exits.
+  /// For tasks: it comes when the process exits.
   [[nodiscard]] Deadline until_exit();
   [[nodiscard]] bool exiting() const noexcept { return exiting_; }
 
-  /// Waits a few seconds at most for the errands that are running.
+  /// Waits a few seconds at most for the tasks that are running.
   void meet_exit();
 
  private:
@@ -36,11 +36,11 @@ class Crew {
   std::mutex mutex_;
   std::condition_variable added_;
   std::condition_variable finished_;
-  std::deque<std::function<void()>> errands_;
+  std::deque<std::function<void()>> tasks_;
   std::size_t threads_ = 0;
   std::size_t running_ = 0;
   std::size_t lingering_ = 0;
-  std::atomic<bool> has_errands_{false};
+  std::atomic<bool> has_tasks_{false};
   std::atomic<bool> exiting_{false};
 };
 

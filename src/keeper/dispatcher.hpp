@@ -10,12 +10,12 @@ namespace vramp::detail {
 
 /// Answers requests, or leaves them waiting: for another client's load, a handover, a check of
 /// files or a roll call. Each request takes effect in one step, when it is answered.
-class Desk {
+class Dispatcher {
  public:
   /// After a keeper's death, how long a request waits for the holders of what it asks about.
   static constexpr std::chrono::seconds kHandoverGrace{3};
 
-  Desk(Catalog& catalog, Admissions& admissions, Sessions& sessions);
+  Dispatcher(Catalog& catalog, Admissions& admissions, Sessions& sessions);
 
   /// Answers all that can be answered now, the oldest request first.
   void serve();
