@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from torch_harness import torch_device
-from vramp import _torch_arrival, _transformers_weights
+from vramp._torch import arrival as torch_arrival
+from vramp._transformers import weights as transformers_weights
 
 SMALL = {"vocab_size": 800, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 CONFIGS = {
@@ -39,8 +40,8 @@ def own(folder, device="host", **options):
 
 def schedule_loads(monkeypatch, is_late, meanwhile=lambda: None):
     """from_pretrained's load ends before transformers wants the weights, or begins after that."""
-    in_background = _torch_arrival._in_background
-    placeholders_for = _transformers_weights.placeholders_for
+    in_background = torch_arrival._in_background
+    placeholders_for = transformers_weights.placeholders_for
     turn = threading.Semaphore(0)
 
     def scheduled(load):
@@ -55,5 +56,5 @@ def schedule_loads(monkeypatch, is_late, meanwhile=lambda: None):
         turn.release()
         return placeholders
 
-    monkeypatch.setattr(_torch_arrival, "_in_background", scheduled)
-    monkeypatch.setattr(_transformers_weights, "placeholders_for", placeholders_then_load)
+    monkeypatch.setattr(torch_arrival, "_in_background", scheduled)
+    monkeypatch.setattr(transformers_weights, "placeholders_for", placeholders_then_load)

@@ -41,7 +41,7 @@ struct Control {
   std::array<PeerSlot, kPeerSlots> peer_slots;
 };
 
-/// Calls `visit(peer_slot's index)` for each bit.
+/// Calls `visit` with the index of each peer slot whose bit is set.
 template <class Visit>
 void for_each_peer_slot(std::uint64_t bits, Visit visit) {
   for (; bits != 0; bits &= bits - 1) visit(static_cast<std::size_t>(__builtin_ctzll(bits)));

@@ -15,7 +15,7 @@ namespace vramp::python {
 /// sys.unraisablehook.
 std::shared_ptr<const FailureCallback> to_failure_callback(nanobind::handle function);
 
-/// Over a vramp._resource.Bridge.
+/// Over a vramp._memory.resource.Bridge.
 std::shared_ptr<Resource> to_resource(nanobind::handle bridge);
 
 /// The bridge that to_resource() was given; None for any other resource.

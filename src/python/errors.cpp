@@ -21,7 +21,7 @@ nb::object code_name(std::error_code code) {
 }
 
 nb::object to_python(const Error& error) {
-  const nb::object errors = nb::module_::import_("vramp._errors");
+  const nb::object errors = nb::module_::import_("vramp._base.errors");
   if (const auto* memory = dynamic_cast<const OutOfMemory*>(&error)) {
     return errors.attr("OutOfMemoryError")(error.what(), memory->needed(), memory->available(),
                                            to_string(memory->limit()));
@@ -42,7 +42,7 @@ void raise_in_python(const Error& error) {
   if (error.code().category() == op_error_category() &&
       to_string(static_cast<OpError>(error.code().value())) != "unknown")
     raised.attr("op_error") =
-        nb::module_::import_("vramp._op_error").attr("OpError")(error.code().value());
+        nb::module_::import_("vramp._base.op_error").attr("OpError")(error.code().value());
   raised.attr("subject") = nb::module_::import_("os").attr("fsdecode")(
       nb::bytes(error.subject().data(), error.subject().size()));
   PyErr_SetObject(raised.type().ptr(), raised.ptr());

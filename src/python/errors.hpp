@@ -2,7 +2,7 @@
 
 namespace vramp::python {
 
-/// Makes each vramp::Error arrive as its class in vramp._errors.
+/// Makes each vramp::Error arrive as its class in vramp._base.errors.
 void register_errors();
 
 }  // namespace vramp::python

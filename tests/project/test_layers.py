@@ -1,5 +1,6 @@
 """A folder may use only those below it, and only device/cuda knows the driver."""
 
+import ast
 import re
 
 from harness import ROOT
@@ -19,6 +20,17 @@ LEVELS = [
     {"cli", "python", "preload", "launcher"},
 ]
 LEVEL_OF = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
+PYTHON_LEVELS = [
+    {"_core"},
+    {"_base"},
+    {"_memory", "_io", "_model", "_ipc", "_process"},
+    {"_torch"},
+    {"_transformers"},
+    {"torch"},
+    {"_safe_open"},
+    {"__init__"},
+    {"cupy", "__main__"},
+]
 UMBRELLA = "vramp/vramp.hpp"
 OUTSIDE_THE_UMBRELLA = {
     "vramp/vramp.h": "c",
@@ -78,3 +90,25 @@ def test_each_kind_of_violation_is_caught():
         ("model/loader.cpp", '"device/cuda/driver.hpp"'),
     ]:
         assert len(violations(path, f"#include {include}\n")) == 1, include
+
+
+def parts_imported_by(code):
+    """The modules and subpackages of vramp, even those that only a function imports."""
+    names = []
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    paths = (f"{name}.__init__".split(".") for name in names)
+    return {path[1] for path in paths if path[0] == "vramp"}
+
+
+def test_the_python_package_keeps_the_rule_too():
+    level_of = {part: level for level, parts in enumerate(PYTHON_LEVELS) for part in parts}
+    package, found = ROOT / "src/python/vramp", set()
+    for file in package.rglob("*.py"):
+        user = file.relative_to(package).parts[0].removesuffix(".py")
+        found |= {(user, used) for used in parts_imported_by(file.read_text()) if used != user}
+    assert ("_safe_open", "torch") in found
+    assert {(user, used) for user, used in found if level_of[used] >= level_of[user]} == set()

@@ -169,7 +169,7 @@ def test_pytorch_keeps_an_expandable_segment_and_its_settings(gpu, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:128")
     script = """
 import torch
-from vramp._torch_peers import expandable_byte
+from vramp._torch.peers import expandable_byte
 cached = torch.ones(1, device="cuda")
 kept = expandable_byte(0)
 later = torch.ones(2**24, device="cuda")

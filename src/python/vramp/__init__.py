@@ -3,12 +3,7 @@
 PyTorch users want `vramp.torch`, which has the same functions and returns torch tensors.
 """
 
-from vramp._batch import Batch, BatchEntry, BatchEvent
-from vramp._buffer import Buffer
-from vramp._channel import ChannelReader, ChannelWriter, Delivery, Draft, MessageInfo
-from vramp._checkpoint import iter_weights, safe_open
-from vramp._core import Tensor, __version__
-from vramp._errors import (
+from vramp._base.errors import (
     Error,
     InvalidFileError,
     Limit,
@@ -19,8 +14,27 @@ from vramp._errors import (
     ReadOnlyError,
     TimedOutError,
 )
-from vramp._file import File, Future, deregister_buffer, library_path, register_buffer
-from vramp._installation import (
+from vramp._base.op_error import (
+    BatchMode,
+    BoolConfigParameter,
+    DriverControlFlags,
+    DriverStatusFlags,
+    FeatureFlags,
+    FileHandleType,
+    Opcode,
+    OpError,
+    SizeTConfigParameter,
+    Status,
+    StringConfigParameter,
+)
+from vramp._base.stream import Stream
+from vramp._core import Tensor, __version__
+from vramp._io.batch import Batch, BatchEntry, BatchEvent
+from vramp._io.file import File, Future, deregister_buffer, library_path, register_buffer
+from vramp._ipc.channel import ChannelReader, ChannelWriter, Delivery, Draft, MessageInfo
+from vramp._ipc.objects import Barrier, SharedBuffer, SharedEvent, drop
+from vramp._memory.buffer import Buffer
+from vramp._memory.installation import (
     AllocationFailure,
     DriverPool,
     Installation,
@@ -36,27 +50,14 @@ from vramp._installation import (
     install,
     installation_state,
 )
-from vramp._manager import Manager, Reservation, Statistics, TagStatistics
-from vramp._models import attach, load, load_file, park, wake
-from vramp._native import min_cuda_version, native_handle, ptx_version
-from vramp._op_error import (
-    BatchMode,
-    BoolConfigParameter,
-    DriverControlFlags,
-    DriverStatusFlags,
-    FeatureFlags,
-    FileHandleType,
-    Opcode,
-    OpError,
-    SizeTConfigParameter,
-    Status,
-    StringConfigParameter,
-)
+from vramp._memory.manager import Manager, Reservation, Statistics, TagStatistics
+from vramp._memory.native import min_cuda_version, native_handle, ptx_version
+from vramp._memory.resource import Handover, Resource, current_resource, set_current_resource
+from vramp._model.checkpoint import iter_weights
+from vramp._model.save import save_file
+from vramp._model.whole import attach, load, load_file, park, wake
 from vramp._process import Process, ProcessState, SuspensionReport, process_state, resume, suspend
-from vramp._resource import Handover, Resource, current_resource, set_current_resource
-from vramp._save import save_file
-from vramp._sharing import Barrier, SharedBuffer, SharedEvent, drop
-from vramp._stream import Stream
+from vramp._safe_open import safe_open
 
 __all__ = [
     "AllocationFailure",

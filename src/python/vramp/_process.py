@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vramp import _core
-from vramp._errors import Error
+from vramp._base.errors import Error
 
 
 class ProcessState(enum.IntEnum):

@@ -11,15 +11,21 @@ except ModuleNotFoundError as missing:
     missing.msg += ". vramp.torch needs PyTorch (pip install torch); vramp itself does not."
     raise
 
-from vramp import _arguments, _checkpoint, _core, _errors, _models, _sharing, _torch_tensors
-from vramp._save import save_file
-from vramp._torch_arrival import Loaded as _Loaded
-from vramp._torch_assign import assign_weights as _assign_weights
-from vramp._torch_pool import current_tag as _current_tag
-from vramp._torch_pool import empty_cache, pool
-from vramp._torch_ranks import load_together as _load_together
-from vramp._torch_tensors import Device as _Device
-from vramp._torch_tensors import current_device as _current_device
+from vramp import _core
+from vramp._base import arguments as _arguments
+from vramp._base import errors as _errors
+from vramp._ipc import objects as _sharing
+from vramp._model import checkpoint as _checkpoint
+from vramp._model import whole as _models
+from vramp._model.save import save_file
+from vramp._torch import tensors as _torch_tensors
+from vramp._torch.arrival import Loaded as _Loaded
+from vramp._torch.assign import assign_weights as _assign_weights
+from vramp._torch.pool import current_tag as _current_tag
+from vramp._torch.pool import empty_cache, pool
+from vramp._torch.ranks import load_together as _load_together
+from vramp._torch.tensors import Device as _Device
+from vramp._torch.tensors import current_device as _current_device
 
 __all__ = [
     "as_tensor",
@@ -136,7 +142,7 @@ def from_pretrained(
     transformers' from_pretrained. The weights are read-only, as by `attach`; with `copy=True` they
     are private and writable, and nothing is made resident.
     """
-    from vramp._transformers import build_model
+    from vramp._transformers.build import build_model
 
     target, tag = _arguments.device_name(_current_device(device)), _current_tag.get()
 

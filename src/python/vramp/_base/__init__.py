@@ -1,0 +1,1 @@
+"""What the other subpackages share: errors, arguments, streams and other libraries' arrays."""

@@ -1,0 +1,1 @@
+"""Objects that processes share by name."""

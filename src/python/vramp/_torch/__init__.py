@@ -1,0 +1,1 @@
+"""What vramp.torch is made of."""

@@ -1,0 +1,1 @@
+"""Building a transformers model over vramp's weights."""
