@@ -3,6 +3,7 @@
 #include <span>
 
 #include "ipc/peer.hpp"
+#include "vramp/channel.hpp"
 
 // A channel's shared words, and what both ends do with them.
 //

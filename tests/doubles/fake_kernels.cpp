@@ -56,7 +56,7 @@ std::function<void()> churn(unsigned blocks, void** parameters) {
 }
 
 /// It runs under the fake's lock, so any call that the host needed meanwhile would hang.
-std::function<void()> pause(unsigned /*blocks*/, void** parameters) {
+std::function<void()> pause_stream(unsigned /*blocks*/, void** parameters) {
   return [&mailbox = *parameter<vramp::detail::PauseMailbox*>(parameters, 0)] {
     std::atomic_ref(mailbox.arrived) = 1;
     for (std::uint32_t copied = 0, posted = 0;
@@ -137,7 +137,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     require(state().modules.contains(module), "the module is loaded");
     static auto* const known =
         new std::map<std::string, CUfunc_st>{{"vramp_fingerprint", {fingerprint}},
-                                             {"vramp_pause", {pause}},
+                                             {"vramp_pause", {pause_stream}},
                                              {"vramp_relay", {relay}},
                                              {"churn", {churn}},
                                              {"spin", {spin}}};
