@@ -29,13 +29,15 @@ vramp_require(VRAMP_SPDLOG_INCLUDE_DIR path spdlog/logger.h libspdlog-dev)
 vramp_require(VRAMP_JSON_INCLUDE_DIR path nlohmann/json.hpp nlohmann-json3-dev)
 vramp_require(VRAMP_CLI11_INCLUDE_DIR path CLI/CLI.hpp libcli11-dev)
 vramp_require(VRAMP_XXHASH_INCLUDE_DIR path xxhash.h libxxhash-dev)
+vramp_require(VRAMP_PROTOZERO_INCLUDE_DIR path protozero/pbf_reader.hpp libprotozero-dev)
 vramp_require(VRAMP_URING_INCLUDE_DIR path liburing.h liburing-dev)
 vramp_require(VRAMP_URING_LIBRARY library liburing.a liburing-dev)
 
 add_library(vramp_dependencies INTERFACE)
 target_include_directories(vramp_dependencies SYSTEM INTERFACE
   "${VRAMP_FMT_INCLUDE_DIR}" "${VRAMP_SPDLOG_INCLUDE_DIR}" "${VRAMP_JSON_INCLUDE_DIR}"
-  "${VRAMP_CLI11_INCLUDE_DIR}" "${VRAMP_XXHASH_INCLUDE_DIR}" "${VRAMP_URING_INCLUDE_DIR}")
+  "${VRAMP_CLI11_INCLUDE_DIR}" "${VRAMP_XXHASH_INCLUDE_DIR}" "${VRAMP_URING_INCLUDE_DIR}"
+  "${VRAMP_PROTOZERO_INCLUDE_DIR}")
 target_compile_definitions(vramp_dependencies INTERFACE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL= XXH_INLINE_ALL)
 
 # Where NVIDIA's wheels may be.

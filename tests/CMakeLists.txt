@@ -37,12 +37,12 @@ target_include_directories(fake_profiler SYSTEM PRIVATE "${VRAMP_NVTX_INCLUDE_DI
 set_target_properties(fake_profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${fake_folder}")
 
 # It has no path to the fake driver, so that it also runs on the real one.
-add_executable(vramp-test-program process/program/main.cpp)
+add_executable(vramp-test-program suspend/program/main.cpp)
 target_link_libraries(vramp-test-program PRIVATE vramp fake_cuda vramp_testing Threads::Threads)
 set_target_properties(vramp-test-program PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/vramp/lib")
 
-add_library(vramp-late-library MODULE process/program/late_library.cpp)
+add_library(vramp-late-library MODULE suspend/program/late_library.cpp)
 target_link_libraries(vramp-late-library PRIVATE fake_cuda vramp_testing)
 set_target_properties(vramp-late-library PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" SKIP_BUILD_RPATH ON)
@@ -52,11 +52,17 @@ target_link_libraries(vramp-test-peer PRIVATE vramp vramp_testing "${VRAMP_GTEST
 set_target_properties(vramp-test-peer PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/vramp/lib")
 
+add_executable(vramp-simulation simulation/main.cpp)
+target_link_libraries(vramp-simulation PRIVATE vramp vramp_internal)
+set(VRAMP_SIMULATED_FAULTS 1000000 CACHE STRING "How many faults the simulation injects")
+add_test(NAME Simulation COMMAND vramp-simulation ${VRAMP_SIMULATED_FAULTS})
+set_tests_properties(Simulation PROPERTIES COST 1000 TIMEOUT 600)
+
 add_executable(vramp-tests)
 set_target_properties(vramp-tests PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD_MODE GROUP)
 # Two groups, one for each of two cores: GoogleTest's headers cost more than the tests.
-foreach(group "support;base;device;transfer;snapshot;memory" "format;io;protocol;scheduler;ipc;keeper;model;process;c;compat")
+foreach(group "support;base;device;transfer;snapshot;memory" "format;io;protocol;scheduler;ipc;keeper;model;suspend;c;compat")
   list(GET group 0 group_name)
   list(TRANSFORM group APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${group})

@@ -4,10 +4,11 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from harness import BUILD, COMMAND, MIB, run
+from harness import BUILD, COMMAND, MIB, eventually, run
 from suspension_harness import FakeGpu, Program
 
 
@@ -94,6 +95,25 @@ def program():
     yield program
     for one in started:
         one.end()
+
+
+@pytest.fixture
+def cgroup():
+    """A new one of the test's own."""
+    old_kind = Path("/sys/fs/cgroup/memory").is_dir()
+    folder = Path("/sys/fs/cgroup", "memory" if old_kind else "", f"vramp-test-{os.getpid()}")
+    limit = folder / ("memory.limit_in_bytes" if old_kind else "memory.max")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("cannot make a cgroup")
+    try:
+        if not limit.exists():
+            pytest.skip("a new cgroup has no memory controller")
+        yield folder, limit
+    finally:
+        eventually(lambda: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def failure(*arguments, **options):
 
 
 def names():
-    return [bundle["name"] for bundle in report("ls")]
+    return [bundle["name"] for bundle in report("ls") if bundle["kind"] != "dropped"]
 
 
 def python(script, *arguments, status=0):

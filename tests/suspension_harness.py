@@ -1,12 +1,12 @@
 """What the tests of suspension share."""
 
 import contextlib
+import fcntl
 import os
 import re
 import select
 import signal
 import socket
-import struct
 import subprocess
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class FakeGpu:
 
 
 class Program:
-    """tests/process/program, or another `command` that prints its pid and then answers lines."""
+    """tests/suspend/program, or another `command` that prints its pid and then answers lines."""
 
     def __init__(self, *lines, command=(TEST_PROGRAM,), options=(), preloaded=True, **settings):
         joins = {"FAKE_CUDA_JOINS": "1"} if "FAKE_CUDA_PROCESSES" in os.environ else {}
@@ -110,11 +110,49 @@ class Program:
             os.killpg(self.process.pid, signal.SIGKILL)
 
 
-STEPS = ["status", "claim", "hold", "save", "evacuate", "checkpoint", "restore", "wake", "release"]
+STEPS = [
+    "status",
+    "claim",
+    "close",
+    "drain",
+    "save",
+    "evacuate",
+    "depart",
+    "checkpoint",
+    "restore",
+    "wake",
+    "release",
+]
+GPU_UUID = "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0"
+ENVELOPE = b"vrmp\2\0\0\0"
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def encode(fields):
+    """A record as src/base/record.hpp has it, from its fields by number."""
+    encoded = b""
+    for number, value in fields.items():
+        if isinstance(value, int):
+            encoded += varint(number << 3) + varint(value)
+        else:
+            body = encode(value) if isinstance(value, dict) else value.encode()
+            encoded += varint(number << 3 | 2) + varint(len(body)) + body
+    return encoded
+
+
+@contextlib.contextmanager
+def holding_lock(directory, byte, length=1):
+    """As src/suspend/locks.cpp takes them."""
+    with (directory / "turns").open("ab") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX, length, byte)
+        yield
 
 
 class Agent:
-    """A connection to a program's agent, as src/process/agent_protocol.hpp has it."""
+    """A connection to a program's agent, as src/suspend/agent_protocol.hpp has it."""
 
     def __init__(self, program):
         [marker] = [file for file in program.open_files().values() if "vramp-agent-" in file]
@@ -123,13 +161,12 @@ class Agent:
         self.socket.connect(self.address)
         self.socket.settimeout(30)
 
-    def send(self, step, version=1):
-        no_error = bytes(28)
-        request = struct.pack("<BqIB", STEPS.index(step), 30000, 0, 0)
-        self.socket.send(struct.pack("<I", version) + no_error + request)
+    def send(self, step, more=None):
+        self.socket.send(ENVELOPE + encode({100: {1: STEPS.index(step), 2: 60000, **(more or {})}}))
 
     def failed(self):
-        return self.socket.recv(16384)[4:8] != bytes(4)
+        no_error = encode({2: {1: 0, 2: "", 3: "", 4: 0, 5: 0}})
+        return not self.socket.recv(16384).endswith(no_error)
 
     def take(self, *steps):
         for step in steps:

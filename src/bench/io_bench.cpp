@@ -17,7 +17,7 @@
 #include "bench/tools.hpp"
 #include "device/gds.hpp"
 #include "device/pinned_buffer.hpp"
-#include "process/launch.hpp"
+#include "suspend/launch.hpp"
 #include "vramp/error.hpp"
 #include "vramp/region.hpp"
 #include "vramp/save.hpp"

@@ -11,7 +11,7 @@
 #include "base/text.hpp"
 #include "bench/limits.hpp"
 #include "bench/tools.hpp"
-#include "process/agent_link.hpp"
+#include "suspend/agent_link.hpp"
 #include "vramp/error.hpp"
 #include "vramp/process.hpp"
 

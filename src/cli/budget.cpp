@@ -7,7 +7,7 @@
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
 #include "device/discovery.hpp"
-#include "process/turns.hpp"
+#include "suspend/locks.hpp"
 #include "transfer/source_file.hpp"
 
 namespace vramp::cli {
@@ -36,8 +36,8 @@ void change_budget(detail::Budget& budget, const BudgetArguments& arguments) {
 void budget(const BudgetArguments& arguments, Format format) {
   using namespace detail;
   const auto directory = KeeperDirectory::create(keeper_directory_setting());
-  Turns turns(directory);
-  turns.take_names();
+  FileLocks locks(directory);
+  locks.take_names();
   Budget budget = Budget::read(directory);
   if (arguments.gpu || arguments.host || arguments.spill) {
     change_budget(budget, arguments);

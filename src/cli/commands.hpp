@@ -8,7 +8,7 @@
 #include "bench/ipc_bench.hpp"
 #include "bench/load_bench.hpp"
 #include "bench/suspend_bench.hpp"
-#include "process/launch.hpp"
+#include "suspend/launch.hpp"
 
 // One function for each command. They print results on stdout and throw on failure.
 

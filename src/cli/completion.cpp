@@ -12,8 +12,8 @@
 #include "base/settings.hpp"
 #include "base/text.hpp"
 #include "cli/terminal.hpp"
-#include "process/roster.hpp"
 #include "protocol/client.hpp"
+#include "suspend/roster.hpp"
 #include "vramp/checkpoint.hpp"
 
 namespace vramp::cli {

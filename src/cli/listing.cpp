@@ -9,8 +9,8 @@
 #include "device/discovery.hpp"
 #include "model/description.hpp"
 #include "model/file_check.hpp"
-#include "process/listing.hpp"
 #include "protocol/client.hpp"
+#include "suspend/listing.hpp"
 
 namespace vramp::cli {
 namespace {

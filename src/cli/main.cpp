@@ -11,9 +11,9 @@
 #include "cli/help.hpp"
 #include "cli/options.hpp"
 #include "cli/terminal.hpp"
-#include "process/launch.hpp"
-#include "process/roster.hpp"
 #include "protocol/connection.hpp"
+#include "suspend/launch.hpp"
+#include "suspend/roster.hpp"
 #include "vramp/error.hpp"
 #include "vramp/version.hpp"
 

@@ -15,7 +15,7 @@ using Places = std::map<std::string, Occupancy::Place>;
 
 void add_named(Places& places, const detail::BundleRecord& named, bool is_dropped = false) {
   const detail::StorageRecord& storage = named.storage;
-  const bool is_parked = storage.is_parked != 0;
+  const bool is_parked = storage.is_parked;
   const char* state = named.users > 0 ? "in use" : "unused";
   if (is_parked) state = "parked";
   if (is_dropped) state = "dropped";

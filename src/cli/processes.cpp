@@ -4,7 +4,7 @@
 #include "bench/tools.hpp"
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
-#include "process/roster.hpp"
+#include "suspend/roster.hpp"
 #include "transfer/source_file.hpp"
 #include "vramp/suspension.hpp"
 
@@ -55,8 +55,8 @@ void run_program(detail::LaunchOptions launch, const ProcessArguments& suspensio
   if (idle_seconds) rotation.idle_ms = in_milliseconds(*idle_seconds).count();
   rotation.timeout_ms = in_milliseconds(suspension.timeout_seconds).count();
   rotation.folder = detail::existing_folder(suspension.folder);
-  rotation.keep_context = suspension.keep_context ? 1 : 0;
-  rotation.keep_copy = suspension.keep_copy ? 1 : 0;
+  rotation.keep_context = suspension.keep_context;
+  rotation.keep_copy = suspension.keep_copy;
   detail::become_program(launch);
 }
 

@@ -1,7 +1,7 @@
 #include "device/backing.hpp"
 
 #include "base/text.hpp"
-#include "device/admission.hpp"
+#include "device/account.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -38,8 +38,8 @@ Backing::~Backing() {
 
 Backing Backing::create(Device& device, std::size_t bytes, Sharing sharing) {
   require_granular(device, bytes);
-  if (device.kind() == DeviceKind::cuda && sharing == Sharing::exclusive && admission() != nullptr)
-    admission()->take(device, bytes);
+  if (device.kind() == DeviceKind::cuda && sharing == Sharing::exclusive && account() != nullptr)
+    account()->take(device, bytes);
   Backing made(device, device.backend().create_memory(bytes, sharing), bytes, sharing);
   if (sharing == Sharing::shareable && device.kind() == DeviceKind::cuda)
     made.shared_ = std::make_shared<Descriptor>((*made.memory_)->export_descriptor());

@@ -2,6 +2,7 @@
 
 #include <linux/membarrier.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,7 +19,7 @@ namespace {
 
 struct Gate {
   std::atomic<std::size_t> tickets{0};
-  std::atomic<void (*)()> knock{nullptr};
+  std::atomic<int> waiter_event{-1};
 
   // While `closed`, threads enter only under this mutex.
   std::mutex mutex;
@@ -46,6 +47,7 @@ struct Visitor {
 };
 
 thread_local Visitor this_visitor;
+std::atomic<bool> covers_program{false};
 
 // Unlike a destructor of the thread's, a key's runs again if the thread comes back meanwhile.
 pthread_key_t at_thread_exit;
@@ -84,7 +86,7 @@ bool wait_at_gate(Seat& seat, PassKind kind) {
   while (gate.closed && gate.captures == 0) {
     if (this_visitor.turned_away || (kind == PassKind::query && gate.answers_queries)) return false;
     gate.waiters += knocks;
-    if (const auto knock = gate.knock.load(); knock != nullptr && knocks > 0) knock();
+    if (const int event = gate.waiter_event; event >= 0 && knocks > 0) eventfd_write(event, 1);
     gate.changed.wait(lock);
     gate.waiters -= knocks;
   }
@@ -160,18 +162,18 @@ std::shared_ptr<void> take_gate_ticket() {
 void exempt_this_thread() noexcept { this_visitor.exempt = true; }
 void turn_this_thread_away() noexcept { this_visitor.turned_away = true; }
 
-void close_gate(const Deadline& deadline) {
-  Gate& gate = process_local<Gate>();
-  gate.set_closed(true);
+bool gate_covers_program() noexcept { return covers_program; }
+void note_gate_covers_program() noexcept { covers_program = true; }
+
+void close_gate() {
+  process_local<Gate>().set_closed(true);
   fence_every_thread();
-  try {
-    while (const char* awaited = what_is_inside(gate)) {
-      deadline.check(awaited);
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-    }
-  } catch (...) {
-    open_gate();
-    throw;
+}
+
+void await_empty_gate(const Deadline& deadline) {
+  while (const char* awaited = what_is_inside(process_local<Gate>())) {
+    deadline.check(awaited);
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 }
 
@@ -209,7 +211,9 @@ bool gate_has_waiters() {
   return gate.waiters > 0;
 }
 
-void on_knock_at_gate(void (*knock)()) noexcept { process_local<Gate>().knock = knock; }
+void signal_waiters_to(int event_descriptor) noexcept {
+  process_local<Gate>().waiter_event = event_descriptor;
+}
 
 void set_open_captures(std::size_t count) {
   Gate& gate = process_local<Gate>();

@@ -72,8 +72,15 @@ void exempt_this_thread() noexcept;
 /// For a thread that is ending the process: a closed gate then refuses it at once.
 void turn_this_thread_away() noexcept;
 
-/// Returns when no pass, ticket or capture is left. If it throws, the gate is open.
-void close_gate(const Deadline& deadline);
+/// Whether the program's own calls pass the gate, as they do under `vramp run`. A fork keeps it.
+bool gate_covers_program() noexcept;
+void note_gate_covers_program() noexcept;
+
+/// Lets no more threads in. It does not wait for those that are inside.
+void close_gate();
+
+/// Returns when no pass, ticket or capture is left behind the closed gate.
+void await_empty_gate(const Deadline& deadline);
 void open_gate() noexcept;
 
 /// Until it opens, queries do not wait at the closed gate.
@@ -83,10 +90,11 @@ void answer_queries_at_gate();
 bool gate_was_used();
 bool gate_has_captures();
 
-/// Whether a thread waits for the gate to open, with more than a query. `knock` is called as one
-/// begins to, and must not wait.
+/// Whether a thread waits for the gate to open, with more than a query.
 bool gate_has_waiters();
-void on_knock_at_gate(void (*knock)()) noexcept;
+
+/// From now on, each such thread signals this eventfd as it begins to wait.
+void signal_waiters_to(int event_descriptor) noexcept;
 
 /// Call with a pass.
 void set_open_captures(std::size_t count);

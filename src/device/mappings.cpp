@@ -4,9 +4,7 @@
 #include <mutex>
 
 #include "base/failure.hpp"
-#include "device/admission.hpp"
-#include "device/discovery.hpp"
-#include "device/interception.hpp"
+#include "device/account.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -36,7 +34,7 @@ void Mapping::evacuate() const noexcept {
 
 void Mapping::reinstate() const {
   Backend& backend = device->backend();
-  if (!shared && admission() != nullptr) admission()->take_again(*device, addresses.size());
+  if (!shared && account() != nullptr) account()->take_again(*device, addresses.size());
   if (foreign) {
     foreign->map_anew(*device, addresses);
   } else {
@@ -46,7 +44,7 @@ void Mapping::reinstate() const {
     if (const auto backing = hold.lock()) *backing = std::move(memory);
   }
   count_evacuated(*this, false);
-  if (admission() != nullptr) admission()->settle();
+  if (account() != nullptr) account()->settle();
   try {
     backend.set_access(addresses, shared ? access.value_or(Access::read) : Access::read_write);
   } catch (...) {
@@ -61,7 +59,7 @@ void register_mapping(Mapping mapping) {
   std::byte* const start = mapping.addresses.data();
   registry.by_address.insert_or_assign(start, std::move(mapping));
   lock.unlock();
-  if (admission() != nullptr) admission()->settle();
+  if (account() != nullptr) account()->settle();
 }
 
 void register_access(std::span<std::byte> addresses, Access access) {
@@ -89,16 +87,14 @@ Device* gpu_of_mapping(const std::byte* address) {
 
 void renew_access(Device& gpu) {
   for (const Mapping& mapping : usable_mappings()) {
-    if (mapping.device != &gpu || mapping.foreign || !mapping.access) continue;
+    if (mapping.device != &gpu || !mapping.access) continue;
     // Another thread may have unmapped it meanwhile.
     failure_of([&] { gpu.backend().set_access(mapping.addresses, *mapping.access); });
   }
 }
 
-std::map<Device*, HeldBytes> held_bytes() {
+std::map<Device*, HeldBytes> mapped_bytes() {
   std::map<Device*, HeldBytes> held;
-  for (const auto& [ordinal, bytes] : programs_virtual_bytes())
-    held[survey_gpus().gpus.at(static_cast<std::size_t>(ordinal))].own = bytes;
   auto& registry = process_local<MappingRegistry>();
   const std::scoped_lock lock(registry.mutex);
   for (const auto& [start, mapping] : registry.by_address) {
@@ -110,7 +106,7 @@ std::map<Device*, HeldBytes> held_bytes() {
 }
 
 std::vector<Mapping> usable_mappings() {
-  std::vector<Mapping> usable = programs_mappings();
+  std::vector<Mapping> usable;
   auto& registry = process_local<MappingRegistry>();
   const std::scoped_lock lock(registry.mutex);
 

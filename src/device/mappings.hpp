@@ -58,15 +58,15 @@ Device* gpu_of_mapping(const std::byte* address);
 void renew_access(Device& gpu);
 
 struct HeldBytes {
-  std::size_t own = 0;        ///< With the program's virtual memory.
+  std::size_t own = 0;        ///< Private.
   std::size_t evacuated = 0;  ///< Of that.
   std::size_t shared = 0;
 };
 
 /// It calls no driver.
-std::map<Device*, HeldBytes> held_bytes();
+std::map<Device*, HeldBytes> mapped_bytes();
 
-/// With those of the program's that can be parked. Any that has no access yet is left out.
+/// A mapping that has no access yet is left out.
 std::vector<Mapping> usable_mappings();
 
 }  // namespace vramp::detail

@@ -7,7 +7,8 @@
 #include "ipc/bell.hpp"
 
 // The memory that the users of a named object share. It is ready as zeros. No word needs a lock, so
-// a process that is killed or stopped holds none. Its layout is part of kProtocolVersion.
+// a process that is killed or stopped holds none. Versions of vramp share its layout, so it never
+// changes.
 
 namespace vramp::detail {
 

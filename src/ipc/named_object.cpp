@@ -125,7 +125,7 @@ NamedObject::NamedObject(Attachment attachment, std::shared_ptr<Payload> payload
   std::ignore = body_of(0);
 
   if (!payload_ && !record().piece_sizes.empty()) {
-    const bool read_only = role == Role::user && traits().read_only != 0;
+    const bool read_only = role == Role::user && traits().read_only;
     payload_ = std::make_shared<Payload>(while_trying("cannot open " + title_, [&] {
       return import_region(Device::open(record().device_uuid),
                            std::span(attachment.descriptors).subspan(kFirstPiecePosition),

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "protocol/client.hpp"
 #include "ipc/control.hpp"
 #include "ipc/late_pin.hpp"
+#include "protocol/client.hpp"
 #include "protocol/lease.hpp"
 #include "vramp/region.hpp"
 

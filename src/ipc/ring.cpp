@@ -2,7 +2,6 @@
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -44,7 +43,7 @@ Blueprint Ring::blueprint(Device& device, const ArrayType& slot, const ChannelOp
            .type = slot,
            .count = options.slots,
            .mode = options.mode,
-           .stream_ordered = wire_flag(options.stream_ordered)},
+           .stream_ordered = options.stream_ordered},
           ring_body_bytes(options.slots),
           &device,
           bytes};
@@ -56,7 +55,7 @@ Ring::Ring(NamedObject& channel)
       device(slots_of(channel).device()),
       slot_bytes(bytes_of_array(channel.traits().type)),
       is_queue(channel.traits().mode == ChannelMode::queue),
-      is_stream_ordered(channel.traits().stream_ordered != 0),
+      is_stream_ordered(channel.traits().stream_ordered),
       body(channel.body<RingBody>(ring_body_bytes(channel.traits().count))),
       headers(reinterpret_cast<SlotHeader*>(&body + 1), channel.traits().count),
       data_(slots_of(channel).data()),

@@ -2,7 +2,6 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 #include "ipc/publication.hpp"
 
 namespace vramp {
@@ -21,7 +20,7 @@ struct BufferState {
 namespace {
 
 Traits buffer_traits(const ArrayType& type, Others others) {
-  return {.kind = Kind::buffer, .type = type, .read_only = wire_flag(others == Others::read)};
+  return {.kind = Kind::buffer, .type = type, .read_only = others == Others::read};
 }
 
 std::shared_ptr<BufferState> map_buffer(std::shared_ptr<NamedObject> object) {
@@ -78,7 +77,7 @@ SharedBuffer SharedBuffer::publish(std::string_view name, void* data, const Arra
 
 SharedBuffer SharedBuffer::open(std::string_view name, const OpenOptions& options) {
   auto state = detail::map_buffer(detail::NamedObject::open(name, detail::Kind::buffer, options));
-  state->read_only = state->object->traits().read_only != 0;
+  state->read_only = state->object->traits().read_only;
   return SharedBuffer(std::move(state));
 }
 

@@ -6,7 +6,6 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -191,7 +190,7 @@ bool Admissions::is_sure_of(std::span<const Decision> decisions) {
 void Admissions::answer(Session& session, const TenantReport& report) {
   require_plausible(report);
   if (Session* twin = tenant(report.id); twin != nullptr && twin != &session) twin->finish();
-  if (report.has_lost_a_keeper != 0) pause_end_ = started_ + 500ms;
+  if (report.has_lost_a_keeper) pause_end_ = started_ + 500ms;
   if (!session.tenancy) {
     session.tenancy = std::make_unique<TenancyRecord>();
     tenants_.push_back(&session);
@@ -206,9 +205,9 @@ void Admissions::answer(Session& session, const TenantReport& report) {
       (report.phase == Phase::running || report.phase == Phase::away))
     log(text("{} is {}", name_of(report.id),
              report.phase == Phase::running ? "running" : "off the GPU"));
-  if (wants_anew && report.want.resumes == 0) draw_on_reservation(session);
-  if (wants_anew && report.want.resumes != 0 && report.want.is_summoned == 0)
-    summon_group_of(tenancy);
+  advance_evictions();
+  if (wants_anew && !report.want.resumes) draw_on_reservation(session);
+  if (wants_anew && report.want.resumes && !report.want.is_summoned) summon_group_of(tenancy);
 }
 
 void Admissions::summon_group_of(const TenancyRecord& caller) {
@@ -217,8 +216,8 @@ void Admissions::summon_group_of(const TenancyRecord& caller) {
     TenancyRecord& other = *session->tenancy;
     if (groups.at(other.report.id) != groups.at(caller.report.id) ||
         other.report.role != Role::process ||
-        other.as_occupant({}, {}, time_now()).phase == Phase::running ||
-        other.report.is_detained != 0 || other.open_want(time_now()))
+        other.as_occupant({}, {}, time_now()).phase == Phase::running || other.report.is_detained ||
+        other.open_want(time_now()))
       continue;
     other.is_summoned = true;
     other.place_in_queue = caller.place_in_queue;
@@ -261,22 +260,23 @@ void Admissions::answer(Session& session, const AskHeadroom& question) {
     return holder != nullptr && holder->tenancy->report.role == Role::reservation &&
            holder->tenancy->report.tree == question.report.tree;
   });
-  Headroom headroom{.ceiling = ceiling_for(now, question.report.id, question.uuid), .is_alone = 1};
+  Headroom headroom{.ceiling = ceiling_for(now, question.report.id, question.uuid),
+                    .is_alone = true};
   for (const Occupant& one : now.occupants) {
     if (one.id == question.report.id) {
       headroom.used = bytes_on(one.held, question.uuid) - bytes_on(one.promised, question.uuid);
     } else if (one.may_go || total_of(one.absent) > 0 || one.phase != Phase::running) {
-      headroom.is_alone = 0;
+      headroom.is_alone = false;
     }
     const Session* const neighbour = one.id != question.report.id ? tenant(one.id) : nullptr;
     if (neighbour != nullptr && (one.phase == Phase::leaving || one.phase == Phase::returning ||
-                                 neighbour->tenancy->report.is_commanded != 0)) {
-      headroom.is_moving = 1;
-      headroom.is_alone = 0;
+                                 neighbour->tenancy->report.is_commanded)) {
+      headroom.is_moving = true;
+      headroom.is_alone = false;
     }
   }
   if (now.budget.contains(question.uuid)) headroom.budget = now.budget.at(question.uuid);
-  if (!now.free.contains(question.uuid)) headroom.is_alone = 1;
+  if (!now.free.contains(question.uuid)) headroom.is_alone = true;
   session.send(headroom);
 }
 
@@ -297,7 +297,7 @@ void Admissions::answer(Session& session, const AskPlace& question) {
     log(text("{} goes to {}: host memory would pass its budget", name_of(question.id),
              spill.empty() ? "no disk" : quote(spill)));
   }
-  session.send(Place{wire_flag(fits), spill});
+  session.send(Place{fits, spill});
 }
 
 void Admissions::answer(Session& session, const AskOverview& /*question*/) {
@@ -322,11 +322,12 @@ void Admissions::answer(Session& session, const AskOverview& /*question*/) {
 }
 
 bool Admissions::is_restless() const {
-  return std::ranges::any_of(tenants(), [](const Session* session) {
-    const TenancyRecord& tenancy = *session->tenancy;
-    return tenancy.open_want(time_now()) || tenancy.is_awaited(time_now()) ||
-           (tenancy.report.idle_ms != kNever && tenancy.report.phase == Phase::running);
-  });
+  return process_evictions_.is_under_way() ||
+         std::ranges::any_of(tenants(), [](const Session* session) {
+           const TenancyRecord& tenancy = *session->tenancy;
+           return tenancy.open_want(time_now()) || tenancy.is_awaited(time_now()) ||
+                  (tenancy.report.idle_ms != kNever && tenancy.report.phase == Phase::running);
+         });
 }
 
 // Nothing could make room for a lone one-off claim, which asks the driver anyway. So a first load
@@ -354,6 +355,7 @@ void Admissions::serve() {
   if (parked) counts_.decisions["park"] += *parked;
   if (!parked && time_now() < next_decision_) return;
   next_decision_ = time_now() + (kTick / 2);
+  advance_evictions();
   if (time_now() >= pause_end_) decide_and_act();
   for (Session* session : tenants()) {
     const TenancyRecord& tenancy = *session->tenancy;
@@ -369,17 +371,26 @@ void Admissions::serve() {
 void Admissions::decide_and_act() {
   const std::vector<Decision> decisions =
       decide(situation(needs_gpu_usage() ? gpu_usage() : std::vector<GpuUsage>()));
-  if (!is_sure_of(decisions)) return;
+  if (!is_sure_of(decisions) || decisions.empty()) return;
+  const auto groups = groups_by_tenant();
+  std::map<std::uint64_t, std::vector<std::uint64_t>> evicted_by_group;
   for (const Decision& decision : decisions) {
     Session* const session = tenant(decision.occupant);
     if (decision.kind != Decision::Kind::grant && decision.kind != Decision::Kind::refuse) {
-      evict(decision);
+      if (evict(decision))
+        evicted_by_group[groups.at(decision.occupant)].push_back(decision.occupant);
     } else if (session != nullptr && decision.kind == Decision::Kind::grant) {
       grant(*session, decision.bytes);
     } else if (session != nullptr) {
       refuse(*session, decision);
     }
   }
+  for (auto& [group, members] : evicted_by_group) process_evictions_.start(std::move(members));
+  advance_evictions();
+}
+
+void Admissions::advance_evictions() {
+  process_evictions_.advance([this](std::uint64_t id) { return tenant(id); });
 }
 
 void Admissions::grant(Session& session, const GpuBytes& bytes) {
@@ -391,12 +402,12 @@ void Admissions::grant(Session& session, const GpuBytes& bytes) {
   session.send(given);
   if (tenancy.last_answered != want.serial) return;
   const std::int64_t waited = milliseconds_since(tenancy.wanting_since);
-  ++counts_.decisions[want.resumes != 0 ? "resume" : "grant"];
+  ++counts_.decisions[want.resumes ? "resume" : "grant"];
   counts_.waited_ms += static_cast<std::uint64_t>(waited);
   // A program's many allocations that fit would bury the rest.
-  if (want.resumes != 0 || waited >= 20 || tenancy.report.role != Role::process) {
+  if (want.resumes || waited >= 20 || tenancy.report.role != Role::process) {
     log(text("{} has its room{} after {} ms", name_of(tenancy.report.id),
-             want.resumes != 0 ? " to resume" : ", " + shown_bytes(want.bytes) + ",", waited));
+             want.resumes ? " to resume" : ", " + shown_bytes(want.bytes) + ",", waited));
   }
 }
 
@@ -407,10 +418,10 @@ void Admissions::refuse(Session& session, const Decision& decision) {
   ++counts_.decisions["refuse"];
   log(text("{} is refused {}: there can be room for {} only", name_of(decision.occupant),
            shown_bytes(tenancy.report.want.bytes), shown_bytes(decision.bytes)));
-  session.send(Refusal{tenancy.last_answered, uuid, available, wire_flag(decision.binds)});
+  session.send(Refusal{tenancy.last_answered, uuid, available, decision.binds});
 }
 
-void Admissions::evict(const Decision& decision) {
+bool Admissions::evict(const Decision& decision) {
   std::string reason = "its idle time has passed";
   if (decision.kind == Decision::Kind::evict_for_budget)
     reason = "the budget is exceeded, and it is the least recently used";
@@ -421,17 +432,16 @@ void Admissions::evict(const Decision& decision) {
   if (Session* session = tenant(decision.occupant)) {
     if (session->tenancy->report.role == Role::reservation) {
       session->finish();
-      return;
+      return false;
     }
-    ++session->tenancy->evictions_sent;
-    session->tenancy->evicted_at = time_now();
     ++counts_.decisions[decision.kind == Decision::Kind::evict_as_idle ? "suspend_idle"
                                                                        : "suspend_for_room"];
     log(text("suspending {}: {}", name, reason));
-    session->send(Eviction{});
-  } else if (const Storage* storage = catalog_.storage_with_id(decision.occupant)) {
-    bundle_evictions_.start(*storage, std::move(reason));
+    return true;
   }
+  if (const Storage* storage = catalog_.storage_with_id(decision.occupant))
+    bundle_evictions_.start(*storage, std::move(reason));
+  return false;
 }
 
 }  // namespace vramp::detail

@@ -2,6 +2,7 @@
 
 #include "device/gpu_usage.hpp"
 #include "keeper/bundle_evictions.hpp"
+#include "keeper/process_evictions.hpp"
 #include "keeper/sessions.hpp"
 #include "protocol/budget.hpp"
 
@@ -52,12 +53,16 @@ class Admissions {
   void draw_on_reservation(Session& asker);
   void grant(Session& session, const GpuBytes& bytes);
   void refuse(Session& session, const Decision& decision);
-  void evict(const Decision& decision);
+
+  /// Returns whether the occupant is a process, which is left for its group's eviction.
+  bool evict(const Decision& decision);
+  void advance_evictions();
 
   const KeeperDirectory& directory_;
   Catalog& catalog_;
   Sessions& sessions_;
   BundleEvictions bundle_evictions_;
+  ProcessEvictions process_evictions_;
   std::vector<Session*> tenants_;
   Time next_decision_;
   Budget budget_;

@@ -7,7 +7,6 @@
 #include "base/log.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 #include "model/folder.hpp"
 
 namespace vramp::detail {
@@ -49,7 +48,7 @@ Catalog::Catalog(const Ledger& ledger) : ledger_(ledger) {
     Storage* storage = storage_with_id(bundle.storage.id);
     if (storage == nullptr) storage = &insert(bundle.storage);
     entries_[bundle.name] = {bundle.source, bundle.generation, storage};
-    if (bundle.has_default_name != 0) set_models(bundle.name, model_keys(bundle));
+    if (bundle.has_default_name) set_models(bundle.name, model_keys(bundle));
     storage->is_inherited = true;
     change(*storage, [&] { storage->names.insert(bundle.name); });
   }
@@ -84,19 +83,14 @@ std::set<std::string> Catalog::default_names_like(const BundleRecord& wanted) co
 
 BundleRecord Catalog::record_of(const std::string& name) const {
   const Entry& entry = entries_.at(name);
-  return {name,
-          entry.source,
-          entry.generation,
-          0,
-          entry.storage->record,
-          {},
-          wire_flag(!entry.models.empty())};
+  return {name, entry.source,         entry.generation, 0, entry.storage->record,
+          {},   !entry.models.empty()};
 }
 
 Storage& Catalog::add(const BundleRecord& bundle, std::vector<Descriptor> descriptors) {
   StorageRecord record = bundle.storage;
   record.id = new_storage_id();
-  record.is_parked = 0;
+  record.is_parked = false;
   SharedDescriptors held = with_token(record.id, std::move(descriptors));
   Storage& storage = insert(std::move(record));
   storage.descriptors = std::move(held);
@@ -111,7 +105,7 @@ void Catalog::bind(const BundleRecord& bundle, Storage& storage) {
   const BundleRecord replaced = entry.storage != nullptr ? record_of(name) : BundleRecord();
   // A default name stays one when its model is moved to a folder of another name.
   const bool is_default =
-      bundle.has_default_name != 0 || (entry.storage == &storage && !entry.models.empty());
+      bundle.has_default_name || (entry.storage == &storage && !entry.models.empty());
   set_models(name, is_default ? model_keys(bundle) : std::set<std::string>());
   entry.source = source;
   if (entry.storage == &storage) {
@@ -173,7 +167,7 @@ void Catalog::note_location(Storage& storage, const std::vector<std::string>& lo
 
 void Catalog::park(Storage& storage) {
   change(storage, [&] {
-    storage.record.is_parked = 1;
+    storage.record.is_parked = true;
     save_names_of(storage);
     ledger_.erase_token(storage.record.id);
     storage.descriptors.reset();
@@ -191,7 +185,7 @@ void Catalog::wake(Storage& storage, const StorageRecord& record,
   change(storage, [&] {
     storage.record.id = id;
     storage.record.piece_sizes = record.piece_sizes;
-    storage.record.is_parked = 0;
+    storage.record.is_parked = false;
     storage.descriptors = std::move(held);
     storage.is_inherited = false;
     storage.last_used = Deadline::Clock::now();

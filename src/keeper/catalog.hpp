@@ -28,7 +28,7 @@ struct Storage {
   bool is_inherited = false;
   Deadline::Clock::time_point last_used = Deadline::Clock::now();
 
-  [[nodiscard]] bool is_parked() const noexcept { return record.is_parked != 0; }
+  [[nodiscard]] bool is_parked() const noexcept { return record.is_parked; }
 
   /// Whether it has lost its last name, so that only its users hold the memory.
   [[nodiscard]] bool is_dropped() const noexcept { return names.empty(); }

@@ -136,7 +136,7 @@ Dispatcher::Wait Dispatcher::try_answer(Session& session, Request& request) {
 
 Dispatcher::Wait Dispatcher::answer(Session& session, const Claim& claim, Request& /*request*/) {
   const BundleRecord& wanted = claim.bundle;
-  const bool attaches = claim.attaches != 0;
+  const bool attaches = claim.attaches;
   require_bounded(wanted);
   if (Wait wait = other_load_of(wanted, session)) return wait;
   const BundleRecord bundle = named(session, wanted, claim.naming, attaches);
@@ -157,7 +157,7 @@ Dispatcher::Wait Dispatcher::answer(Session& session, const Claim& claim, Reques
 // It needs no claim, since the keeper that granted one may have died since.
 Dispatcher::Wait Dispatcher::answer(Session& session, const Publish& publish, Request& request) {
   BundleRecord bundle = publish.bundle;
-  const bool attaches = publish.attaches != 0;
+  const bool attaches = publish.attaches;
   loads_.erase(&session);
   // This is tried again if show() has to wait, and by then the descriptors are gone.
   if (publish.naming == Naming::keep && !needs_waking(bundle))

@@ -17,7 +17,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "keeper/server.hpp"
-#include "process/usage_elsewhere.hpp"
+#include "suspend/usage_elsewhere.hpp"
 
 namespace vramp::detail {
 namespace {

@@ -10,7 +10,7 @@ namespace vramp::detail {
 void choose_name(const Catalog& catalog, BundleRecord& wanted) {
   const Storage* const same = catalog.storage_like(wanted.storage);
   const std::set<std::string> earlier = catalog.default_names_like(wanted);
-  wanted.has_default_name = 1;
+  wanted.has_default_name = true;
   if (!earlier.empty()) {
     const auto has_it = [&](const std::string& name) {
       return catalog.storage_named(name) == same;
@@ -19,7 +19,7 @@ void choose_name(const Catalog& catalog, BundleRecord& wanted) {
     wanted.name = current != earlier.end() ? *current : *earlier.begin();
   } else if (same != nullptr) {
     wanted.name = *same->names.begin();
-    wanted.has_default_name = 0;
+    wanted.has_default_name = false;
   } else {
     const std::string stem = wanted.name;
     for (int number = 2; catalog.entries().contains(wanted.name); ++number)

@@ -22,9 +22,8 @@ bool TenancyRecord::update(TenantReport newer, Time now) {
     busy_since = now;
   // What it allocates just after a resume keeps that place, or it could be evicted again and again
   // while it waits.
-  const bool keeps_place =
-      is_summoned ||
-      (newer.want.resumes == 0 && newer.running_ms < kLeastRunMs && place_in_queue != Time());
+  const bool keeps_place = is_summoned || (!newer.want.resumes && newer.running_ms < kLeastRunMs &&
+                                           place_in_queue != Time());
   if (wants_anew && !keeps_place) place_in_queue = now;
   if (wants_anew || newer.phase != Phase::away) is_summoned = false;
   if (newer.host_bytes != report.host_bytes) expected_on_host = 0;
@@ -46,6 +45,8 @@ bool TenancyRecord::is_behind(Time moment, Time now) const {
   return complete_until < moment && (owes_a_report() ? is_awaited(now) : is_running(report));
 }
 
+bool TenancyRecord::is_silent(Time now) const { return owes_an_order() && now > order_due; }
+
 void TenancyRecord::note_grant(const Grant& grant) {
   ++grants_sent;
   unseen_grants.push_back(grant);
@@ -56,13 +57,13 @@ void TenancyRecord::note_grant(const Grant& grant) {
 
 std::optional<Want> TenancyRecord::open_want(Time now) const {
   Want want = report.want;
-  if (want.serial <= last_answered || evictions_sent > report.evictions_seen) return std::nullopt;
+  if (want.serial <= last_answered || owes_an_order()) return std::nullopt;
   for (const Grant& grant : unseen_grants) {
     if (grant.serial != want.serial) continue;
     add_to(want.bytes, grant.bytes, -1);
     want.first.clear();
     want.margin.clear();
-    want.is_stalled = 0;
+    want.is_stalled = false;
   }
   for (auto& [uuid, bytes] : want.bytes) bytes = std::max<std::int64_t>(bytes, 0);
   if (want.patience_ms != kNever)
@@ -89,11 +90,9 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& l
   if (report.phase == Phase::away && !unseen_grants.empty()) occupant.phase = Phase::returning;
   if (occupant.phase == Phase::running && report.idle_ms == kNever)
     occupant.busy_ms = milliseconds_between(busy_since, now);
-  if (evictions_sent > report.evictions_seen) {
-    constexpr std::int64_t kSilenceMs = 2000;  // It may be stopped.
-    const bool is_silent = milliseconds_between(evicted_at, now) > kSilenceMs;
-    occupant.may_go = !is_silent;
-    if (!is_silent) occupant.phase = Phase::leaving;
+  if (owes_an_order()) {
+    occupant.may_go = !is_silent(now);
+    occupant.phase = is_silent(now) ? Phase::running : Phase::leaving;
   }
   add_to(occupant.held, occupant.promised);
   occupant.frees = occupant.held;
@@ -111,7 +110,7 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& l
     others[uuid] = std::max(least, unshared - bytes_on(occupant.promised, uuid));
   }
   add_to(occupant.held, others);
-  if (report.keeps_context == 0) occupant.frees = occupant.held;
+  if (!report.keeps_context) occupant.frees = occupant.held;
   return occupant;
 }
 
@@ -123,7 +122,7 @@ std::string TenancyRecord::state(Time now) const {
   if (report.phase == Phase::leaving) return "suspending";
   if (report.phase == Phase::returning) return "resuming";
   if (open_want(now)) return "waiting";
-  if (report.phase == Phase::away) return report.is_detained != 0 ? "suspended" : "asleep";
+  if (report.phase == Phase::away) return report.is_detained ? "suspended" : "asleep";
   if (report.role != Role::process) return "reserved";
   return report.idle_ms != kNever ? "idle" : "running";
 }

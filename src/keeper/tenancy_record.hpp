@@ -22,6 +22,13 @@ struct TenancyRecord {
   [[nodiscard]] bool is_behind(Time moment, Time now) const;
   [[nodiscard]] bool owes_a_report() const { return roll_calls_sent > report.roll_calls_seen; }
 
+  [[nodiscard]] bool owes_an_order() const {
+    return last_order != 0 && last_order != report.last_order.serial;
+  }
+
+  /// Whether it has owed that for so long that it may be stopped.
+  [[nodiscard]] bool is_silent(Time now) const;
+
   /// What is left of its want, if anything.
   [[nodiscard]] std::optional<Want> open_want(Time now) const;
 
@@ -39,8 +46,8 @@ struct TenancyRecord {
   std::deque<Grant> unseen_grants;
   std::uint64_t grants_sent = 0;
   Time granted_at;
-  std::uint64_t evictions_sent = 0;
-  Time evicted_at;
+  std::uint64_t last_order = 0;  ///< The serial of the last Eviction that it was sent.
+  Time order_due;
   std::uint64_t roll_calls_sent = 0;
   Time roll_called_at;
   Time complete_until;  ///< When the last roll call that it has answered was sent.

@@ -289,7 +289,7 @@ void Allocator::strike_off(Address address) {
   if (block.tag == nullptr || block.tag->state != Tag::State::parked) {
     accounts_.refund(block.bytes);
   } else if (block.tag->live == 0) {
-    block.tag->bytes = nullptr;
+    block.tag->snapshot = nullptr;
   }
 }
 

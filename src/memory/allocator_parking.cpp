@@ -29,28 +29,28 @@ std::size_t total_bytes(std::span<const Extent> extents) {
   return bytes;
 }
 
-std::unique_ptr<ParkedBytes> save(Device& device, std::span<const CopyRange> ranges,
-                                  const std::filesystem::path& folder, const Deadline& deadline) {
-  if (ranges.empty()) return nullptr;
-  const std::size_t bytes = ranges.back().offset + ranges.back().device.size();
-  auto saved =
-      folder.empty() ? ParkedBytes::in_memory(bytes) : ParkedBytes::in_folder(folder, bytes);
-  Pipeline::of(device).copy(Direction::download, *saved, ranges, {.deadline = deadline});
-  saved->commit();
-  return saved;
+std::unique_ptr<Snapshot> save(Device& device, std::span<const Extent> blocks,
+                               const std::filesystem::path& folder, const Deadline& deadline) {
+  if (blocks.empty()) return nullptr;
+  std::vector<Snapshot::Range> ranges;
+  for (const Extent& block : blocks) ranges.push_back({block.span()});
+  auto snapshot = std::make_unique<Snapshot>(folder);
+  const std::vector<CopyRange> downloads = snapshot->renew(ranges);
+  Pipeline::of(device).copy(Direction::download, *snapshot, downloads, {.deadline = deadline});
+  snapshot->commit();
+  return snapshot;
 }
 
-void fill_with_zeros(Device& device, std::span<const Extent> blocks) {
-  if (blocks.empty()) return;
-  Stream stream(device);
+void restore(Device& device, std::span<const Extent> blocks, Snapshot& snapshot,
+             const Deadline& deadline) {
+  std::vector<std::span<std::byte>> ranges;
+  for (const Extent& block : blocks) ranges.push_back(block.span());
   try {
-    for (auto block = blocks.begin(); block != blocks.end();) {
-      Extent run{block->address, 0};
-      for (; block != blocks.end() && block->address == run.end(); ++block)
-        run.bytes += block->bytes;
-      stream.fill(run.span().data(), std::byte{0}, run.bytes);
-    }
-    stream.synchronize();
+    const auto stream = device.backend().create_stream();
+    const std::vector<CopyRange> uploads = snapshot.begin_restoring(ranges, *stream);
+    stream->synchronize();
+    if (!uploads.empty())
+      Pipeline::of(device).copy(Direction::upload, snapshot, uploads, {.deadline = deadline});
   } catch (...) {
     device.backend().drain();  // The memory is about to go.
     throw;
@@ -141,27 +141,22 @@ void Allocator::park(std::string_view name, const std::filesystem::path* folder,
     if (tag.state == Tag::State::awake) {
       move_off(lock, tag, folder, deadline);
     } else if (folder == nullptr) {
-      tag.bytes = nullptr;
+      tag.snapshot = nullptr;
     }
   });
 }
 
 void Allocator::move_off(Lock& lock, Tag& tag, const std::filesystem::path* folder,
                          const Deadline& deadline) {
-  std::vector<CopyRange> ranges;
-  std::uint64_t offset = 0;
-  for (const Extent& block : blocks_of(tag, true)) {
-    ranges.push_back({block.span(), offset});
-    offset += block.bytes;
-  }
+  const std::vector<Extent> blocks = blocks_of(tag, true);
   tag.pieces = tag.pool.arena().pieces();
 
-  std::unique_ptr<ParkedBytes> saved;
+  std::unique_ptr<Snapshot> saved;
   tag.state = Tag::State::moving;
   lock.unlock();
   const auto failure = failure_of([&] {
     await_device(device_, deadline);
-    if (folder != nullptr) saved = save(device_, ranges, *folder, deadline);
+    if (folder != nullptr) saved = save(device_, blocks, *folder, deadline);
   });
   lock.lock();
   if (failure) {
@@ -169,8 +164,7 @@ void Allocator::move_off(Lock& lock, Tag& tag, const std::filesystem::path* fold
     std::rethrow_exception(failure);
   }
   tag.pool.evacuate();
-  tag.saved = std::move(ranges);
-  tag.bytes = std::move(saved);
+  tag.snapshot = std::move(saved);
   accounts_.refund(tag.live);
   end_move(tag, Tag::State::parked);
   release_freed_blocks_of(tag);
@@ -211,23 +205,15 @@ std::optional<Limit> Allocator::try_to_reinstate(Tag& tag, bool settled) {
 void Allocator::refill(Lock& lock, Tag& tag, const Deadline& deadline) {
   const auto failure = failure_of([&] {
     const std::vector<Extent> blocks = blocks_of(tag, true);
-    std::erase_if(tag.saved, [&](const CopyRange& range) {
-      return !blocks_.contains(reinterpret_cast<Address>(range.device.data()));
-    });
     lock.unlock();
-    if (tag.bytes) {
-      Pipeline::of(device_).copy(Direction::upload, *tag.bytes, tag.saved, {.deadline = deadline});
-      tag.bytes = nullptr;
-    } else {
-      fill_with_zeros(device_, blocks);
-    }
+    Snapshot of_zeros;
+    restore(device_, blocks, tag.snapshot ? *tag.snapshot : of_zeros, deadline);
+    tag.snapshot = nullptr;
   });
   if (!lock) lock.lock();
   if (failure) {
     tag.pool.evacuate();
     accounts_.refund(tag.live);
-  } else {
-    tag.saved = {};
   }
   end_move(tag, failure ? Tag::State::parked : Tag::State::awake);
   release_freed_blocks_of(tag);

@@ -5,9 +5,8 @@
 #include <thread>
 #include <vector>
 
-#include "snapshot/parked_bytes.hpp"
 #include "memory/pool.hpp"
-#include "transfer/plan.hpp"
+#include "snapshot/snapshot.hpp"
 
 namespace vramp::detail {
 
@@ -26,9 +25,8 @@ struct Tag {
   /// While it is moving, the allocator's mutex is released, and what follows is the mover's alone.
   State state = State::awake;
 
-  std::vector<Extent> pieces;  ///< As they were mapped. This and `saved` are sorted.
-  std::vector<CopyRange> saved;
-  std::unique_ptr<ParkedBytes> bytes;  ///< Null if they were discarded.
+  std::vector<Extent> pieces;          ///< As they were mapped, and sorted.
+  std::unique_ptr<Snapshot> snapshot;  ///< Null if the bytes were discarded.
 };
 
 /// A block that is in no stream's heap.

@@ -6,8 +6,8 @@
 #include <map>
 #include <set>
 
+#include "base/record.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 #include "format/index.hpp"
 #include "format/json_events.hpp"
 #include "format/namesakes.hpp"
@@ -105,16 +105,17 @@ OpenCheckpoint OpenCheckpoint::open(const std::filesystem::path& path) {
 }
 
 std::string OpenCheckpoint::fingerprint() const {
-  WireWriter writer;
-  for (const auto& file : files) writer.put(file->stamp());
+  std::string facts;
+  protozero::pbf_writer writer(facts);
+  for (const auto& file : files) record_encoding::put(writer, 1, file->stamp());
   for (const TensorInfo& tensor : info.tensors) {
-    writer.put(tensor.name);
-    writer.put(tensor.dtype);
-    writer.put(tensor.shape);
-    writer.put(tensor.file);
-    writer.put(tensor.offset);
+    record_encoding::put(writer, 2, tensor.name);
+    record_encoding::put(writer, 3, tensor.dtype);
+    record_encoding::put(writer, 4, tensor.shape);
+    record_encoding::put(writer, 5, tensor.file);
+    record_encoding::put(writer, 6, tensor.offset);
   }
-  const XXH128_hash_t hash = XXH3_128bits(writer.bytes().data(), writer.bytes().size());
+  const XXH128_hash_t hash = XXH3_128bits(facts.data(), facts.size());
   return text("{:016x}{:016x}", hash.high64, hash.low64);
 }
 

@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "base/descriptor.hpp"
+#include "base/fields.hpp"
 #include "vramp/dtype.hpp"
 
 namespace vramp::detail {
@@ -21,7 +21,8 @@ struct Placement {
   std::uint64_t offset = 0;
 
   static auto fields(auto& self) {
-    return std::tie(self.name, self.dtype, self.shape, self.bytes, self.offset);
+    return std::tuple(field(1, self.name), field(2, self.dtype), field(3, self.shape),
+                      field(4, self.bytes), field(5, self.offset));
   }
 };
 

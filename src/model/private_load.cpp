@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/sizes.hpp"
-#include "device/admission.hpp"
+#include "device/account.hpp"
 #include "memory/reserved_bytes.hpp"
 #include "model/tensor_memory.hpp"
 #include "protocol/room.hpp"
@@ -64,9 +64,9 @@ std::vector<std::shared_ptr<TensorBlock>> allocate_with_room(std::span<const Ten
     return allocate_blocks(tensors, device, options);
   } catch (const OutOfMemory& error) {
     if (device.kind() == DeviceKind::host || error.limit() != Limit::device) throw;
-    if (admission() != nullptr) {
+    if (account() != nullptr) {
       const GatePass pass;
-      if (!admission()->await_room(device, region_bytes_for(tensors))) throw;
+      if (!account()->await_room(device, region_bytes_for(tensors))) throw;
     } else if (room = RoomClaim::for_memory("loading " + path.native(), device,
                                             region_bytes_for(tensors), options.deadline);
                !room || !room->is_granted()) {

@@ -6,7 +6,6 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
 #include "model/description.hpp"
@@ -31,7 +30,7 @@ BundleInfo describe(const BundleRecord& bundle) {
           .tensors = bundle.storage.tensors,
           .generation = bundle.generation,
           .users = bundle.users,
-          .parked = bundle.storage.is_parked != 0};
+          .parked = bundle.storage.is_parked};
 }
 
 namespace {
@@ -68,7 +67,7 @@ BundleRecord record_for(const OpenCheckpoint& checkpoint, const std::filesystem:
                         std::string_view name, const Device& device) {
   BundleRecord record;
   record.name = name.empty() ? default_bundle_name(path) : name;
-  record.has_default_name = wire_flag(record.name == default_bundle_name(path));
+  record.has_default_name = record.name == default_bundle_name(path);
   record.source = source_of(path);
   record.storage.content = checkpoint.fingerprint();
   record.storage.device_uuid = device.uuid();
@@ -99,7 +98,7 @@ bool complete_load(LoadClaim& claim, OpenCheckpoint checkpoint, const std::strin
 /// Throws Error (wrong_type) for a shared object.
 bool is_parked_bundle(const BundleRecord& found) {
   const Kind kind = found.storage.traits.kind;
-  if (kind == Kind::bundle) return found.storage.is_parked != 0;
+  if (kind == Kind::bundle) return found.storage.is_parked;
   throw Error(Errc::wrong_type, found.name,
               text("{} is no bundle, but a shared {}", quote(found.name), to_string(kind)));
 }
@@ -111,7 +110,7 @@ Attachment wake_once(BundleRecord parked, bool attaches, const Deadline& deadlin
     OpenCheckpoint checkpoint = reopen_files(parked.storage);
     parked.storage.locations = {checkpoint.location};
     Device& device = Device::open(parked.storage.device_uuid);
-    LoadClaim claim({std::move(parked), Naming::keep, wire_flag(attaches)}, deadline);
+    LoadClaim claim({std::move(parked), Naming::keep, attaches}, deadline);
     complete_load(claim, std::move(checkpoint), name, device, {.deadline = deadline});
     return std::move(claim).outcome();
   });

@@ -12,7 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "device/forwarding.hpp"
+#include "interpose/forwarding.hpp"
 
 // dlsym judges RTLD_NEXT and RTLD_DEFAULT by its return address, so the real one is jumped to.
 // Each of the driver's functions gets a symbol that jumps through its Link.

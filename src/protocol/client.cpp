@@ -24,7 +24,7 @@ Attachment attachment_in(KeeperConnection connection, std::optional<Reply> reply
                          const std::string& name) {
   BundleRecord bundle = found_in(reply, name);
   const std::size_t expected =
-      bundle.storage.is_parked != 0 ? 0 : kFirstPiecePosition + bundle.storage.piece_sizes.size();
+      bundle.storage.is_parked ? 0 : kFirstPiecePosition + bundle.storage.piece_sizes.size();
   if (!reply || reply->descriptors.size() != expected) throw unexpected_reply();
   return {std::move(connection), std::move(bundle), std::move(reply->descriptors)};
 }
@@ -58,7 +58,7 @@ void LoadClaim::publish(std::vector<std::uint64_t> piece_sizes,
 
 Attachment LoadClaim::outcome() && {
   const std::string& name = claim_.bundle.name;
-  if (claim_.attaches == 0) return {std::move(connection_), found_in(outcome_, name), {}};
+  if (!claim_.attaches) return {std::move(connection_), found_in(outcome_, name), {}};
   return attachment_in(std::move(connection_), std::move(outcome_), name);
 }
 

@@ -54,6 +54,7 @@ bool KeeperConnection::post(const Message& message, const Deadline& deadline) {
 std::optional<Reply> KeeperConnection::receive(const Deadline& deadline) {
   for (;;) {
     auto reply = next_message(deadline);
+    if (reply && std::holds_alternative<UnknownMessage>(reply->message)) continue;
     const auto* waiting = reply ? std::get_if<StillWaiting>(&reply->message) : nullptr;
     if (waiting == nullptr) return reply;
     awaited_ = waiting->subject;

@@ -1,55 +1,38 @@
 #include "protocol/protocol.hpp"
 
+#include "base/record.hpp"
 #include "base/text.hpp"
-#include "base/wire.hpp"
 
 namespace vramp::detail {
 namespace {
 
-constexpr std::uint32_t kPacketMagic = 0x706d7276;  // "vrmp"
-
-template <std::size_t Kind = 0>
-bool decode_fields(std::size_t kind, WireReader& reader, Message& message) {
-  if constexpr (Kind == std::variant_size_v<Message>) {
-    return false;
-  } else {
-    if (kind != Kind) return decode_fields<Kind + 1>(kind, reader, message);
-    reader.get(message.emplace<Kind>());
-    return reader.finished();
+template <std::size_t Position = 0>
+std::optional<Message> message_in(const Envelope& envelope) {
+  using Candidate = std::variant_alternative_t<Position, Message>;
+  if constexpr (!std::is_same_v<Candidate, UnknownMessage>) {
+    if (envelope.kind != Position + 1) return message_in<Position + 1>(envelope);
   }
+  return envelope.as<Candidate>();
 }
 
 }  // namespace
 
 std::string encode_message(const Message& message) {
-  WireWriter writer;
-  writer.put(kPacketMagic);
-  writer.put(kProtocolVersion);
-  writer.put(static_cast<std::uint8_t>(message.index()));
-  std::visit([&](const auto& fields) { writer.put(fields); }, message);
-  return writer.bytes();
+  const std::string fields =
+      std::visit([](const auto& one) { return encode_fields(one); }, message);
+  return Envelope{static_cast<std::uint32_t>(message.index() + 1), fields}.encode();
 }
 
 Message decode_message(std::string_view packet) {
-  WireReader reader(packet);
-  std::uint32_t magic = 0;
-  std::uint32_t version = 0;
-  reader.get(magic);
-  reader.get(version);
-  if (reader.ok() && magic == kPacketMagic && version != kProtocolVersion) {
-    throw Error(Errc::keeper_failure, "keeper",
-                text("the other end speaks version {} of the keeper's protocol, and this vramp {}",
-                     version, kProtocolVersion),
+  if (const auto envelope = Envelope::decode(packet)) {
+    if (auto message = message_in(*envelope)) return std::move(*message);
+  }
+  if (packet.starts_with(std::string_view("vrmp\1\0\0\0", kEnvelopePrefix.size()))) {
+    throw Error(Errc::keeper_failure, "keeper", "the other end belongs to an older vramp",
                 "Restart the programs that use the older vramp, and run `vramp keeper --stop`. Or "
                 "set another VRAMP_DIR.");
   }
-  std::uint8_t kind = 0;
-  reader.get(kind);
-  Message message;
-  if (magic != kPacketMagic || !decode_fields(kind, reader, message)) {
-    throw Error(Errc::keeper_failure, "keeper", "a message on the keeper's socket is malformed");
-  }
-  return message;
+  throw Error(Errc::keeper_failure, "keeper", "a message on the keeper's socket is malformed");
 }
 
 void require_valid_name(std::string_view name) {

@@ -3,21 +3,19 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <variant>
 #include <vector>
 
+#include "base/fields.hpp"
 #include "protocol/tenancy.hpp"
 #include "protocol/traits.hpp"
 #include "vramp/error.hpp"
 
-// What clients and the keeper say to each other. A packet is a magic number, kProtocolVersion, the
-// message's position in Message, and its fields (base/wire.hpp). The first two never change, so any
-// two versions can tell that they differ. A client sends one request at a time.
+// What clients and the keeper say to each other. A packet is one record (base/fields.hpp), whose
+// kind is its position in Message, counted from 1. A client sends one request at a time.
 
 namespace vramp::detail {
 
-inline constexpr std::uint32_t kProtocolVersion = 2;
 inline constexpr std::size_t kNameLimit = 255;
 
 inline constexpr std::size_t kMostNames = 65536;
@@ -34,15 +32,16 @@ struct StorageRecord {
   std::uint64_t tensors = 0;
   std::vector<std::uint64_t> piece_sizes;
   Traits traits{};
-  std::uint8_t is_parked = 0;  ///< It then has no descriptors, and is read from its files again.
+  bool is_parked = false;  ///< It then has no descriptors, and is read from its files again.
 
   /// Where the model's files have been found, the latest first, with links resolved. Any of these
   /// that still has the content can wake the storage.
   std::vector<std::string> locations{};
 
   static auto fields(auto& self) {
-    return std::tie(self.id, self.content, self.device_uuid, self.bytes, self.tensors,
-                    self.piece_sizes, self.traits, self.is_parked, self.locations);
+    return std::tuple(field(1, self.id), field(2, self.content), field(3, self.device_uuid),
+                      field(4, self.bytes), field(5, self.tensors), field(6, self.piece_sizes),
+                      field(7, self.traits), field(8, self.is_parked), field(9, self.locations));
   }
 };
 
@@ -63,11 +62,12 @@ struct BundleRecord {
   std::vector<std::int32_t> user_pids{};  ///< The first of them, as the keeper knows them.
 
   /// Whether the name comes from the path, so that a later version of the model may take it over.
-  std::uint8_t has_default_name = 0;
+  bool has_default_name = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.name, self.source, self.generation, self.users, self.storage,
-                    self.user_pids, self.has_default_name);
+    return std::tuple(field(1, self.name), field(2, self.source), field(3, self.generation),
+                      field(4, self.users), field(5, self.storage), field(6, self.user_pids),
+                      field(7, self.has_default_name));
   }
 };
 
@@ -75,18 +75,18 @@ struct BundleRecord {
 template <class Tag>
 struct AboutBundle {
   BundleRecord bundle;
-  static auto fields(auto& self) { return std::tie(self.bundle); }
+  static auto fields(auto& self) { return std::tuple(field(1, self.bundle)); }
 };
 
 template <class Tag>
 struct AboutName {
   std::string name;
-  static auto fields(auto& self) { return std::tie(self.name); }
+  static auto fields(auto& self) { return std::tuple(field(1, self.name)); }
 };
 
 template <class Tag>
 struct Signal {
-  static auto fields(auto& /*self*/) { return std::tie(); }
+  static auto fields(auto& /*self*/) { return std::tuple(); }
 };
 
 /// What a load does to the name in its record.
@@ -109,8 +109,10 @@ template <class Tag>
 struct LoadStep {
   BundleRecord bundle;
   Naming naming = Naming::replace;
-  std::uint8_t attaches = 0;
-  static auto fields(auto& self) { return std::tie(self.bundle, self.naming, self.attaches); }
+  bool attaches = false;
+  static auto fields(auto& self) {
+    return std::tuple(field(1, self.bundle), field(2, self.naming), field(3, self.attaches));
+  }
 };
 
 /// Ends the load at once if there is nothing to read. Otherwise Done, and this connection is the
@@ -148,9 +150,10 @@ using Park = AboutName<struct ParkTag>;
 /// A TenantView for each, then Overview.
 using AskOverview = Signal<struct AskOverviewTag>;
 
-/// To a tenant: suspend, if still idle; resume, since one of its group does; report now.
-using Eviction = Signal<struct EvictionTag>;
+/// Tells a tenant to wake, since the rest of its group runs or is about to.
 using Summons = Signal<struct SummonsTag>;
+
+/// Tells a tenant to report now.
 using RollCall = Signal<struct RollCallTag>;
 
 /// Found for each name, Dropped for each storage that has only users left, then Done.
@@ -164,7 +167,7 @@ using Done = Signal<struct DoneTag>;
 /// can tell a long wait from a keeper that has stopped.
 struct StillWaiting {
   std::string subject;
-  static auto fields(auto& self) { return std::tie(self.subject); }
+  static auto fields(auto& self) { return std::tuple(field(1, self.subject)); }
 };
 
 /// The storage has no name left, so the keeper has let go of it. Users get this unasked, and stay
@@ -179,19 +182,24 @@ struct Failure {
   std::string advice;
 
   static auto fields(auto& self) {
-    return std::tie(self.code, self.subject, self.cause, self.advice);
+    return std::tuple(field(1, self.code), field(2, self.subject), field(3, self.cause),
+                      field(4, self.advice));
   }
 };
 
+/// A message of a later version. The keeper refuses it, and a client ignores it.
+using UnknownMessage = Signal<struct UnknownTag>;
+
+/// A new message goes just before the last, so that the others keep their kinds.
 using Message =
     std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found, Done, Retired,
                  AwaitName, Offer, Park, TenantReport, Grant, Refusal, Eviction, Summons,
                  AskHeadroom, Headroom, AskPlace, Place, AskOverview, TenantView, Overview,
-                 RollCall, AttachContent, Describe, Dropped, StillWaiting>;
+                 RollCall, AttachContent, Describe, Dropped, StillWaiting, UnknownMessage>;
 
 std::string encode_message(const Message& message);
 
-/// Throws Error (keeper_failure) for garbage and for another version.
+/// Throws Error (keeper_failure) for garbage, and for a packet of the first release.
 Message decode_message(std::string_view packet);
 
 /// Throws Error (invalid_argument) unless `name` is 1 to kNameLimit bytes of UTF-8, without NUL.

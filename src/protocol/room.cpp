@@ -8,7 +8,6 @@
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
-#include "device/discovery.hpp"
 
 namespace vramp::detail {
 
@@ -20,7 +19,7 @@ RoomClaim::RoomClaim(TenantReport claimant, StartKeeper start, const Deadline& d
   const auto reply = connection_.request(report_, {}, deadline);
   if (!reply) return;
   if (const auto* refusal = std::get_if<Refusal>(&reply->message)) refusal_ = *refusal;
-  if (refusal_ && refusal_->binds != 0) require_granted();
+  if (refusal_ && refusal_->binds) require_granted();
   if (std::holds_alternative<Grant>(reply->message)) report_.grants_seen = 1;
 }
 
@@ -50,23 +49,6 @@ void RoomClaim::note_taken() {
   if (!is_granted()) return;
   report_.own = std::exchange(report_.want, {}).bytes;
   connection_.post(report_, {});
-}
-
-OutOfMemory no_room_from_keeper(const Refusal& refusal, std::int64_t needed) {
-  return no_room_from_keeper(local_device_name(refusal.uuid), static_cast<std::uint64_t>(needed),
-                             static_cast<std::uint64_t>(refusal.available));
-}
-
-OutOfMemory no_room_from_keeper(const std::string& device, std::uint64_t needed,
-                                std::uint64_t available, std::string_view assurance) {
-  return {device,
-          needed,
-          available,
-          Limit::device,
-          text("it needs {} on {}, and the keeper can make room for {}", human_bytes(needed),
-               device, human_bytes(available)),
-          text("{}{}`vramp top` shows who has the rest, and `vramp budget` what vramp may use.",
-               assurance, assurance.empty() ? "" : " ")};
 }
 
 std::optional<RoomSurvey> survey_room(StartKeeper start, const Deadline& deadline) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/account.hpp"
 #include "protocol/connection.hpp"
 #include "vramp/device.hpp"
 
@@ -34,12 +35,6 @@ class RoomClaim {
   TenantReport report_;
   std::optional<Refusal> refusal_;
 };
-
-OutOfMemory no_room_from_keeper(const Refusal& refusal, std::int64_t needed);
-
-/// `assurance` comes before the advice.
-OutOfMemory no_room_from_keeper(const std::string& device, std::uint64_t needed,
-                                std::uint64_t available, std::string_view assurance = {});
 
 struct RoomSurvey {
   Overview overview;

@@ -25,13 +25,13 @@ std::string_view to_string(Kind kind) noexcept {
 std::string summary_of(const Traits& traits) {
   if (traits.kind == Kind::barrier) return text("for {}", traits.count);
   if (traits.kind == Kind::buffer) {
-    return text("{}{}{}", to_string(traits.type), traits.read_only != 0 ? ", read-only" : "",
+    return text("{}{}{}", to_string(traits.type), traits.read_only ? ", read-only" : "",
                 traits.legacy.handle.empty() ? "" : ", published");
   }
   if (traits.kind != Kind::channel) return {};
   return text("{} of {} x {}{}", traits.mode == ChannelMode::queue ? "queue" : "latest",
               traits.count, to_string(traits.type),
-              traits.stream_ordered != 0 ? ", stream-ordered" : "");
+              traits.stream_ordered ? ", stream-ordered" : "");
 }
 
 std::size_t bytes_of_array(const ArrayType& type) {

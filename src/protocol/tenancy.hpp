@@ -3,33 +3,15 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <tuple>
 #include <vector>
+
+#include "device/room_requests.hpp"
+#include "protocol/stages.hpp"
 
 // The part of the keeper's protocol that is about room on GPUs. A tenant sends its whole state at
 // each change and gets no reply, so a new keeper needs nothing from the last.
 
 namespace vramp::detail {
-
-/// By a GPU's UUID.
-using GpuBytes = std::map<std::string, std::int64_t>;
-
-inline std::int64_t bytes_on(const GpuBytes& all, const std::string& uuid) {
-  const auto found = all.find(uuid);
-  return found != all.end() ? found->second : 0;
-}
-
-inline void add_to(GpuBytes& sum, const GpuBytes& more, std::int64_t sign = 1) {
-  for (const auto& [uuid, bytes] : more) sum[uuid] += sign * bytes;
-}
-
-inline std::int64_t total_of(const GpuBytes& all) {
-  std::int64_t total = 0;
-  for (const auto& [uuid, bytes] : all) total += bytes;
-  return total;
-}
-
-enum class Phase : std::uint8_t { running, leaving, away, returning };
 
 enum class Role : std::uint8_t {
   process,      ///< Under `vramp run`.
@@ -37,25 +19,20 @@ enum class Role : std::uint8_t {
   one_off,      ///< Room for a load, or for a resume by a command.
 };
 
-inline constexpr std::int64_t kNever = -1;
-inline constexpr std::int64_t kLargestSize = std::int64_t{1} << 46U;
+/// The keeper's order to one member of a group that it is putting to sleep.
+struct Eviction {
+  std::uint64_t serial = 0;
+  Step step = Step::close;
 
-struct Want {
-  std::uint64_t serial = 0;  ///< 0 for none.
-  GpuBytes bytes{};          ///< What the grants that it has seen still lack.
-  GpuBytes margin{};         ///< Has to be free beside the first grant.
+  static auto fields(auto& self) { return std::tuple(field(1, self.serial), field(2, self.step)); }
+};
 
-  /// Only a resume has this, the least with which it can begin.
-  GpuBytes first{};
-  std::uint8_t resumes = 0;
-  std::uint8_t is_summoned = 0;
-  std::uint8_t is_urgent = 0;         ///< It cannot be suspended while it waits.
-  std::uint8_t is_stalled = 0;        ///< It has begun, and has used all that it got.
-  std::int64_t patience_ms = kNever;  ///< For a busy process to become idle.
+struct OrderResult {
+  std::uint64_t serial = 0;
+  bool is_done = false;  ///< Otherwise the member runs again, or soon will.
 
   static auto fields(auto& self) {
-    return std::tie(self.serial, self.bytes, self.margin, self.first, self.resumes,
-                    self.is_summoned, self.is_urgent, self.is_stalled, self.patience_ms);
+    return std::tuple(field(1, self.serial), field(2, self.is_done));
   }
 };
 
@@ -65,13 +42,13 @@ struct TenantReport {
   std::string name{};
   Role role = Role::process;
   std::int64_t idle_limit_ms = kNever;  ///< Never, unless it may be suspended.
-  std::uint8_t keeps_context = 0;
-  std::uint8_t has_lost_a_keeper = 0;
+  bool keeps_context = false;
+  bool has_lost_a_keeper = false;
   std::string obstacle{};
 
   Phase phase = Phase::running;
-  std::uint8_t is_detained = 0;   ///< By a command, until another resumes it.
-  std::uint8_t is_commanded = 0;  ///< A command is taking steps on it.
+  bool is_detained = false;   ///< By a command, until another resumes it.
+  bool is_commanded = false;  ///< A command is taking steps on it.
   std::int64_t idle_ms = kNever;
   std::int64_t running_ms = 0;
   std::vector<std::uint64_t> storages{};  ///< Those that it has leases on.
@@ -84,39 +61,22 @@ struct TenantReport {
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
 
-  std::uint64_t grants_seen = 0;  ///< All on this connection.
-  std::uint64_t evictions_seen = 0;
+  std::uint64_t grants_seen = 0;  ///< This and the roll calls count on one connection.
+  OrderResult last_order{};
   std::uint64_t roll_calls_seen = 0;
   Want want{};
 
   static auto fields(auto& self) {
-    return std::tie(self.id, self.tree, self.name, self.role, self.idle_limit_ms,
-                    self.keeps_context, self.has_lost_a_keeper, self.obstacle, self.phase,
-                    self.is_detained, self.is_commanded, self.idle_ms, self.running_ms,
-                    self.storages, self.own, self.context, self.shared, self.promised, self.absent,
-                    self.host_bytes, self.disk_bytes, self.grants_seen, self.evictions_seen,
-                    self.roll_calls_seen, self.want);
-  }
-};
-
-/// It may be more than was wanted, or for a resume a part.
-struct Grant {
-  std::uint64_t serial = 0;
-  GpuBytes bytes;
-
-  static auto fields(auto& self) { return std::tie(self.serial, self.bytes); }
-};
-
-struct Refusal {
-  std::uint64_t serial = 0;
-  std::string uuid;
-  std::int64_t available = 0;
-
-  /// Else the GPU is only full, which the driver may as well say.
-  std::uint8_t binds = 0;
-
-  static auto fields(auto& self) {
-    return std::tie(self.serial, self.uuid, self.available, self.binds);
+    return std::tuple(
+        field(1, self.id), field(2, self.tree), field(3, self.name), field(4, self.role),
+        field(5, self.idle_limit_ms), field(6, self.keeps_context),
+        field(7, self.has_lost_a_keeper), field(8, self.obstacle), field(9, self.phase),
+        field(10, self.is_detained), field(11, self.is_commanded), field(12, self.idle_ms),
+        field(13, self.running_ms), field(14, self.storages), field(15, self.own),
+        field(16, self.context), field(17, self.shared), field(18, self.promised),
+        field(19, self.absent), field(20, self.host_bytes), field(21, self.disk_bytes),
+        field(22, self.grants_seen), field(23, self.last_order), field(24, self.roll_calls_seen),
+        field(25, self.want));
   }
 };
 
@@ -125,18 +85,19 @@ struct AskHeadroom {
   TenantReport report;
   std::string uuid;
 
-  static auto fields(auto& self) { return std::tie(self.report, self.uuid); }
+  static auto fields(auto& self) { return std::tuple(field(1, self.report), field(2, self.uuid)); }
 };
 
 struct Headroom {
   std::int64_t ceiling = 0;  ///< The most that the tenant could have.
   std::int64_t used = 0;
   std::int64_t budget = kNever;
-  std::uint8_t is_alone = 0;   ///< So that the driver's answer is right.
-  std::uint8_t is_moving = 0;  ///< A neighbour is, so the figures do not add up.
+  bool is_alone = false;   ///< So that the driver's answer is right.
+  bool is_moving = false;  ///< A neighbour is, so the figures do not add up.
 
   static auto fields(auto& self) {
-    return std::tie(self.ceiling, self.used, self.budget, self.is_alone, self.is_moving);
+    return std::tuple(field(1, self.ceiling), field(2, self.used), field(3, self.budget),
+                      field(4, self.is_alone), field(5, self.is_moving));
   }
 };
 
@@ -145,14 +106,16 @@ struct AskPlace {
   std::uint64_t id = 0;
   std::int64_t bytes = 0;
 
-  static auto fields(auto& self) { return std::tie(self.id, self.bytes); }
+  static auto fields(auto& self) { return std::tuple(field(1, self.id), field(2, self.bytes)); }
 };
 
 struct Place {
-  std::uint8_t fits_in_memory = 0;
+  bool fits_in_memory = false;
   std::string spill;  ///< Empty if there is no folder on a disk.
 
-  static auto fields(auto& self) { return std::tie(self.fits_in_memory, self.spill); }
+  static auto fields(auto& self) {
+    return std::tuple(field(1, self.fits_in_memory), field(2, self.spill));
+  }
 };
 
 struct TenantView {
@@ -164,7 +127,8 @@ struct TenantView {
   std::int64_t disk_bytes = 0;
 
   static auto fields(auto& self) {
-    return std::tie(self.name, self.pid, self.state, self.held, self.host_bytes, self.disk_bytes);
+    return std::tuple(field(1, self.name), field(2, self.pid), field(3, self.state),
+                      field(4, self.held), field(5, self.host_bytes), field(6, self.disk_bytes));
   }
 };
 
@@ -177,7 +141,8 @@ struct Overview {
   std::uint64_t waited_ms = 0;
 
   static auto fields(auto& self) {
-    return std::tie(self.total, self.free, self.used, self.decisions, self.waiting, self.waited_ms);
+    return std::tuple(field(1, self.total), field(2, self.free), field(3, self.used),
+                      field(4, self.decisions), field(5, self.waiting), field(6, self.waited_ms));
   }
 };
 

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <tuple>
 
+#include "base/fields.hpp"
 #include "vramp/sharing.hpp"
 
 namespace vramp::detail {
@@ -22,9 +22,9 @@ struct Traits {
   ArrayType type{};         ///< Of a buffer or a slot.
   std::uint64_t count = 0;  ///< Of slots or parties.
   ChannelMode mode = ChannelMode::queue;
-  std::uint8_t stream_ordered = 0;
-  std::uint8_t read_only = 0;
-  std::uint8_t is_board = 0;  ///< As CarmaIPCS has it.
+  bool stream_ordered = false;
+  bool read_only = false;
+  bool is_board = false;  ///< As CarmaIPCS has it.
 
   /// For what a legacy handle shares. Its creator cannot open that, and uses the address.
   struct Legacy {
@@ -35,9 +35,12 @@ struct Traits {
   } legacy{};
 
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.tenure, self.type.dtype, self.type.shape, self.count, self.mode,
-                    self.stream_ordered, self.read_only, self.is_board, self.legacy.handle,
-                    self.legacy.offset, self.legacy.creator, self.legacy.address);
+    return std::tuple(field(1, self.kind), field(2, self.tenure), field(3, self.type.dtype),
+                      field(4, self.type.shape), field(5, self.count), field(6, self.mode),
+                      field(7, self.stream_ordered), field(8, self.read_only),
+                      field(9, self.is_board), field(10, self.legacy.handle),
+                      field(11, self.legacy.offset), field(12, self.legacy.creator),
+                      field(13, self.legacy.address));
   }
 };
 

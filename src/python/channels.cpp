@@ -5,12 +5,12 @@
 
 #include "device/viewed_stream.hpp"
 #include "device/waiting.hpp"
+#include "ipc/reader_state.hpp"
+#include "ipc/writer_state.hpp"
 #include "python/held.hpp"
 #include "python/memory.hpp"
 #include "python/shared_objects.hpp"
 #include "python/tensor.hpp"
-#include "ipc/reader_state.hpp"
-#include "ipc/writer_state.hpp"
 
 namespace nb = nanobind;
 

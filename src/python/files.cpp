@@ -10,9 +10,9 @@
 
 #include "base/text.hpp"
 #include "io/batch_state.hpp"
-#include "process/launch.hpp"
 #include "python/gil.hpp"
 #include "python/memory.hpp"
+#include "suspend/launch.hpp"
 #include "vramp/batch.hpp"
 #include "vramp/error.hpp"
 #include "vramp/save.hpp"

@@ -12,8 +12,8 @@
 #include "format/safetensors.hpp"
 #include "memory/allocator.hpp"
 #include "model/tensor_memory.hpp"
-#include "python/gil.hpp"
 #include "protocol/traits.hpp"
+#include "python/gil.hpp"
 #include "vramp/manager.hpp"
 
 namespace nb = nanobind;

@@ -55,8 +55,7 @@ class Round {
   std::vector<Decision> run() {
     // None may wait in front of one that cannot be evicted meanwhile.
     std::vector<RoomRequest> queue = situation_.queue;
-    std::ranges::stable_partition(queue,
-                                  [](const RoomRequest& one) { return one.want.is_urgent != 0; });
+    std::ranges::stable_partition(queue, [](const RoomRequest& one) { return one.want.is_urgent; });
     std::ranges::stable_partition(queue, [&](const RoomRequest& one) { return has_begun(one); });
     for (const RoomRequest& request : queue) consider(request);
     for (auto& [id, group] : groups_) {
@@ -121,7 +120,7 @@ class Round {
     for (const auto& [uuid, bytes] : want.bytes) {
       // The margin is needed only beside the first part.
       const std::int64_t beside = bytes_on(want.margin, uuid);
-      const std::int64_t first = want.resumes != 0 ? bytes_on(want.first, uuid) : bytes;
+      const std::int64_t first = want.resumes ? bytes_on(want.first, uuid) : bytes;
       const std::int64_t missing =
           std::max(bytes - available(uuid, 0), first - available(uuid, beside)) - more(uuid);
       if (missing > 0 && bytes > 0) lack[uuid] = missing;
@@ -134,9 +133,9 @@ class Round {
     const std::uint64_t group = by_id_.at(request.occupant)->group;
     if (groups_[group].is_evicted) return;  // It asks again when it is back.
     const bool is_first = !has_head_;
-    if ((is_first || want.resumes == 0) && lack_of(want, [&](const std::string& uuid) {
-                                             return -bytes_on(kept_for_head_, uuid);
-                                           }).empty()) {
+    if ((is_first || !want.resumes) && lack_of(want, [&](const std::string& uuid) {
+                                         return -bytes_on(kept_for_head_, uuid);
+                                       }).empty()) {
       grant_whole(request);
       return;
     }
@@ -147,9 +146,9 @@ class Round {
       return;
     }
     // Until it has stalled, what it has just taken is counted twice.
-    const bool is_under_way = has_begun(request) && want.is_stalled == 0;
+    const bool is_under_way = has_begun(request) && !want.is_stalled;
     if (!hopeless.empty() && !is_under_way) {
-      if (want.resumes == 0 || has_begun(request)) refuse(request, hopeless);
+      if (!want.resumes || has_begun(request)) refuse(request, hopeless);
       return;
     }
     const GpuBytes far_off = lack_of(want, [&](const std::string& uuid) {
@@ -167,8 +166,10 @@ class Round {
     const std::uint64_t group = by_id_.at(request.occupant)->group;
     const bool is_first = !has_head_;
     GpuBytes lack = lack_of(want, [&](const std::string& uuid) { return bytes_on(coming_, uuid); });
+    // What a one-off claim has taken by now is counted twice, so the lack may not be real.
+    const bool may_evict = is_first && !is_under_way && !is_doubtful(lack);
     const std::vector<Group*> victims =
-        is_first && !is_under_way ? choose_victims(group, lack) : std::vector<Group*>();
+        may_evict ? choose_victims(group, lack) : std::vector<Group*>();
     if (want.patience_ms == 0 && (!is_first || !lack.empty())) {
       refuse(request, lack_of(want, [](const std::string& /*uuid*/) { return 0; }));
       return;
@@ -178,7 +179,7 @@ class Round {
     for (Group* victim : victims) evict(*victim, Decision::Kind::evict_for_room, request.occupant);
     if (!lack.empty() && !is_under_way) return;
     kept_for_head_ = want.bytes;
-    if (want.resumes != 0) grant_part(request);
+    if (want.resumes) grant_part(request);
     for (auto& [uuid, bytes] : kept_for_head_)
       bytes = std::max<std::int64_t>(0, bytes - bytes_on(coming_, uuid));
   }
@@ -236,7 +237,7 @@ class Round {
   void grant_whole(const RoomRequest& request) {
     GpuBytes bytes = request.want.bytes;
     for (auto& [uuid, count] : bytes) {
-      if (request.want.resumes == 0 && !has_head_ && available(uuid, 0) - count >= 8 * kSlack)
+      if (!request.want.resumes && !has_head_ && available(uuid, 0) - count >= 8 * kSlack)
         count += kSlack;
     }
     grant(request, bytes);
@@ -262,7 +263,7 @@ class Round {
   }
 
   void refuse(const RoomRequest& request, const GpuBytes& lack) {
-    if (request.want.resumes == 0 && is_doubtful(lack)) return;
+    if (!request.want.resumes && is_doubtful(lack)) return;
     const auto& [uuid, missing] = lack.empty() ? *request.want.bytes.begin() : *lack.begin();
     const std::int64_t wanted = request.want.bytes.at(uuid);
     const bool binds =

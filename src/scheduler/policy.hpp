@@ -48,8 +48,8 @@ struct Situation {
   /// The room of a load or a command may be counted twice for now.
   bool has_one_offs = false;
 
-  /// Promised to one-off claims, which may have taken it by now. An allocation that lacks no more
-  /// than this waits for them to end.
+  /// Promised to one-off claims, which may have taken it by now. A request that lacks no more
+  /// than this waits for them to end, and nobody is evicted for it.
   GpuBytes doubtful{};
 };
 

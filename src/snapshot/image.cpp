@@ -1,5 +1,6 @@
 #include "snapshot/image.hpp"
 
+#include <algorithm>
 #include <condition_variable>
 #include <thread>
 #include <utility>
@@ -84,17 +85,22 @@ class Remapping {
 std::vector<CopyRange> Image::plan(std::span<const Mapping> mappings,
                                    const std::filesystem::path& folder) {
   const std::size_t chunk_bytes = gpu_.backend().granularity();
-  if (!std::exchange(is_whole_, false) || copies_->folder() != folder)
-    copies_ = std::make_unique<ChunkCopies>(chunk_bytes, folder);
+  if (!std::exchange(is_whole_, false) || snapshot_->folder() != folder)
+    snapshot_ = std::make_unique<Snapshot>(folder);
 
   const std::vector<std::byte*> chunks = private_chunks(mappings, chunk_bytes);
   std::optional<std::vector<Fingerprint>> prints;
   try {
-    prints = fingerprint_chunks(gpu_, chunks, chunk_bytes, copies_->key());
+    prints = fingerprint_chunks(gpu_, chunks, chunk_bytes, fingerprint_key_);
   } catch (const Error& error) {
     log(text("every chunk is copied, since none has a fingerprint: {}", error.what()));
   }
-  return copies_->renew(chunks, prints);
+  std::vector<Snapshot::Range> ranges;
+  ranges.reserve(chunks.size());
+  for (std::size_t i = 0; i < chunks.size(); ++i)
+    ranges.push_back(
+        {{chunks[i], chunk_bytes}, prints ? std::optional((*prints)[i]) : std::nullopt});
+  return snapshot_->renew(ranges);
 }
 
 std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
@@ -102,8 +108,8 @@ std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::
   const std::vector<CopyRange> downloads = plan(mappings, folder);
   if (!downloads.empty()) {
     Pipeline(gpu_, PipelineOptions::for_this_process())
-        .copy(Direction::download, *copies_, downloads, {.deadline = deadline});
-    copies_->commit();
+        .copy(Direction::download, *snapshot_, downloads, {.deadline = deadline});
+    snapshot_->commit();
   }
   is_whole_ = true;
   mappings_ = std::move(mappings);
@@ -130,8 +136,8 @@ std::uint64_t Image::depart(std::vector<Mapping> mappings, const std::filesystem
     }
     if (next != start) {
       if (!pipeline) pipeline.emplace(gpu_, PipelineOptions::for_this_process());
-      pipeline->copy(Direction::download, *copies_, {start, next});
-      copies_->commit();
+      pipeline->copy(Direction::download, *snapshot_, {start, next});
+      snapshot_->commit();
     }
     for (; first != last; ++first) mappings_.emplace_back(std::move(*first)).evacuate();
   }
@@ -141,7 +147,7 @@ std::uint64_t Image::depart(std::vector<Mapping> mappings, const std::filesystem
 
 void Image::finish() noexcept {
   mappings_.clear();
-  if (!is_whole_) copies_ = nullptr;
+  if (!is_whole_) snapshot_ = nullptr;
 }
 
 void Image::evacuate() noexcept {
@@ -170,22 +176,13 @@ std::uint64_t Image::refill(std::span<const Mapping> batch, Pipeline& pipeline,
   const std::size_t chunk_bytes = gpu_.backend().granularity();
   std::vector<CopyRange> uploads;
   for (const Mapping& mapping : batch) {
-    std::size_t zeros = 0;
-    const auto write_zeros_before = [&](std::byte* end) {
-      if (zeros > 0) stream.fill(end - zeros, std::byte{0}, zeros);
-      zeros = 0;
-    };
-    for (std::byte* chunk : private_chunks({&mapping, 1}, chunk_bytes)) {
-      if (const auto copy = copies_->copy_of(chunk)) {
-        write_zeros_before(chunk);
-        uploads.push_back(*copy);
-      } else {
-        zeros += chunk_bytes;
-      }
-    }
-    write_zeros_before(mapping.addresses.data() + mapping.addresses.size());
+    // One fill must not span two mappings, which may be of different address ranges.
+    std::vector<std::span<std::byte>> chunks;
+    for (std::byte* chunk : private_chunks({&mapping, 1}, chunk_bytes))
+      chunks.emplace_back(chunk, chunk_bytes);
+    std::ranges::copy(snapshot_->begin_restoring(chunks, stream), std::back_inserter(uploads));
   }
-  pipeline.copy(Direction::upload, *copies_, uploads);
+  pipeline.copy(Direction::upload, *snapshot_, uploads);
   return uploads.size() * chunk_bytes;
 }
 

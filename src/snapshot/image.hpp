@@ -5,8 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/random.hpp"
 #include "device/mappings.hpp"
-#include "snapshot/chunk_copies.hpp"
+#include "snapshot/snapshot.hpp"
 
 namespace vramp::detail {
 
@@ -39,8 +40,11 @@ class Image {
 
   /// The room that the copy takes.
   [[nodiscard]] std::uint64_t stored_bytes() const noexcept {
-    return copies_ ? copies_->room() : 0;
+    return snapshot_ ? snapshot_->room() : 0;
   }
+
+  /// Where the copy is; empty for host memory.
+  [[nodiscard]] std::string folder() const { return snapshot_ ? snapshot_->folder().native() : ""; }
 
  private:
   /// Returns what has to be downloaded, in the order of `mappings`.
@@ -50,7 +54,8 @@ class Image {
 
   Device& gpu_;
   std::vector<Mapping> mappings_;
-  std::unique_ptr<ChunkCopies> copies_;
+  std::unique_ptr<Snapshot> snapshot_;
+  std::uint64_t fingerprint_key_ = unpredictable_number();
   bool is_whole_ = false;  // Whether all that the copy has a fingerprint for is in it.
 };
 

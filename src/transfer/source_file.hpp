@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/descriptor.hpp"
+#include "base/fields.hpp"
 
 namespace vramp::detail {
 
@@ -22,7 +23,8 @@ struct FileStamp {
   std::int64_t changed_ns = 0;  ///< ctime, which `touch` and `cp -p` cannot set back.
 
   static auto fields(auto& self) {
-    return std::tie(self.device, self.inode, self.bytes, self.modified_ns, self.changed_ns);
+    return std::tuple(field(1, self.device), field(2, self.inode), field(3, self.bytes),
+                      field(4, self.modified_ns), field(5, self.changed_ns));
   }
 };
 

@@ -88,7 +88,7 @@ def test_a_thread_that_waits_with_the_loaders_lock(driver, program):
     running = program(*HOLDS)
     agent = Agent(running)
     with agent.socket:
-        agent.take("claim", "hold")
+        agent.take("claim", "close", "drain")
         running.tell(f"open {BUILD}/libvramp-late-library.so")
         assert not running.has_answered(0.3)
         agent.take("save", "evacuate")
@@ -171,25 +171,6 @@ def test_more_than_the_host_can_hold(fake, program):
     assert running.is_well()
 
 
-@pytest.fixture
-def cgroup():
-    """A new one of the test's own."""
-    old_kind = Path("/sys/fs/cgroup/memory").is_dir()
-    folder = Path("/sys/fs/cgroup", "memory" if old_kind else "", f"vramp-test-{os.getpid()}")
-    limit = folder / ("memory.limit_in_bytes" if old_kind else "memory.max")
-    try:
-        folder.mkdir()
-    except OSError:
-        pytest.skip("cannot make a cgroup")
-    try:
-        if not limit.exists():
-            pytest.skip("a new cgroup has no memory controller")
-        yield folder, limit
-    finally:
-        eventually(lambda: not (folder / "cgroup.procs").read_text())
-        folder.rmdir()
-
-
 def test_a_cgroups_limit_counts(cgroup, driver, program):
     folder, limit = cgroup
     running = program(f"allocate {100 * MIB}")
@@ -223,13 +204,14 @@ def test_a_file_that_cannot_grow(driver, program, tmp_path):
 
 def test_a_command_that_vanishes_during_any_step(driver, program):
     running = program(*HOLDS)
-    for last in range(1, len(STEPS)):
+    steps = [step for step in STEPS[1:] if step != "depart"]
+    for last, step in enumerate(steps):
         agent = Agent(running)
         with agent.socket:
-            agent.take(*STEPS[1:last])
-            agent.send(STEPS[last])
-        stays_suspended = STEPS[last] in ("evacuate", "checkpoint", "restore")
-        assert report("resume", running.pid)["changed"] == stays_suspended, STEPS[last]
+            agent.take(*steps[:last])
+            agent.send(step)
+        stays_suspended = step in ("evacuate", "checkpoint", "restore")
+        assert report("resume", running.pid)["changed"] == stays_suspended, step
         assert running.is_well()
 
 
@@ -266,9 +248,9 @@ def test_the_agent_refuses_what_makes_no_sense(fake, program):
     agent = Agent(running)
     with agent.socket:
         agent.socket.send(b"nonsense")
-        agent.send("status", version=2)
-        agent.send("hold")
-        assert [agent.failed() for _ in "123"] == [True] * 3
+        agent.send("close")
+        agent.send("status", {99: "a field of a later version"})
+        assert [agent.failed() for _ in "123"] == [True, True, False]
         agent.take("claim")
         agent.send("evacuate")
         assert agent.failed()

@@ -121,7 +121,7 @@ def test_a_query_that_waits_for_the_keeper_is_no_work_in_flight(fake, server):
         asking.tell("free-memory")
         assert not asking.has_answered(0.2)
         with (agent := Agent(asking)).socket:
-            agent.take("claim", "hold", "release")
+            agent.take("claim", "close", "drain", "release")
         assert not asking.has_answered(0)
     finally:
         os.kill(keeper, signal.SIGCONT)

@@ -23,7 +23,7 @@ from harness import (
     start,
     write_model,
 )
-from suspension_harness import OUT_OF_MEMORY, TEST_PROGRAM, Agent, decisions, holders, states
+from suspension_harness import OUT_OF_MEMORY, TEST_PROGRAM, decisions, holders, states
 
 
 @pytest.mark.parametrize("options", [[], ["--keep-context"], ["--keep-copy"]])
@@ -151,17 +151,6 @@ def test_a_sleeper_is_never_restored_without_room_nor_stuck_without_a_keeper(
     fake.set_free(GIB)
     assert one.answer() == "ok"
     keeper_directory.chmod(0o700)
-
-
-def test_a_sleeper_that_a_dying_command_has_checkpointed_waits_for_a_command(fake, server):
-    one = server("one", 40 * MIB, "--keep-context", idle="100ms")
-    eventually(lambda: states()["one"] == "asleep")
-    with (agent := Agent(one)).socket:
-        agent.take("claim", "checkpoint")
-    one.tell("check")
-    assert not one.has_answered(0.7)
-    run("resume", "one")
-    assert one.answer() == "ok"
 
 
 def test_a_stopped_victim_is_passed_over(fake, server):

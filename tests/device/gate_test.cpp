@@ -8,7 +8,10 @@ namespace vramp::test {
 namespace {
 
 std::string what_keeps_the_gate_open() {
-  return message_of(Errc::timed_out, [] { close_gate(Deadline::after({})); });
+  close_gate();
+  std::string message = message_of(Errc::timed_out, [] { await_empty_gate(Deadline::after({})); });
+  open_gate();
+  return message;
 }
 
 }  // namespace
@@ -27,7 +30,8 @@ TEST(Gates, StayOpenForAPassATicketOrACapture) {
   set_open_captures(1);
   EXPECT_THAT(what_keeps_the_gate_open(), HasSubstr("a graph capture"));
   set_open_captures(0);
-  close_gate(Deadline::after({}));
+  close_gate();
+  await_empty_gate(Deadline::after({}));
   std::thread([] {
     turn_this_thread_away();
     EXPECT_FALSE(GatePass().granted());
@@ -50,7 +54,8 @@ TEST(Gates, LetNoThreadInWhileClosed) {
     });
   }
   for (int round = 0; round < 100; ++round) {
-    close_gate({});
+    close_gate();
+    await_empty_gate({});
     is_closed = true;
     const int before = passes;
     std::this_thread::yield();

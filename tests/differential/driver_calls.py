@@ -11,7 +11,7 @@ from pathlib import Path
 MIB = 2**20
 NOT_READY = 600
 PER_THREAD = 2  # The handle of that default stream, and the flag that looks up its functions.
-KERNELS = Path(__file__).parent.parent / "process/program/kernels.hpp"
+KERNELS = Path(__file__).parent.parent / "suspend/program/kernels.hpp"
 
 ATTRIBUTES = {
     "context": 1,

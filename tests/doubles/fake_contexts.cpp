@@ -171,6 +171,13 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return answer(uuid, made);
 }
 
+// The fake has one context for each GPU, so this gives the primary one.
+CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams* /*parameters*/, unsigned /*flags*/,
+                     CUdevice device) {
+  const CUresult result = cuDevicePrimaryCtxRetain(context, device);
+  return result == CUDA_SUCCESS ? cuCtxPushCurrent(*context) : result;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return call(Needs::start, [&] {
     *context = reinterpret_cast<CUcontext>(&primary_contexts.at(static_cast<std::size_t>(device)));

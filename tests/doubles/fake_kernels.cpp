@@ -42,7 +42,7 @@ std::function<void()> fingerprint(unsigned blocks, void** parameters) {
   };
 }
 
-/// As in tests/process/program/kernels.hpp.
+/// As in tests/suspend/program/kernels.hpp.
 std::function<void()> churn(unsigned blocks, void** parameters) {
   return [blocks, words = parameter<CUdeviceptr>(parameters, 0),
           round = parameter<std::uint64_t>(parameters, 1)] {

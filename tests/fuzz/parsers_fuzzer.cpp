@@ -1,17 +1,19 @@
 #include <cstdlib>
 
+#include "base/record.hpp"
 #include "format/invariants.hpp"
 #include "protocol/protocol.hpp"
 
 namespace {
 
-/// A message that the keeper takes is the only encoding of what it says, and can be shown.
+/// A message that the keeper takes can be shown, and sent on with nothing changed.
 bool decodes_soundly(const std::string& packet) {
   using namespace vramp::detail;
   try {
     const Message message = decode_message(packet);
     if (const auto* offer = std::get_if<Offer>(&message)) summary_of(offer->bundle.storage.traits);
-    return encode_message(message) == packet;
+    const std::string again = encode_message(message);
+    return encode_message(decode_message(again)) == again;
   } catch (const vramp::Error& error) {
     return error.code() == vramp::Errc::keeper_failure;
   }
@@ -24,7 +26,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   if (!parses_soundly(input) || !parses_index_soundly(input)) std::abort();
 
-  static const std::string preamble = encode_message(vramp::detail::Message()).substr(0, 8);
+  static const std::string preamble = std::string(vramp::detail::kEnvelopePrefix);
   if (!decodes_soundly(std::string(input)) || !decodes_soundly(preamble + std::string(input)))
     std::abort();
 

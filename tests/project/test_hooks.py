@@ -7,7 +7,7 @@ import pytest
 
 from harness import BUILD, NEWEST_HEADERS, ROOT
 
-SOURCES = "".join(path.read_text() for path in sorted(ROOT.glob("src/device/cuda/*.?pp")))
+SOURCES = "".join(path.read_text() for path in sorted(ROOT.glob("src/interpose/*.?pp")))
 HOOKS = dict(re.findall(r'Hook\{"(cu\w+)",\s*(.*?)\},\n', SOURCES, re.S))
 FIRST_WITH_64_BIT_ADDRESSES = 3020
 

@@ -1,4 +1,4 @@
-"""A folder may use only those below it, and only device/cuda knows the driver."""
+"""A folder may use only those below it, through includes and callbacks alike."""
 
 import ast
 import re
@@ -13,8 +13,9 @@ LEVELS = [
     {"snapshot", "io", "format"},
     {"memory", "protocol"},
     {"scheduler", "ipc"},
-    {"model"},
-    {"process"},
+    {"model", "suspend", "program"},
+    {"agent"},
+    {"interpose"},
     {"keeper", "c", "compat"},
     {"bench", "doctor"},
     {"cli", "python", "preload", "launcher"},
@@ -31,6 +32,18 @@ PYTHON_LEVELS = [
     {"__init__"},
     {"cupy", "__main__"},
 ]
+KNOW_THE_DRIVER = {"device", "program", "interpose"}
+
+# A lower folder may be handed code from above only as an argument that serves one caller, and
+# never keeps it for the whole process. These are the forms in which that happens.
+HANDED_DOWN = {
+    "HostBytes": "the bytes of one transfer",
+    "ForeignMemory": "the memory behind one mapping of one suspension",
+    "TensorMemory": "the owner of one tensor's bytes",
+    "Resource": "a program's own allocator",
+    "serve": "the body of a thread that the caller starts",
+    "handler": "an exit handler that the caller registers",
+}
 UMBRELLA = "vramp/vramp.hpp"
 OUTSIDE_THE_UMBRELLA = {
     "vramp/vramp.h": "c",
@@ -43,6 +56,8 @@ def folder_of(path):
     """A public header belongs to the folder that implements it."""
     if path in OUTSIDE_THE_UMBRELLA:
         return OUTSIDE_THE_UMBRELLA[path]
+    if path == "vramp/suspension.hpp":
+        return "suspend"  # But for the start of the caller's own agent.
     top, _, rest = path.partition("/")
     if top != "vramp":
         return top
@@ -62,9 +77,31 @@ def violations(path, code):
         else:
             user, used = folder_of(path), folder_of(header)
             allowed = user == used or LEVEL_OF[used] < LEVEL_OF[user]
-            allowed &= not header.startswith("device/cuda/") or user == "device"
+            allowed &= not header.startswith("device/cuda/") or user in KNOW_THE_DRIVER
         if not allowed:
             found.append(f"{path} includes {header}")
+    return found
+
+
+def upward_calls(files):
+    """Function pointers that a folder offers to others, and its interfaces that others implement."""
+    found, home = [], {}
+    for path, code in files.items():
+        if not path.startswith("vramp/"):
+            home |= dict.fromkeys(re.findall(r"^class (\w+)[^;]*?\{", code, re.M), folder_of(path))
+    for path, code in files.items():
+        if path.endswith(".hpp") and not path.startswith(("vramp/", "device/cuda/", "interpose/")):
+            pointers = re.findall(r"\(\*(\w*)\)\(", code)
+            found += [f"{path} takes {name}" for name in pointers if name not in HANDED_DOWN]
+        if re.search(
+            r"(process_local<|^(static )?)(std::atomic<)?std::function<[^;(]*\(.*\)>+( \w+;|\()",
+            code,
+            re.M,
+        ):
+            found.append(f"{path} keeps a function for the whole process")
+        for base in re.findall(r"^\w+ \w+ (?:final )?: public (?:detail::)?(\w+)", code, re.M):
+            if home.get(base, folder_of(path)) != folder_of(path) and base not in HANDED_DOWN:
+                found.append(f"{path} implements {base}")
     return found
 
 
@@ -78,6 +115,7 @@ def test_the_tree_keeps_the_rule():
     assert set(re.findall(r'"(.+)"', files.pop(UMBRELLA))) == public - set(OUTSIDE_THE_UMBRELLA)
     assert {folder_of(path) for path in files} == LEVEL_OF.keys()
     assert [found for path, code in files.items() for found in violations(path, code)] == []
+    assert upward_calls(files) == []
 
 
 def test_each_kind_of_violation_is_caught():
@@ -90,6 +128,19 @@ def test_each_kind_of_violation_is_caught():
         ("model/loader.cpp", '"device/cuda/driver.hpp"'),
     ]:
         assert len(violations(path, f"#include {include}\n")) == 1, include
+
+
+def test_each_kind_of_upward_call_is_caught():
+    for files in [
+        {"device/gate.hpp": "void on_knock(void (*knock)());"},
+        {"device/gate.cpp": "std::function<void()> on_knock;"},
+        {"device/gate.cpp": "  process_local<std::function<void(int)>>() = knock;"},
+        {
+            "device/room.hpp": "class Room {",
+            "agent/tenant.hpp": "class Tenant final : public Room {",
+        },
+    ]:
+        assert len(upward_calls(files)) == 1, files
 
 
 def parts_imported_by(code):

@@ -2,6 +2,7 @@
 
 #include <rapidcheck/gtest.h>
 
+#include "base/record.hpp"
 #include "protocol/keeper_directory.hpp"
 #include "support/support.hpp"
 
@@ -17,11 +18,10 @@ std::string sample_packet() {
 
 TEST(Protocol, KeepsEveryField) {
   const BundleRecord bundle = std::get<Publish>(decode_message(sample_packet())).bundle;
-  EXPECT_THAT(BundleRecord::fields(bundle),
-              testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10), 0));
-  EXPECT_THAT(StorageRecord::fields(bundle.storage),
-              testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9), testing::_, 0,
-                                 ElementsAre()));
+  EXPECT_THAT(bundle,
+              testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10), false));
+  EXPECT_THAT(bundle.storage, testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9),
+                                                 testing::_, false, ElementsAre()));
 }
 
 TEST(Protocol, RefusesACutOrExtendedPacket) {
@@ -32,18 +32,43 @@ TEST(Protocol, RefusesACutOrExtendedPacket) {
   message_of(Errc::keeper_failure, [&] { decode_message(packet + 'x'); });
 }
 
-TEST(Protocol, NamesBothVersionsWhenTheyDiffer) {
+TEST(Protocol, SaysHowToReplaceAKeeperOfTheFirstRelease) {
   std::string packet = sample_packet();
-  packet[4] = 99;
+  packet[4] = 1;
   EXPECT_THAT(message_of(Errc::keeper_failure, [&] { decode_message(packet); }),
-              HasSubstr("version 99"));
+              HasSubstr("vramp keeper --stop"));
 }
 
-RC_GTEST_PROP(Protocol, DecodesExactlyWhatWasSentOrRefuses, (unsigned position, char value)) {
+TEST(Protocol, KeepsItsBytes) {
+  using namespace std::string_view_literals;
+  EXPECT_EQ(encode_message(Grant{300, {{"g", -2}}}),
+            "vrmp\2\0\0\0\x7a\x0a\x08\xac\x02\x12\x05\x0a\x01g\x10\x03"sv);
+}
+
+TEST(Protocol, SkipsWhatALaterVersionAdds) {
+  const std::string fields = encode_fields(Grant{7, {}}) + "\x9a\x01\x03new";
+  EXPECT_EQ(std::get<Grant>(decode_message(Envelope{15, fields}.encode())).serial, 7U);
+  EXPECT_TRUE(
+      std::holds_alternative<UnknownMessage>(decode_message(Envelope{99, fields}.encode())));
+}
+
+TEST(Protocol, GivesDefaultsForWhatAnEarlierVersionLacks) {
+  const auto headroom = std::get<Headroom>(decode_message(Envelope{20, "\x08\x06"}.encode()));
+  EXPECT_EQ(headroom.ceiling, 3);
+  EXPECT_EQ(headroom.budget, kNever);
+}
+
+TEST(Protocol, RefusesAFieldOfAnotherTypeOrBeyondItsRange) {
+  for (const std::string_view fields : {"\x0a\x01x", "\x20\x02"})
+    message_of(Errc::keeper_failure, [&] { decode_message(Envelope{20, fields}.encode()); });
+}
+
+RC_GTEST_PROP(Protocol, RefusesDamageOrDecodesWhatItCanSendOn, (unsigned position, char value)) {
   std::string packet = sample_packet();
   packet[position % packet.size()] = value;
   try {
-    RC_ASSERT(encode_message(decode_message(packet)) == packet);
+    const std::string again = encode_message(decode_message(packet));
+    RC_ASSERT(encode_message(decode_message(again)) == again);
   } catch (const Error& error) {
     RC_ASSERT(error.code() == Errc::keeper_failure);
   }

@@ -35,7 +35,7 @@ RoomRequest allocation(std::uint64_t id, std::int64_t bytes, std::int64_t patien
 }
 
 RoomRequest resumption(std::uint64_t id, std::int64_t bytes, std::int64_t first = 0) {
-  return {id, {.serial = 1, .bytes = on_gpu(bytes), .first = on_gpu(first), .resumes = 1}};
+  return {id, {.serial = 1, .bytes = on_gpu(bytes), .first = on_gpu(first), .resumes = true}};
 }
 
 /// With a budget of 100: "evict 2, grant 1 40".
@@ -92,7 +92,7 @@ TEST(Policy, KeepsNobodyBehindAWaitForALongJobAndServesFirstWhatCannotBeSuspende
   occupants[2].busy_ms = kLongBusyMs;
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60), resumption(2, 10)}), "grant 2 10");
   RoomRequest capturing = allocation(2, 40);
-  capturing.want.is_urgent = 1;
+  capturing.want.is_urgent = true;
   EXPECT_EQ(verdicts({tenant(1, 48, 0), tenant(2, 48)}, {allocation(1, 40), capturing}), "evict 1");
 }
 
@@ -114,6 +114,19 @@ TEST(Policy, RefusesNothingForWantOfRoomThatMayBeCountedTwice) {
   EXPECT_TRUE(decide(now).empty());
   now.queue = {allocation(1, 51)};
   EXPECT_EQ(decide(now).at(0).kind, Verdict::refuse);
+}
+
+TEST(Policy, EvictsNobodyForWantOfRoomThatMayBeCountedTwice) {
+  // A command is resuming tenant 2, whose 40 are also still promised to the command's claim, 4.
+  Situation now{
+      {}, on_gpu(120), {tenant(1, 0), tenant(2, 40), tenant(3, 30, 500), tenant(4, 40)}, {}};
+  now.occupants[3].may_go = false;
+  now.doubtful = on_gpu(40);
+  now.has_one_offs = true;
+  now.queue = {allocation(1, 30)};
+  EXPECT_TRUE(decide(now).empty());
+  now.queue = {allocation(1, 51)};
+  EXPECT_EQ(decide(now).at(0).occupant, 3U);
 }
 
 TEST(Policy, ANeighboursSuspensionDoesNotRaiseTheCeiling) {
@@ -235,7 +248,7 @@ class Simulation {
           server.phase == Phase::running
               ? allocation(server.id, server.lack())
               : resumption(server.id, server.lack(), server.phase == Phase::away ? 3 : 0);
-      request.want.is_stalled = server.promised == 0 ? 1 : 0;
+      request.want.is_stalled = server.promised == 0;
       made.queue.push_back(request);
     }
     (by_budget_ ? made.budget : made.free) = on_gpu(by_budget_ ? kRoom : free);

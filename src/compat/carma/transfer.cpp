@@ -13,7 +13,7 @@ std::shared_ptr<Transfer> Transfer::create(const std::string& name, std::size_t 
   Blueprint blueprint =
       Ring::blueprint(Device::open("host"), {DType::u8, {static_cast<std::int64_t>(bytes)}},
                       {.slots = 3, .mode = ChannelMode::latest});
-  blueprint.traits.is_board = is_board ? 1 : 0;
+  blueprint.traits.is_board = is_board;
   return std::make_shared<Transfer>(NamedObject::create(name, blueprint, {}));
 }
 
@@ -56,7 +56,7 @@ void Transfer::await_write() {
 
 void Transfer::read(void* target, std::size_t capacity) {
   const std::scoped_lock lock(reading_);
-  if (channel_->traits().is_board != 0) await_write();
+  if (channel_->traits().is_board) await_write();
   if (reader_->ring.body.newest == 0) return;
   reader_->rewind();
   last_read_ = reader_->read(target, capacity, {}).sequence;

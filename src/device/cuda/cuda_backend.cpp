@@ -10,7 +10,7 @@
 #include "device/cuda/cuda_pool.hpp"
 #include "device/cuda/cuda_stream.hpp"
 #include "device/cuda/driver.hpp"
-#include "device/cuda/hook.hpp"
+#include "device/gate.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -242,7 +242,7 @@ CudaSurvey survey_cuda() {
                        model.data()}));
     // Enabling peer access does not open virtual memory, and only `vramp run` sees a program do
     // it. So elsewhere the memory is open from the start to each GPU that could be a peer.
-    for (int peer = 0; peer < count && !is_intercepting(); ++peer) {
+    for (int peer = 0; peer < count && !gate_covers_program(); ++peer) {
       int is_possible = 0;
       if (peer != ordinal) driver.cuDeviceCanAccessPeer(&is_possible, peer, device);
       if (is_possible != 0) add_peer(*survey.backends.back(), peer);

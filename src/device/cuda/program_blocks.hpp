@@ -12,6 +12,10 @@
 
 namespace vramp::detail {
 
+/// A block's region consists of pieces of this size, but for the last. A process that is evicted
+/// gives its memory to the next piece by piece.
+inline constexpr std::size_t kProgramPieceBytes = std::size_t{1} << 30U;
+
 struct ProgramBlock {
   enum class Kind {
     plain,     ///< From cuMemAlloc.

@@ -11,7 +11,6 @@
 #include "base/socket.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
-#include "device/interception.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -89,8 +88,7 @@ void map_pieces(const SharedBlock& shared, const Descriptor& exporter, Backend& 
     const Packet reply = await_packet(exporter, "the exporter");
     if (reply.descriptors.size() != 1)
       throw Error(Errc::not_found, "handle", "the exporter no longer has that memory");
-    const auto piece =
-        region.subspan(mapped, std::min(ProgramMemory::kPieceBytes, region.size() - mapped));
+    const auto piece = region.subspan(mapped, std::min(kProgramPieceBytes, region.size() - mapped));
     gpu.import_memory(reply.descriptors[0].get(), piece.size())->map_at(piece);
     mapped += piece.size();
   }

@@ -1,0 +1,225 @@
+#include "agent/mover.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "agent/agent.hpp"
+#include "agent/suspender.hpp"
+#include "agent/tenant.hpp"
+#include "base/failure.hpp"
+#include "base/log.hpp"
+#include "base/settings.hpp"
+#include "base/text.hpp"
+#include "device/checkpoint_driver.hpp"
+#include "program/program.hpp"
+#include "protocol/room.hpp"
+#include "suspend/drive.hpp"
+#include "suspend/locks.hpp"
+#include "suspend/obstacles.hpp"
+#include "suspend/process_files.hpp"
+#include "suspend/usage_elsewhere.hpp"
+#include "vramp/process.hpp"
+
+namespace vramp::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::string first_sentence(const std::exception& error) {
+  const std::string message = error.what();
+  return message.substr(0, std::min(message.find(".\n"), message.size() - 1));
+}
+
+class Mover {
+ public:
+  explicit Mover(Tenant& tenant) : tenant_(tenant), settings_(tenant.settings()) {}
+
+  void do_next_task() {
+    const Tenant::Task task = tenant_.next_task();
+    std::string trouble;
+    try {
+      if (task == Tenant::Task::look_for_work) look_for_work();
+      if (task == Tenant::Task::leave) leave();
+      if (task == Tenant::Task::come_back) come_back();
+    } catch (const std::exception& error) {
+      trouble = first_sentence(error);
+      log(trouble);
+    }
+    if (task == Tenant::Task::look_for_work && !trouble.empty()) tenant_.note_look(true, trouble);
+    if (task == Tenant::Task::leave) tenant_.end_leaving(trouble);
+    if (task == Tenant::Task::come_back) tenant_.end_returning(!trouble.empty());
+  }
+
+ private:
+  /// False if a command or another tool has the process.
+  bool is_free_to_move(const AgentClaim& claim) {
+    if (!claim.is_held() || state().stage != Stage::running ||
+        driver_process_state(getpid()) != static_cast<std::uint32_t>(ProcessState::running))
+      return false;
+    refuse_ties_to_peers(ProcessHandle(getpid()));
+    return true;
+  }
+
+  /// False if `step` gives up waiting, which means that the process is in use after all.
+  template <class Step>
+  static bool unless_busy(Step step) {
+    try {
+      step();
+      return true;
+    } catch (const Error& error) {
+      if (error.code() != Errc::timed_out && error.code() != Errc::interrupted) throw;
+      return false;
+    }
+  }
+
+  void look_for_work() {
+    const AgentClaim claim;
+    tenant_.note_look(is_free_to_move(claim) &&
+                          unless_busy([&] { suspender_.require_quiet(Deadline::after(5ms)); }),
+                      "");
+  }
+
+  /// The keeper drives the process's group until all of it is parked. Each member then goes on
+  /// alone.
+  void leave() {
+    auto order = tenant_.next_order();
+    const AgentClaim claim;
+    if (!is_free_to_move(claim)) return;
+    for (; order && obey(order->step); order = tenant_.next_order()) {
+      tenant_.note_order_done(*order);
+      if (order->step == Step::release) return;
+      if (order->step != Step::depart) continue;
+      if (!settings_.keep_context)
+        unless_busy([&] { walk(Operation::sleep, Stage::checkpointed); });
+      return;
+    }
+  }
+
+  /// False if the process is in use after all, or the order is left over from another eviction.
+  bool obey(Step step) {
+    const auto* const row = find_transition(Operation::sleep, step, state().stage);
+    StepLocks locks;
+    if (row == nullptr || !unless_busy([&] { take(*row, locks); })) return false;
+    if (step != Step::close && step != Step::drain) return true;
+    if (!tenant_.is_still_idle()) return false;
+    account()->begin_leaving();
+    return true;
+  }
+
+  void come_back() {
+    const Suspender::Summary summary = suspender_.summary();
+    Want want{.resumes = true};
+    for (const auto& [gpu, held] : held_bytes())
+      want.bytes[gpu->uuid()] = static_cast<std::int64_t>(held.evacuated);
+    if (summary.state.stage == Stage::checkpointed) {
+      want.first = without_margin(summary.restore_needs);
+      add_to(want.bytes, want.first);
+      for (const auto& [uuid, bytes] : want.first) want.margin[uuid] = kRestoreMargin;
+    }
+    if (want.bytes.empty()) want.bytes["none"] = 0;
+    if (!tenant_.await_return(std::move(want))) return;
+    const AgentClaim claim;
+    if (!claim.is_held()) throw Error(Errc::refused, "agent", "a command has this process");
+    if (state().wake == WakeRule::on_call) walk(Operation::wake, Stage::running);
+  }
+
+  void walk(Operation operation, Stage goal) {
+    Coordinator coordinator(operation, goal, std::array{state()});
+    StepLocks locks;
+    drive(coordinator, [&](const Coordinator::Order& order) { take(*order.transition, locks); });
+  }
+
+  void take(const Transition& row, StepLocks& locks) {
+    if (row.step == Step::depart) {
+      depart(row, locks);
+      return;
+    }
+    std::set<std::string> gpus;
+    for (const auto& [uuid, bytes] : suspender_.summary().restore_needs) gpus.insert(uuid);
+    locks.hold(row.locks, gpus, row.locks.host ? patience_for_host() : Deadline());
+    if (row.step == Step::checkpoint) {
+      checkpoint();
+    } else if (row.step == Step::restore) {
+      restore();
+    } else {
+      suspender_.take({row.step}, Deadline::after(50ms));
+    }
+  }
+
+  /// A call that arrives should not have to wait for other processes' suspensions too.
+  [[nodiscard]] Deadline patience_for_host() const {
+    return Deadline::after(std::chrono::milliseconds(settings_.timeout_ms))
+        .or_when(gate_has_waiters);
+  }
+
+  void depart(const Transition& row, StepLocks& locks) {
+    prepare_answers([&](Device& gpu) { return tenant_.memory(gpu, gpu.memory()); });
+    answer_queries_at_gate();
+    // A restore without room is fatal, so the room has to be readable.
+    if (!settings_.keep_context) {
+      const std::vector<GpuUsage> usage = read_gpu_usage();
+      for (const Device* gpu : gpus_in_use()) require_readable(gpu->uuid(), usage);
+    }
+    const Tenant::Places places =
+        settings_.folder.empty() ? tenant_.places() : Tenant::Places{settings_.folder, ""};
+    locks.hold({.host = row.locks.host && places.first.empty()}, {}, patience_for_host());
+    try {
+      suspender_.depart({Step::depart, 0, places.first, settings_.keep_copy},
+                        places.if_memory_is_short, [] { account()->schedule_report(); });
+    } catch (...) {
+      if (state().stage == Stage::parked) tenant_.summon();  // It must not stay half on the GPU.
+      throw;
+    }
+  }
+
+  void checkpoint() {
+    const ProcessHandle self(getpid());
+    Footprint footprint = Footprint::measure(self, read_gpu_usage(), {});
+    for (Footprint::OnGpu& gpu : footprint.gpus) gpu.margin_limit = kRestoreMargin;
+    require_host_room(getpid(), footprint.gpu_bytes());
+    ProcessFiles(directory().footprints()).save(self, footprint);
+    suspender_.take(
+        {.step = Step::checkpoint, .timeout_ms = settings_.timeout_ms, .footprint = footprint}, {});
+  }
+
+  /// The keeper's grant is not enough: programs that do not ask it may have taken the room since.
+  void restore() {
+    const ProcessHandle self(getpid());
+    const BytesByUuid needs = suspender_.summary().restore_needs;
+    self.require_spare_descriptors(64);
+    require_room(needs, present_usage());
+    suspender_.take({Step::restore}, {});
+    account()->spend(without_margin(needs));
+    failure_of([&] { ProcessFiles(directory().footprints()).remove(self); });
+  }
+
+  MemberState state() { return suspender_.summary().state; }
+
+  /// A checkpointed process cannot ask NVML, and the keeper is quicker than a helper.
+  static std::vector<GpuUsage> present_usage() {
+    std::vector<GpuUsage> usage;
+    failure_of([&] {
+      const auto survey =
+          survey_room(StartKeeper::if_bundles_are_named, Deadline::after(std::chrono::seconds(2)));
+      for (const auto& [uuid, free] : survey ? survey->overview.free : GpuBytes())
+        usage.push_back({uuid, {.free = static_cast<std::uint64_t>(free)}, {}});
+    });
+    return usage.empty() ? read_gpu_usage_elsewhere({}) : usage;
+  }
+
+  static KeeperDirectory directory() { return KeeperDirectory::create(keeper_directory_setting()); }
+
+  Tenant& tenant_;
+  const RunSettings& settings_;
+  Suspender& suspender_ = Suspender::of_this_process();
+};
+
+}  // namespace
+
+void move_as_told(Tenant& tenant) noexcept {
+  exempt_this_thread();
+  for (Mover mover(tenant);;) failure_of([&] { mover.do_next_task(); });
+}
+
+}  // namespace vramp::detail

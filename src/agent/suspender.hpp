@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "snapshot/image.hpp"
+#include "suspend/agent_protocol.hpp"
+
+namespace vramp::detail {
+
+/// Takes the steps of a suspension on this very process. Thread-safe.
+class Suspender {
+ public:
+  static Suspender& of_this_process();
+
+  /// Lets the process exit, from any stage, without the GPU. Exit handlers that are registered
+  /// after the latest call come first.
+  static void prepare_for_exit();
+
+  /// Call it on a thread that is exempt from the gate. A step that does not start from the present
+  /// stage is refused. `deadline` ends a drain or a save.
+  void take(const AgentRequest& request, const Deadline& deadline);
+
+  /// Takes Step::depart, and calls `freed` after each piece. A GPU's bytes go to `spill` if host
+  /// memory is short and that is not empty. If it throws, the process is still held, or else parked
+  /// with part of its memory left on the GPU.
+  void depart(const AgentRequest& request, const std::string& spill,
+              const std::function<void()>& freed);
+
+  /// Throws Error (timed_out) if the running process has work in flight, and what a drain would.
+  void require_quiet(const Deadline& deadline);
+
+  /// Releases the process unless it is parked, and returns host memory that is not to be kept.
+  void settle() noexcept;
+
+  /// It never waits for a step.
+  AgentStatus status();
+
+  struct Summary {
+    MemberState state;
+    std::uint64_t host_bytes = 0;
+    std::uint64_t disk_bytes = 0;
+
+    /// The free memory that a restore needs, margin included, as of the last checkpoint.
+    BytesByUuid restore_needs;
+  };
+
+  /// It never waits for a step either, and is quick.
+  Summary summary();
+
+ private:
+  /// The state to which the step leads. Throws if it cannot be taken now.
+  [[nodiscard]] MemberState destination_of(Step step) const;
+  static void drain(const Deadline& deadline);
+  std::map<Device*, std::vector<Mapping>> mappings_to_save();
+  void save(const AgentRequest& request, const Deadline& deadline);
+  void checkpoint(const AgentRequest& request);
+  void wake();
+  void release() noexcept;
+  void meet_exit() noexcept;
+
+  template <class Change>
+  void publish(Change change);
+  void publish_state(MemberState state);
+  void publish_stored_bytes();
+
+  std::mutex step_mutex_;
+  std::map<Device*, Image> images_;
+  bool keep_copy_ = false;
+  std::atomic<bool> exiting_{false};
+
+  std::mutex status_mutex_;  // A change needs both mutexes.
+  AgentStatus status_;
+  BytesByUuid restore_needs_;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "device/account.hpp"
+#include "protocol/connection.hpp"
+#include "suspend/run_settings.hpp"
+
+namespace vramp::detail {
+
+/// A process under `vramp run`, as the keeper's tenant. One thread keeps the connection to the
+/// keeper: it reports the account and whether the process is idle, and never calls the driver.
+/// Without a keeper, every want is granted. Thread-safe.
+class Tenant {
+ public:
+  /// Call it once the driver has started. Later calls do nothing.
+  static void start();
+
+  /// Null before that.
+  static Tenant* of_this_process() noexcept;
+
+  /// What the program is told in place of `by_driver`.
+  MemoryInfo memory(Device& gpu, MemoryInfo by_driver);
+
+  /// Notes that a command's claim has begun or ended.
+  void note_command(bool is_there) noexcept;
+
+  /// Where a suspension's bytes go: a folder, or for host memory none. Throws OutOfMemory if that
+  /// is over its budget and there is no disk.
+  struct Places {
+    std::string first;
+    std::string if_memory_is_short;
+  };
+  Places places();
+
+  [[nodiscard]] const RunSettings& settings() const noexcept { return settings_; }
+
+  // The rest is for the Mover.
+
+  enum class Task { look_for_work, leave, come_back };
+  Task next_task();
+
+  /// Ends look_for_work. `obstacle` is what keeps the process from being suspended, if anything.
+  void note_look(bool is_finished, std::string obstacle);
+
+  /// The keeper's next order in an eviction. Nothing if a call or a long silence comes first.
+  std::optional<Eviction> next_order();
+  void note_order_done(const Eviction& order);
+
+  /// Call it with the gate closed.
+  [[nodiscard]] bool is_still_idle();
+
+  /// An order that was taken and is not done counts as failed. `trouble` says why, unless the
+  /// process was merely busy.
+  void end_leaving(std::string trouble);
+
+  /// Has the sleeping process wake, as a call would.
+  void summon();
+
+  /// Waits for the first grant. False if there is no need any more.
+  [[nodiscard]] bool await_return(Want want);
+  void end_returning(bool has_failed);
+
+ private:
+  using Clock = Deadline::Clock;
+  using Lock = std::unique_lock<std::mutex>;
+
+  void observe();
+  TenantReport report();
+
+  [[noreturn]] void stay_connected() noexcept;
+  void converse(KeeperConnection& keeper);
+  void obey(const Message& message);
+  void receive(const Grant& grant);
+  void grant_without_keeper();
+  void do_without_keeper(Clock::time_point until);
+  void await_news(int socket);
+
+  RunSettings settings_;
+  std::filesystem::path directory_;
+  std::uint64_t id_ = 0;
+  Account account_;
+  std::atomic<bool> is_commanded_{false};
+
+  // A survey of the GPUs may start the driver, and holders of `mutex_` may wait for that survey.
+  std::mutex starting_;
+  std::mutex mutex_;  // It is taken before the account's.
+  std::condition_variable changed_;
+  GpuBytes ceilings_;
+
+  Clock::time_point last_activity_ = Clock::now();
+  Clock::time_point running_since_ = Clock::now();
+  Clock::time_point next_task_;
+  std::optional<Clock::time_point> idle_since_;
+  Clock::time_point look_began_;
+  std::string obstacle_;
+  std::optional<Clock::time_point> obstacle_end_;
+
+  std::deque<Eviction> orders_;
+  std::uint64_t order_taken_ = 0;
+  OrderResult last_order_;
+
+  bool was_away_ = false;
+  bool is_summoned_ = false;
+  bool has_reported_ = false;
+  bool has_lost_a_keeper_ = false;
+  std::uint64_t grants_seen_ = 0;
+  std::uint64_t roll_calls_seen_ = 0;
+};
+
+/// What a restore that needs that much room brings back to each GPU.
+GpuBytes without_margin(const std::map<std::string, std::uint64_t>& restore_needs);
+
+}  // namespace vramp::detail

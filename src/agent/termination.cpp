@@ -1,0 +1,72 @@
+#include "agent/termination.hpp"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <ctime>
+
+namespace vramp::detail {
+namespace {
+
+constexpr time_t kGraceSeconds = 3;
+
+// Plain globals, since a signal handler reads them.
+std::atomic<void (*)(int)> plain_handler{nullptr};
+std::atomic<void (*)(int, siginfo_t*, void*)> detailed_handler{nullptr};
+std::atomic<timer_t> killer{};
+std::atomic<pid_t> killer_is_for{0};  // A forked child has no such timer.
+std::atomic<bool> counting_down{false};
+
+struct sigaction programs_action;
+bool wrapped = false;
+
+void on_termination(int number, siginfo_t* details, void* context) {
+  if (killer_is_for == getpid() && !counting_down.exchange(true)) {
+    const itimerspec grace{.it_interval = {}, .it_value = {kGraceSeconds, 0}};
+    timer_settime(killer, 0, &grace, nullptr);
+  }
+  if (const auto handler = detailed_handler.load()) {
+    handler(number, details, context);
+  } else {
+    plain_handler.load()(number);
+  }
+}
+
+// Only once until it is unwrapped: a handler that the program put in meanwhile may call this one.
+void wrap_programs_handler() {
+  if (wrapped) return;
+  sigaction(SIGTERM, nullptr, &programs_action);
+  if (programs_action.sa_handler == SIG_DFL || programs_action.sa_handler == SIG_IGN) return;
+  plain_handler = programs_action.sa_handler;
+  detailed_handler =
+      (programs_action.sa_flags & SA_SIGINFO) != 0 ? programs_action.sa_sigaction : nullptr;
+  struct sigaction ours = programs_action;
+  ours.sa_sigaction = on_termination;
+  ours.sa_flags |= SA_SIGINFO;
+  wrapped = sigaction(SIGTERM, &ours, nullptr) == 0;
+}
+
+}  // namespace
+
+void limit_termination() noexcept {
+  sigevent expiry{};
+  expiry.sigev_notify = SIGEV_SIGNAL;
+  expiry.sigev_signo = SIGKILL;
+  timer_t timer{};
+  if (timer_create(CLOCK_MONOTONIC, &expiry, &timer) != 0) return;
+  killer = timer;
+  counting_down = false;
+  killer_is_for = getpid();
+  wrap_programs_handler();
+}
+
+void leave_termination_alone() noexcept {
+  if (killer_is_for.exchange(0) == getpid()) timer_delete(killer);
+  struct sigaction current{};
+  sigaction(SIGTERM, nullptr, &current);
+  if (wrapped && current.sa_sigaction == on_termination)
+    wrapped = sigaction(SIGTERM, &programs_action, nullptr) != 0;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "base/descriptor.hpp"
+#include "device/room_requests.hpp"
+#include "vramp/deadline.hpp"
+#include "vramp/device.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+
+/// The room on GPUs that a process under `vramp run` has been granted, and what it still wants.
+/// Threads that make memory draw on it, and wait here while it is short. It calls nothing above
+/// itself: it signals event(), and the agent carries the want to the keeper and the answer back.
+/// Thread-safe.
+class Account {
+ public:
+  // These are for the threads that make memory.
+
+  /// Waits until `bytes` can be taken; false if they never could. The caller holds no lock, and its
+  /// pass of the gate, if it has only one, is given up meanwhile.
+  [[nodiscard]] bool await_room(Device& gpu, std::size_t bytes);
+
+  /// Call it just before memory is made. It waits only for room that idle processes can give, and
+  /// throws OutOfMemory.
+  void take(Device& gpu, std::size_t bytes);
+
+  /// Call it before memory comes back from a suspension.
+  void take_again(Device& gpu, std::size_t bytes);
+
+  /// Notes that what this thread took is now mapped, or was not made.
+  void settle() noexcept;
+
+  // The rest is for the agent.
+
+  /// Makes event(). Call it before all else.
+  void prepare();
+
+  /// Makes this the process's account(). Call it once a thread serves it.
+  void open() noexcept;
+
+  /// An eventfd, which is signalled when the keeper should hear of a change.
+  [[nodiscard]] const Descriptor& event() const noexcept { return event_; }
+  void schedule_report() noexcept;
+
+  struct Statement {
+    Phase phase = Phase::running;
+    GpuBytes promised;  ///< Granted, and not mapped yet.
+    Want want;
+  };
+  [[nodiscard]] Statement statement();
+
+  /// Returns false, and changes nothing, if the want has been withdrawn.
+  bool receive(const Grant& grant);
+  void receive(const Refusal& refusal);
+
+  /// Gives up the grants that no thread is waiting for.
+  void return_spare();
+
+  /// Notes whether the process is off the GPU, and gives up grants that are no longer of use.
+  void observe(bool is_away);
+
+  /// Withdraws the want. A thread that was waiting for room asks again after the resume.
+  void begin_leaving();
+
+  /// The process is returning from the first grant for `want`.
+  void ask_to_return(Want want);
+  void spend(const GpuBytes& bytes);
+
+  /// Ends leaving or returning.
+  void end_move();
+
+  /// Makes take_again() throw, since the process is exiting.
+  void stop_waiting() noexcept { is_exiting_ = true; }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Posts `want`, and waits until it is answered or withdrawn.
+  std::optional<Refusal> ask(Lock& lock, Want want);
+  void post(Want want);
+  [[nodiscard]] std::int64_t lack(const Device& gpu, std::size_t bytes) const;
+  [[nodiscard]] bool is_wanting() const noexcept { return want_.serial != 0; }
+  void deduct(const GpuBytes& bytes);
+  void take_in_hand(const Device& gpu, std::size_t bytes);
+
+  Descriptor event_;
+  std::atomic<bool> is_exiting_{false};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  GpuBytes unspent_grants_;
+  GpuBytes spare_;                               // The part of those that no thread awaits.
+  std::map<std::thread::id, GpuBytes> in_hand_;  // Taken, and not mapped yet.
+  Deadline::Clock::time_point last_dealing_;
+  Want want_;
+  std::uint64_t last_serial_ = 0;
+  std::optional<Refusal> refusal_;
+  std::optional<Phase> move_;  // Leaving or returning.
+  bool is_away_ = false;
+};
+
+/// Null outside `vramp run`.
+Account* account() noexcept;
+
+OutOfMemory no_room_from_keeper(const Refusal& refusal, std::int64_t needed);
+
+/// `assurance` comes before the advice.
+OutOfMemory no_room_from_keeper(const std::string& device, std::uint64_t needed,
+                                std::uint64_t available, std::string_view assurance = {});
+
+}  // namespace vramp::detail

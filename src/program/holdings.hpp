@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "device/cuda/driver.hpp"
+
+// What the program holds that would not survive a suspension, or that only the driver can move.
+
+namespace vramp::detail {
+
+inline constexpr const char* kLegacyHandle = "a legacy CUDA IPC handle";
+inline constexpr const char* kImportedMemory = "memory that it imported from another process";
+inline constexpr const char* kExportedMemory = "memory that it exported to another process";
+inline constexpr const char* kLentMemory = "memory that it lent to another device or library";
+
+struct HeldObstacle {
+  const char* what = nullptr;
+  CUcontext context = nullptr;  // Null for what outlasts a context, as a pool does.
+};
+
+struct Holdings {
+  std::mutex mutex;
+  const char* lasting_obstacle = nullptr;
+  std::multimap<std::uint64_t, HeldObstacle> obstacles;  // By address or handle.
+  std::set<std::string> unmanaged;
+};
+
+/// An obstacle lasts until the memory at that address goes, or the context that owns it.
+void note_obstacle_at(std::uint64_t address, const char* what, CUcontext owner);
+void forget_obstacles_at(std::uint64_t address);
+void forget_obstacles_in(CUcontext context);
+void note_lasting_obstacle(const char* what);
+void note_unmanaged_memory(const char* kind);
+
+}  // namespace vramp::detail

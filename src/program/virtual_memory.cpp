@@ -1,0 +1,106 @@
+#include "program/virtual_memory.hpp"
+
+#include <algorithm>
+
+#include "device/cuda/cuda_backend.hpp"
+#include "device/discovery.hpp"
+#include "program/program.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+class ParkedAllocation final : public ForeignMemory {
+ public:
+  explicit ParkedAllocation(std::shared_ptr<VirtualAllocation> allocation)
+      : allocation_(std::move(allocation)) {}
+
+  void release(Device& gpu) noexcept override {
+    for (std::size_t i = 0; i < allocation_->references; ++i)
+      context_of(gpu.backend()).release(&Driver::cuMemRelease, allocation_->handle);
+  }
+
+  void map_anew(Device& gpu, std::span<std::byte> addresses) override {
+    Context& context = context_of(gpu.backend());
+    AllocationHandle handle = 0;
+    CUresult result = context.attempt(&Driver::cuMemCreate, &handle, addresses.size(),
+                                      &allocation_->properties, 0U);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+      throw OutOfMemory(gpu.name(), addresses.size(), gpu.memory().free);
+    context.check(result, "allocate memory");
+    result = context.attempt(&Driver::cuMemMap, device_pointer(addresses.data()), addresses.size(),
+                             0U, handle, 0U);
+    if (result != CUDA_SUCCESS || allocation_->references == 0)
+      context.release(&Driver::cuMemRelease, handle);
+    context.check(result, "map memory");
+    for (std::size_t i = 1; i < allocation_->references; ++i)
+      context.attempt(&Driver::cuMemRetainAllocationHandle, &handle, addresses.data());
+    with_virtual_memory([&](VirtualMemory& /*memory*/) { allocation_->handle = handle; });
+  }
+
+ private:
+  std::shared_ptr<VirtualAllocation> allocation_;
+};
+
+}  // namespace
+
+const char* obstacle_among_mappings() {
+  return with_virtual_memory([](const VirtualMemory& memory) -> const char* {
+    for (const auto& [name, allocation] : memory.by_name) {
+      if (allocation->obstacle != nullptr) return allocation->obstacle;
+    }
+    for (const auto& [address, mapping] : memory.by_address) {
+      if (mapping.allocation->obstacle != nullptr) return mapping.allocation->obstacle;
+    }
+    return nullptr;
+  });
+}
+
+bool has_mappings_for_the_driver() {
+  return with_virtual_memory([](const VirtualMemory& memory) {
+    return std::any_of(memory.by_address.begin(), memory.by_address.end(),
+                       [](const auto& entry) { return !entry.second.can_be_parked(); }) ||
+           std::any_of(memory.by_name.begin(), memory.by_name.end(),
+                       [](const auto& entry) { return entry.second->mappings == 0; });
+  });
+}
+
+std::map<Device*, HeldBytes> held_bytes() {
+  const auto by_ordinal = with_virtual_memory([](const VirtualMemory& memory) {
+    std::map<int, std::size_t> sums;
+    const auto add = [&](const VirtualAllocation& allocation, std::size_t shares) {
+      if (allocation.properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE)
+        sums[allocation.properties.location.id] += allocation.bytes / shares;
+    };
+    for (const auto& [name, allocation] : memory.by_name) {
+      if (allocation->mappings == 0) add(*allocation, 1);
+    }
+    for (const auto& [address, mapping] : memory.by_address)
+      add(*mapping.allocation, mapping.allocation->mappings);
+    return sums;
+  });
+  std::map<Device*, HeldBytes> held = mapped_bytes();
+  for (const auto& [ordinal, bytes] : by_ordinal)
+    held[survey_gpus().gpus.at(static_cast<std::size_t>(ordinal))].own += bytes;
+  return held;
+}
+
+std::vector<Mapping> parkable_mappings() {
+  std::vector<Mapping> all = with_virtual_memory([](const VirtualMemory& memory) {
+    std::vector<Mapping> found;
+    for (const auto& [address, mapping] : memory.by_address) {
+      if (!mapping.can_be_parked()) continue;
+      found.push_back({mapping.gpu,
+                       {reinterpret_cast<std::byte*>(address), mapping.bytes},
+                       mapping.access,
+                       {},
+                       nullptr,
+                       std::make_shared<ParkedAllocation>(mapping.allocation)});
+    }
+    return found;
+  });
+  std::ranges::move(usable_mappings(), std::back_inserter(all));
+  return all;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "device/cuda/driver.hpp"
+#include "device/mappings.hpp"
+
+// The tables of the program's own use of the virtual memory API.
+
+namespace vramp::detail {
+
+using AllocationHandle = CUmemGenericAllocationHandle;
+
+/// It lives while it has a reference or a mapping.
+struct VirtualAllocation {
+  AllocationHandle handle = 0;
+  AllocationHandle name = 0;
+  std::size_t references = 0;
+  std::size_t mappings = 0;
+  std::size_t bytes = 0;
+  CUmemAllocationProp properties{};
+  const char* obstacle = nullptr;
+  bool backs_an_array = false;
+};
+
+struct ProgramsMapping {
+  std::shared_ptr<VirtualAllocation> allocation;
+  std::size_t bytes = 0;
+  Device* gpu = nullptr;  // Once it has access.
+  Access access = Access::read;
+  bool stays_with_driver = false;
+
+  [[nodiscard]] bool can_be_parked() const {
+    return gpu != nullptr && !stays_with_driver && allocation->mappings == 1 &&
+           allocation->bytes == bytes && allocation->obstacle == nullptr &&
+           !allocation->backs_an_array;
+  }
+};
+
+struct VirtualMemory {
+  std::mutex mutex;
+  std::map<AllocationHandle, std::shared_ptr<VirtualAllocation>> by_name;
+  std::map<CUdeviceptr, ProgramsMapping> by_address;
+  AllocationHandle last_made_up = AllocationHandle{0x7A} << 56U;
+
+  [[nodiscard]] std::shared_ptr<VirtualAllocation> find(AllocationHandle name) const {
+    const auto found = by_name.find(name);
+    return found != by_name.end() ? found->second : nullptr;
+  }
+
+  /// `handle` has just come from the driver, and is replaced with the name.
+  void add_reference(const std::shared_ptr<VirtualAllocation>& allocation,
+                     AllocationHandle& handle) {
+    allocation->handle = handle;
+    if (allocation->references++ == 0) {
+      allocation->name = by_name.contains(handle) ? ++last_made_up : handle;
+      by_name[allocation->name] = allocation;
+    }
+    handle = allocation->name;
+  }
+};
+
+template <class Use>
+auto with_virtual_memory(Use use) {
+  auto& memory = process_local<VirtualMemory>();
+  const std::scoped_lock lock(memory.mutex);
+  return use(memory);
+}
+
+/// Null if there is none.
+const char* obstacle_among_mappings();
+bool has_mappings_for_the_driver();
+
+}  // namespace vramp::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+// The words in which commands, the keeper and agents speak of a suspension. Their numbers travel
+// between versions of vramp, and never change.
+
+namespace vramp::detail {
+
+/// How far a process's suspension has come. The gaps leave room for later stages.
+enum class Stage : std::uint8_t {
+  running = 10,
+  closed = 20,        ///< Its gate lets no new call in.
+  held = 30,          ///< No call is under way, and no work is queued.
+  saved = 40,         ///< The host has a copy of its memory.
+  parked = 50,        ///< That memory is off the GPU.
+  checkpointed = 60,  ///< So is its context.
+};
+
+/// What brings a process back once it is parked.
+enum class WakeRule : std::uint8_t { on_command = 0, on_call = 1 };
+
+struct MemberState {
+  Stage stage = Stage::running;
+  WakeRule wake = WakeRule::on_command;
+
+  bool operator==(const MemberState&) const = default;
+};
+
+/// What a process can be asked to do. suspend/coordinator.cpp has the stages between which each
+/// leads. A step that fails leaves the process where it was.
+enum class Step : std::uint8_t {
+  status = 0,  ///< It changes nothing.
+  claim = 1,   ///< Gets the right to ask for the others. See AgentClaim.
+  close = 2,
+  drain = 3,
+  save = 4,
+  evacuate = 5,
+  depart = 6,  ///< Saves and evacuates piece by piece, and sets the wake rule to on_call.
+  checkpoint = 7,
+  restore = 8,
+  wake = 9,
+  release = 10,
+  detain = 11,    ///< Sets the wake rule to on_command.
+  let_wake = 12,  ///< Sets it to on_call.
+  summon = 13,    ///< Has a sleeping process wake itself, as a call would.
+};
+
+}  // namespace vramp::detail

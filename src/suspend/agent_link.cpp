@@ -1,0 +1,93 @@
+#include "suspend/agent_link.hpp"
+
+#include <poll.h>
+
+#include "base/failure.hpp"
+#include "base/socket.hpp"
+#include "base/text.hpp"
+#include "suspend/first_release.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+namespace {
+
+std::optional<std::string> agent_label_of(const ProcessHandle& process) {
+  constexpr std::string_view kMemoryFile = "/memfd:";
+  for (const std::string& file : process.open_files()) {
+    if (file.starts_with(text("{}{}", kMemoryFile, kAgentLabel)))
+      return file.substr(0, file.find(' ')).substr(kMemoryFile.size());
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<AgentLink> AgentLink::open(const ProcessHandle& process) {
+  const auto label = agent_label_of(process);
+  if (!label) return std::nullopt;
+  Descriptor socket = connect_to(agent_address(*label));
+  if (socket) {
+    // Between vfork and exec, a child shows its parent's.
+    if (peer_of(socket).pid != process.pid()) return std::nullopt;
+    return AgentLink(process.pid(), std::move(socket));
+  }
+  process.require_alive();
+  if (!agent_label_of(process)) return std::nullopt;
+  throw Error(Errc::refused, std::to_string(process.pid()),
+              text("the agent in process {} cannot be reached", process.pid()),
+              "Run the command in the same network namespace, or container.");
+}
+
+void AgentLink::greet(const Deadline& deadline) {
+  const auto limit = Deadline::Clock::now() + std::chrono::seconds(10);
+  const auto is_late = [limit] { return Deadline::Clock::now() > limit; };
+  try {
+    ask({Step::status}, deadline.or_when(is_late));
+  } catch (const Error&) {
+    if (!is_late()) throw;
+    throw Error(Errc::timed_out, std::to_string(pid_),
+                text("the agent in process {} does not answer", pid_),
+                "The process may be frozen, or unable to start a thread.");
+  }
+}
+
+void AgentLink::ask(const AgentRequest& request, const Deadline& deadline,
+                    std::span<const Descriptor> lent) {
+  const std::string pid = std::to_string(pid_);
+  Packet packet;
+  SocketStatus outcome = send_packet(
+      socket_, is_of_first_release_ ? first_release::encode(request) : encode_record(request),
+      lent);
+  if (outcome == SocketStatus::done) {
+    try {
+      wait_for(socket_.get(), POLLIN, deadline, "process " + pid);
+    } catch (...) {
+      abandon(request.step);
+      throw;
+    }
+    outcome = receive_packet(socket_, packet);
+  }
+  if (outcome != SocketStatus::done)
+    throw Error(Errc::not_found, pid, text("process {} has ended", pid));
+  auto reply = first_release::decode_either<AgentReply>(packet.bytes);
+  if (!reply) throw Error(Errc::refused, pid, text("the answer of process {} is malformed", pid));
+  status_ = std::move(reply->status);
+  if (!is_of_first_release_ && !packet.bytes.starts_with(kEnvelopePrefix)) {
+    is_of_first_release_ = true;  // It could not read the request, so it has done nothing.
+    ask(request, deadline, lent);
+    return;
+  }
+  reply->error.rethrow();
+}
+
+void AgentLink::abandon(Step step) {
+  shutdown(socket_.get(), SHUT_WR);
+  if (step == Step::drain || step == Step::save) {
+    failure_of([&] {
+      wait_for(socket_.get(), 0, Deadline::after(std::chrono::seconds(10)), "the agent");
+    });
+  }
+  socket_ = {};
+}
+
+}  // namespace vramp::detail

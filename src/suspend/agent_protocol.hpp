@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "protocol/stages.hpp"
+#include "suspend/footprint.hpp"
+
+// What a command and the agent inside a process say to each other: one packet each way for each
+// step, on an abstract socket. The agent holds a memory file with the socket's name, so that it is
+// found through /proc whatever VRAMP_DIR is.
+// A step needs a claim, which lasts as long as the connection. A process that is not parked when
+// that ends runs again.
+
+namespace vramp::detail {
+
+inline constexpr std::string_view kAgentLabel = "vramp-agent-";  ///< A random number follows.
+
+inline std::filesystem::path agent_address(const std::string& label) { return '\0' + label; }
+
+struct AgentRequest {
+  static constexpr RecordKind kKind = RecordKind::agent_request;
+
+  Step step = Step::status;
+  std::int64_t timeout_ms = 0;  ///< For draining, and for the driver's lock before a checkpoint.
+  std::string folder{};         ///< For saving; empty for host memory.
+  bool keep_copy = false;
+  Footprint footprint{};  ///< For a checkpoint, so that the process can restore itself.
+
+  static auto fields(auto& self) {
+    return std::tuple(field(1, self.step), field(2, self.timeout_ms), field(3, self.folder),
+                      field(4, self.keep_copy), field(5, self.footprint));
+  }
+};
+
+struct BytesOnGpu {
+  std::string uuid;
+  std::uint64_t bytes = 0;
+
+  static auto fields(auto& self) { return std::tuple(field(1, self.uuid), field(2, self.bytes)); }
+};
+
+struct AgentStatus {
+  MemberState state;
+  bool gated = false;               ///< Whether the program's own calls pass the gate.
+  std::vector<BytesOnGpu> regions;  ///< The private ones, on the GPU or not.
+  std::uint64_t copied_bytes = 0;   ///< By the last save or wake.
+  std::uint64_t host_bytes = 0;     ///< The room that its copy takes in memory,
+  std::uint64_t disk_bytes = 0;     ///< and in `folder`.
+  std::string folder;
+  std::vector<std::string> unmanaged;
+  std::string obstacle;  ///< Empty if there is none.
+
+  static auto fields(auto& self) {
+    return std::tuple(field(1, self.state.stage), field(2, self.state.wake), field(3, self.gated),
+                      field(4, self.regions), field(5, self.copied_bytes),
+                      field(6, self.host_bytes), field(7, self.disk_bytes), field(8, self.folder),
+                      field(9, self.unmanaged), field(10, self.obstacle));
+  }
+};
+
+/// An exception on its way to another process.
+struct SentError {
+  std::int32_t code = 0;  ///< An Errc, minus an errno, or 0 for none.
+  std::string subject;
+  std::string message;
+  std::uint64_t needed = 0;
+  std::uint64_t available = 0;
+
+  static auto fields(auto& self) {
+    return std::tuple(field(1, self.code), field(2, self.subject), field(3, self.message),
+                      field(4, self.needed), field(5, self.available));
+  }
+
+  static SentError of(const std::exception_ptr& failure);
+  void rethrow() const;
+};
+
+struct AgentReply {
+  static constexpr RecordKind kKind = RecordKind::agent_reply;
+
+  AgentStatus status;
+  SentError error;
+
+  static auto fields(auto& self) { return std::tuple(field(1, self.status), field(2, self.error)); }
+};
+
+}  // namespace vramp::detail

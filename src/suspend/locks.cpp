@@ -1,0 +1,80 @@
+#include "suspend/locks.hpp"
+
+#include <fcntl.h>
+#include <xxhash.h>
+
+#include <thread>
+
+#include "base/resources.hpp"
+#include "base/settings.hpp"
+#include "base/text.hpp"
+#include "vramp/error.hpp"
+
+namespace vramp::detail {
+
+FileLocks::FileLocks(const KeeperDirectory& directory)
+    : file_(Descriptor::open(directory.turns(), O_RDWR | O_CREAT)) {}
+
+void FileLocks::take_process(pid_t pid, const Deadline& deadline) {
+  take(((own_pid_namespace() & UINT32_MAX) << 24U) + static_cast<std::uint64_t>(pid),
+       text("another command on process {}", pid), deadline);
+}
+
+void FileLocks::take_gpu(const std::string& uuid, const Deadline& deadline) {
+  take((XXH3_64bits(uuid.data(), uuid.size()) >> 3U) | (std::uint64_t{1} << 61U),
+       text("another command on {}", uuid), deadline);
+}
+
+void FileLocks::take_host(const Deadline& deadline) {
+  take(std::uint64_t{1} << 60U, "another suspension that is filling host memory", deadline);
+}
+
+void FileLocks::take_names() {
+  take(0, "another command that names a process", Deadline::after(std::chrono::seconds(30)));
+}
+
+void FileLocks::take(std::uint64_t byte, std::string_view subject, const Deadline& deadline) {
+  while (!try_lock_byte(file_.get(), byte, ByteLock::exclusive, "turns")) {
+    deadline.check(subject);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Deadline& deadline) {
+  std::optional<FileLocks> locks;
+  try {
+    locks.emplace(KeeperDirectory::create(keeper_directory_setting()));
+  } catch (const Error& error) {
+    using std::errc;
+    const std::error_code code = error.code();
+    if (code == Errc::keeper_failure || code == errc::permission_denied ||
+        code == errc::read_only_file_system || code == errc::no_such_file_or_directory ||
+        code == errc::not_a_directory)
+      return std::nullopt;
+    throw;
+  }
+  for (const std::string& uuid : uuids) locks->take_gpu(uuid, deadline);
+  return locks;
+}
+
+void StepLocks::hold(NeededLocks needed, const std::set<std::string>& gpus,
+                     const Deadline& deadline) {
+  if (!needed.host) host_.reset();
+  if (!needed.gpus) gpus_.reset();
+  if (needed.host && !host_) {
+    FileLocks host(KeeperDirectory::create(keeper_directory_setting()));
+    host.take_host(deadline);
+    host_ = std::move(host);
+  }
+  if (needed.gpus && !gpus_) gpus_ = lock_gpus(gpus, deadline);
+}
+
+std::vector<Descriptor> StepLocks::descriptors() const {
+  std::vector<Descriptor> copies;
+  for (const auto* locks : {&host_, &gpus_}) {
+    if (*locks) copies.push_back(duplicate((*locks)->descriptor().get(), "the locks"));
+  }
+  return copies;
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "protocol/keeper_directory.hpp"
+#include "suspend/coordinator.hpp"
+
+namespace vramp::detail {
+
+/// Locks that all of the user's processes share, held until destruction or death. Take processes,
+/// then the host, then GPUs, and each kind in ascending order.
+class FileLocks {
+ public:
+  explicit FileLocks(const KeeperDirectory& directory);
+
+  void take_process(pid_t pid, const Deadline& deadline);
+
+  /// Its holder checks for free host memory and fills it, so no two count on the same room.
+  void take_host(const Deadline& deadline);
+
+  /// While it is held no context starts on that GPU, and no other process is restored there.
+  void take_gpu(const std::string& uuid, const Deadline& deadline);
+  void take_names();
+
+  /// The locks also last while a copy of this is open.
+  [[nodiscard]] const Descriptor& descriptor() const noexcept { return file_; }
+
+ private:
+  void take(std::uint64_t byte, std::string_view subject, const Deadline& deadline);
+
+  Descriptor file_;
+};
+
+/// Waits for those GPUs' locks. The result is empty if the keeper's directory is one that no
+/// process may use, so that none can hold a lock there. Any other failure is thrown.
+std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Deadline& deadline);
+
+/// The locks that the steps of one operation declare.
+class StepLocks {
+ public:
+  /// Gives up the locks that are not needed, and waits for those that are missing.
+  void hold(NeededLocks needed, const std::set<std::string>& gpus, const Deadline& deadline);
+
+  /// Copies of the descriptors that hold them.
+  [[nodiscard]] std::vector<Descriptor> descriptors() const;
+
+ private:
+  std::optional<FileLocks> host_;
+  std::optional<FileLocks> gpus_;
+};
+
+}  // namespace vramp::detail

@@ -1,0 +1,86 @@
+#include "suspend/member.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "device/checkpoint_driver.hpp"
+#include "suspend/reach.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// NVML starts the driver through a private entry, which passes no hook, and the driver then counts
+/// the process as running CUDA. Until it has a context it holds nothing on any GPU, and a
+/// checkpoint would only make its calls of NVML hang.
+bool only_uses_nvml(pid_t pid) {
+  return has_mapped(pid, "/libnvidia-ml.so") && !has_cuda_context(pid);
+}
+
+}  // namespace
+
+std::optional<Member> Member::of(const Process& process, Purpose purpose,
+                                 const Deadline& deadline) {
+  auto agent = reach(process.handle(), [&](pid_t /*pid*/) {
+    auto link = AgentLink::open(process.handle());
+    if (link) link->greet(deadline);
+    if (link && purpose == Purpose::change) link->ask({Step::claim}, deadline);
+    return link;
+  });
+  const auto value = reach(process.handle(), driver_process_state);
+  if (!value) return std::nullopt;
+  const auto state = static_cast<ProcessState>(*value);
+  if (!agent && state == ProcessState::running && only_uses_nvml(process.pid()))
+    return std::nullopt;
+  std::string obstacle = agent ? agent->status().obstacle : "";
+  if (agent && agent->status().state.stage == Stage::running) {
+    // Without the gate only the program knows a safe point. And what another tool has begun, the
+    // driver has to finish.
+    const bool can_hold = agent->status().gated || process.pid() == getpid();
+    if (state != ProcessState::running || !can_hold) agent.reset();
+  }
+  Member member(process, state, std::move(agent));
+  member.obstacle_ = std::move(obstacle);
+  return member;
+}
+
+Member::Member(Process process, ProcessState state, std::optional<AgentLink> agent)
+    : process_(std::move(process)), state_(state), agent_(std::move(agent)) {
+  if (state == ProcessState::checkpointed) {
+    stage_ = Stage::checkpointed;
+  } else if (agent_) {
+    // The driver knows best whether it is checkpointed, since another tool may have restored it.
+    stage_ = std::min(agent_->status().state.stage, Stage::parked);
+    if (state == ProcessState::running && stage_ != Stage::running)
+      state_ = stage_ == Stage::parked ? ProcessState::parked : ProcessState::locked;
+  } else if (state == ProcessState::locked) {
+    stage_ = Stage::held;
+  }
+}
+
+void Member::take(const AgentRequest& request, Stage next, const Deadline& deadline,
+                  const StepLocks& locks) {
+  // The driver opens its devices anew, and a restore that fails is final.
+  if (request.step == Step::restore) process_.handle().require_spare_descriptors(64);
+  if (!agent_) {
+    take_by_driver(request);
+  } else if (agent_->connected()) {
+    const bool can_end = request.step == Step::drain || request.step == Step::save;
+    // Another user's process could write to the file, or keep root's locks for ever.
+    agent_->ask(request, can_end ? deadline : Deadline(),
+                process_.handle().is_own_users() ? locks.descriptors() : std::vector<Descriptor>());
+  } else if (request.step != Step::release) {
+    // An agent releases its process when the connection ends, but takes no other step.
+    throw Error(Errc::refused, std::to_string(pid()), "the connection to its agent has ended");
+  }
+  stage_ = next;
+}
+
+void Member::take_by_driver(const AgentRequest& request) {
+  if (request.step == Step::drain) process_.lock(std::chrono::milliseconds(request.timeout_ms));
+  if (request.step == Step::checkpoint) process_.checkpoint();
+  if (request.step == Step::restore) process_.restore();
+  if (request.step == Step::release && stage_ != Stage::closed) process_.unlock();
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,307 @@
+#include "suspend/transaction.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "base/failure.hpp"
+#include "base/settings.hpp"
+#include "base/text.hpp"
+#include "scheduler/policy.hpp"
+#include "suspend/drive.hpp"
+#include "suspend/notes.hpp"
+#include "suspend/obstacles.hpp"
+#include "suspend/roster.hpp"
+#include "suspend/usage_elsewhere.hpp"
+#include "transfer/source_file.hpp"
+
+namespace vramp::detail {
+namespace {
+
+using Clock = Deadline::Clock;
+
+std::chrono::milliseconds since(Clock::time_point start) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - start);
+}
+
+void require_agent(const Member& member) {
+  if (member.agent() != nullptr) return;
+  throw Error(Errc::refused, std::to_string(member.pid()),
+              text("process {} {}, and the driver alone can neither park in a folder nor keep a "
+                   "context or a copy",
+                   member.pid(), why_without_agent(member)),
+              "Leave those options out, or start it with `vramp run`.");
+}
+
+/// Nothing tells which GPU it uses, and a restore there could not be checked for room.
+Error may_use_unreadable_gpu(const Member& member, std::string_view advice) {
+  return {Errc::refused, std::to_string(member.pid()),
+          text("process {} may be on a GPU whose free memory NVML may not read", member.pid()),
+          text("{} See what `nvidia-smi` says.", advice)};
+}
+
+/// Throws unless the room for its restore can be checked, on every GPU that it is known to use.
+void require_readable_gpus(const Member& member, std::span<const GpuUsage> usage) {
+  const auto regions =
+      member.agent() != nullptr ? member.agent()->regions : std::vector<BytesOnGpu>();
+  for (const auto& [uuid, bytes] : regions) require_readable(uuid, usage);
+  const bool is_listed = std::ranges::any_of(
+      usage, [&](const GpuUsage& gpu) { return gpu.bytes_by_process.contains(member.pid()); });
+  if (regions.empty() && !is_listed && has_unreadable_gpu(usage) && has_cuda_context(member.pid()))
+    throw may_use_unreadable_gpu(member, "Nothing has changed.");
+}
+
+}  // namespace
+
+Transaction::Transaction(pid_t pid, Deadline deadline)
+    : root_(pid),
+      deadline_(std::move(deadline)),
+      directory_(KeeperDirectory::create(keeper_directory_setting())),
+      footprints_(directory_.footprints()),
+      process_locks_(directory_),
+      family_(cuda_family(pid, &process_locks_, deadline_)) {
+  require_cuda(pid, family_);
+  for (const Member& member : family_) {
+    report_.pids.push_back(member.pid());
+    if (member.state() <= ProcessState::checkpointed || member.state() == ProcessState::parked)
+      continue;
+    throw Error(Errc::refused, std::to_string(member.pid()),
+                text("the driver gives the state of process {} as {}", member.pid(),
+                     to_string(member.state())));
+  }
+}
+
+std::vector<MemberState> Transaction::states() const {
+  std::vector<MemberState> all;
+  all.reserve(family_.size());
+  for (const Member& member : family_) all.push_back({member.stage(), member.wake_rule()});
+  return all;
+}
+
+SuspensionReport Transaction::suspend(const SuspendOptions& options) {
+  const std::string folder = existing_folder(options.to);
+  check_options(options, folder);
+  const std::vector<MemberState> initial = states();
+  Coordinator coordinator(Operation::suspend,
+                          options.keep_context ? Stage::parked : Stage::checkpointed, initial);
+  const auto start = Clock::now();
+  const Transition* prepared = nullptr;
+  const auto failure = failure_of([&] {
+    drive(coordinator, [&](const Coordinator::Order& order) {
+      const Transition& row = *order.transition;
+      const Member& member = family_[order.member];
+      const bool is_undo = row.role == Transition::Role::undo;
+      if (!is_undo) deadline_.check("the suspension");
+      const bool is_first = !is_undo && std::exchange(prepared, &row) != &row;
+      if (is_first && row.locks.gpus && gpus_.empty()) gpus_ = gpus_to_leave(options.keep_context);
+      const bool fills_memory = row.step != Step::save || folder.empty();
+      locks_.hold({row.locks.host && fills_memory, row.locks.gpus}, gpus_, deadline_);
+      if (is_first) prepare_for(row.step);
+      if (row.step == Step::restore) {
+        const std::vector<GpuUsage> usage = gpu_usage();
+        require_room(room_needed(std::array{checkpointed(member)}, {}, usage), usage);
+      }
+      const auto timeout =
+          row.step == Step::drain ? options.timeout - since(start) : options.timeout;
+      take(order, {row.step, timeout.count(), folder, options.keep_copy,
+                   row.step == Step::checkpoint ? checkpointed(member).footprint : Footprint()});
+      if (row.step == Step::save) count_regions(member);
+    });
+  });
+  if (failure) {
+    for (const Member& member : family_) {
+      if (member.stage() != Stage::checkpointed) footprints_.remove(member.process().handle());
+    }
+    const auto runs = [](const Member& member) { return member.stage() == Stage::running; };
+    if (std::ranges::all_of(family_, runs)) failure_of([&] { unenroll(); });
+    if (coordinator.outcome() != Coordinator::Outcome::incomplete) std::rethrow_exception(failure);
+    while_trying("part of it stays suspended until it is resumed",
+                 [&] { std::rethrow_exception(failure); });
+  }
+  const bool has_checkpointed = std::ranges::any_of(
+      family_, [](const Member& member) { return member.stage() == Stage::checkpointed; });
+  report_.state = has_checkpointed ? ProcessState::checkpointed : ProcessState::parked;
+  return report_;
+}
+
+void Transaction::check_options(const SuspendOptions& options, const std::string& folder) {
+  for (const Member& member : family_) {
+    std::ranges::copy(notes_about(member, folder, options.keep_context),
+                      std::back_inserter(report_.notes));
+    if (member.stage() == Stage::checkpointed) continue;
+    if (member.process().handle().alive()) refuse_ties_to_peers(member.process().handle());
+    if (!member.obstacle().empty()) throw obstructed(member.pid(), member.obstacle());
+    if (!folder.empty() || options.keep_context || options.keep_copy) require_agent(member);
+  }
+}
+
+void Transaction::prepare_for(Step step) {
+  if (step == Step::save) refuse_ties();
+  if (step != Step::evacuate && step != Step::checkpoint) return;
+  // Each member is enrolled, so that it is not lost from sight if its parent ends.
+  enroll_while_suspended(directory_, root_.handle());
+  for (const Member& member : family_)
+    enroll_while_suspended(directory_, member.process().handle());
+  if (step == Step::checkpoint) record_footprints();
+}
+
+// The members are held, so what this finds stays true.
+void Transaction::refuse_ties() const {
+  for (const Member& member : family_) {
+    if (member.stage() != Stage::held || !member.process().handle().alive()) continue;
+    refuse_ties_to_peers(member.process().handle());
+    if (member.agent() == nullptr) refuse_shared_regions(member.process().handle());
+  }
+}
+
+std::set<std::string> Transaction::gpus_to_leave(bool keep_context) const {
+  std::set<std::string> uuids;
+  for (const auto& [uuid, bytes] : regions_from(Stage::saved)) uuids.insert(uuid);
+  if (keep_context) return uuids;
+  const std::vector<GpuUsage> usage = gpu_usage();
+  for (const Member& member : family_) {
+    if (member.stage() != Stage::checkpointed) require_readable_gpus(member, usage);
+    for (const GpuUsage& gpu : usage) {
+      if (gpu.bytes_by_process.contains(member.pid())) uuids.insert(gpu.uuid);
+    }
+  }
+  return uuids;
+}
+
+void Transaction::record_footprints() {
+  const std::vector<GpuUsage> usage = gpu_usage();
+  const BytesByUuid parked = regions_from(Stage::parked);
+  for (const Member& member : family_) {
+    if (member.stage() != Stage::parked) continue;
+    const Footprint footprint = Footprint::measure(member.process().handle(), usage, parked);
+    report_.bytes += footprint.gpu_bytes();
+    report_.driver_bytes += footprint.gpu_bytes();
+    require_host_room(member.pid(), report_.driver_bytes);
+    footprints_.save(member.process().handle(), footprint);
+  }
+}
+
+SuspensionReport Transaction::resume(std::chrono::milliseconds wait) {
+  for (const auto start = Clock::now();;
+       std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+    deadline_.check("room on the GPU");
+    try {
+      secure_room(wait - since(start));
+      Coordinator coordinator(Operation::resume, Stage::running, states());
+      drive(coordinator, [&](const Coordinator::Order& order) { take_resume_step(order); });
+      break;
+    } catch (const OutOfMemory&) {
+      locks_ = {};
+      room_.reset();
+      if (since(start) >= wait) throw;
+    }
+  }
+  unenroll();
+  return report_;
+}
+
+/// The keeper suspends others for it, if need be. It keeps the room until this object goes.
+void Transaction::claim_room(const BytesByUuid& needed, std::span<const Checkpointed> waiting,
+                             std::chrono::milliseconds wait) {
+  Want want{.patience_ms = std::clamp<std::int64_t>(wait.count(), 2 * kLeastRunMs, kLargestSize)};
+  for (const auto& [uuid, bytes] : regions_from(Stage::parked))
+    want.bytes[uuid] = static_cast<std::int64_t>(bytes);
+  for (const Checkpointed& process : waiting) {
+    for (const Footprint::OnGpu& gpu : process.footprint.gpus)
+      want.bytes[gpu.uuid] += static_cast<std::int64_t>(gpu.bytes);
+  }
+  for (const auto& [uuid, bytes] : needed)
+    want.margin[uuid] = static_cast<std::int64_t>(bytes) - want.bytes[uuid];
+  room_.reset();
+  if (total_of(want.bytes) <= 0) return;
+  try {
+    room_ = RoomClaim::for_one_off(text("resuming process {}", root_.pid()), std::move(want),
+                                   deadline_);
+  } catch (const OutOfMemory& full) {
+    throw no_room_from_keeper(full.subject(), full.needed(), full.available(), kStillSuspended);
+  }
+}
+
+/// Returns with the GPUs' locks, and with room for the whole family.
+void Transaction::secure_room(std::chrono::milliseconds wait) {
+  const BytesByUuid parked = regions_from(Stage::parked);
+  std::vector<Checkpointed> waiting;
+  for (const Member& member : family_) {
+    if (member.stage() != Stage::checkpointed || !member.process().handle().alive()) continue;
+    const bool is_recorded = footprints_.load<Footprint>(member.process().handle()).has_value();
+    if (!is_recorded && !has_checkpointed_this_process() && has_unreadable_gpu(gpu_usage()))
+      throw may_use_unreadable_gpu(member, kStillSuspended);
+    waiting.push_back(checkpointed(member));
+  }
+  // A lone agent that has its context sees the room by itself, and sooner.
+  const bool ask_nvml = !waiting.empty() || (family_.size() > 1 && !parked.empty());
+  const BytesByUuid needed = ask_nvml ? room_needed(waiting, parked, gpu_usage()) : parked;
+  claim_room(needed, waiting, wait);
+  for (const auto& [uuid, bytes] : needed) gpus_.insert(uuid);
+  locks_.hold({.gpus = true}, gpus_, deadline_);
+  if (ask_nvml) require_room(needed, gpu_usage());
+}
+
+void Transaction::take_resume_step(const Coordinator::Order& order) {
+  const Transition& row = *order.transition;
+  const Member& member = family_[order.member];
+  locks_.hold(row.locks, gpus_, deadline_);
+  const std::uint64_t by_driver =
+      row.step == Step::restore ? checkpointed(member).footprint.gpu_bytes() : 0;
+  take(order, {row.step});
+  report_.bytes += by_driver;
+  report_.driver_bytes += by_driver;
+  if (row.step == Step::release && row.from == Stage::saved) count_regions(member);
+}
+
+void Transaction::take(const Coordinator::Order& order, const AgentRequest& request) {
+  Member& member = family_[order.member];
+  member.take(request, order.transition->to, deadline_, locks_);
+  if (request.step == Step::restore) footprints_.remove(member.process().handle());
+  report_.changed = true;
+}
+
+void Transaction::unenroll() const {
+  unenroll_if_only_suspended(directory_, root_.handle());
+  for (const Member& member : family_)
+    unenroll_if_only_suspended(directory_, member.process().handle());
+}
+
+void Transaction::count_regions(const Member& member) {
+  if (member.agent() == nullptr) return;
+  for (const auto& [uuid, bytes] : member.agent()->regions) report_.bytes += bytes;
+  report_.copied_bytes += member.agent()->copied_bytes;
+}
+
+BytesByUuid Transaction::regions_from(Stage least) const {
+  BytesByUuid sums;
+  for (const Member& member : family_) {
+    if (member.stage() < least || member.agent() == nullptr || !member.process().handle().alive())
+      continue;
+    for (const auto& [uuid, bytes] : member.agent()->regions) sums[uuid] += bytes;
+  }
+  return sums;
+}
+
+Checkpointed Transaction::checkpointed(const Member& member) const {
+  const ProcessHandle& process = member.process().handle();
+  const AgentStatus* agent = member.agent();
+  Footprint unknown;  // The agent's copy is no sign of what the driver holds.
+  if (agent != nullptr) unknown.private_bytes = agent->host_bytes;
+  return {footprints_.load<Footprint>(process).value_or(unknown), process.private_bytes()};
+}
+
+bool Transaction::has_checkpointed_this_process() const {
+  return std::any_of(family_.begin(), family_.end(), [](const Member& member) {
+    return member.pid() == getpid() && member.stage() == Stage::checkpointed;
+  });
+}
+
+std::vector<GpuUsage> Transaction::gpu_usage() const {
+  return has_checkpointed_this_process() ? read_gpu_usage_elsewhere(deadline_) : read_gpu_usage();
+}
+
+}  // namespace vramp::detail
