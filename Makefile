@@ -6,13 +6,14 @@ FUZZ_SECONDS ?= 30
 BENCHES ?=
 PYTHONS ?= 3.10 3.11 3.12
 
+FIRST_RELEASE := efb4ece
 VENV := build/venv
 CONFIGURE := cmake --no-warn-unused-cli $(if $(CI),-DVRAMP_WERROR=ON) --preset
 CTEST := ctest --output-on-failure --no-tests=error --test-dir
 WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
 CXX_FILES = $(shell find include src tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu')
 
-.PHONY: build configure demo test test-gpu lint format sanitize fuzz bench wheel clean
+.PHONY: build configure demo test test-gpu test-upgrade lint format sanitize fuzz bench wheel clean
 .NOTPARALLEL:
 
 build: configure
@@ -35,6 +36,19 @@ test: configure build/headers/installed
 test-gpu: build
 	@build/release/vramp/bin/vramp doctor | grep '^ok  *cuda:0' || { echo "make test-gpu needs a working GPU; see vramp doctor." >&2; exit 1; }
 	VRAMP_REQUIRE_GPU=1 $(MAKE) test JOBS=1
+
+# It needs the repository's history.
+test-upgrade: configure $(VENV)/test.installed build/first-release/built
+	cmake --build build/release --target vramp-command vramp-test-program fake_nvml
+	$(VENV)/bin/pytest tests/upgrade/from_first_release.py
+
+build/first-release/built: | $(VENV)/build.installed
+	mkdir -p $(@D)/source
+	git archive $(FIRST_RELEASE) | tar -x -C $(@D)/source
+	cmake -S $(@D)/source -B $(@D) -G Ninja -DCMAKE_BUILD_TYPE=None -DVRAMP_TESTS=ON \
+	  -DVRAMP_DOWNLOADS="$(CURDIR)/build/downloads" -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/bin/python" >/dev/null
+	cmake --build $(@D) --target vramp-command vramp-test-program
+	touch $@
 
 lint: $(VENV)/lint.installed $(VENV)/test.installed configure
 	sh scripts/install-missing.sh lint $(LLVM)
