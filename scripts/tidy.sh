@@ -3,6 +3,7 @@
 # Checks all C++ through the release build's unity files, so that headers are parsed once a folder.
 set -eu
 tidy="$1 --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-deprecated-declarations"
+tidy="$tidy --extra-arg=-Wthread-safety --extra-arg=-DVRAMP_THREAD_SAFETY_ANALYSIS"
 
 # clang-tidy looks for its settings above the file that it is given, so they go where those are.
 cp tests/.clang-tidy build/release/tests/

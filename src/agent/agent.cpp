@@ -8,6 +8,7 @@
 #include "agent/suspender.hpp"
 #include "agent/tenant.hpp"
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "base/random.hpp"
 #include "base/record.hpp"
 #include "base/socket.hpp"
@@ -19,9 +20,9 @@ namespace vramp::detail {
 namespace {
 
 struct Agent {
-  std::mutex start_mutex;
-  Descriptor listener;
-  Descriptor marker;
+  Mutex start_mutex;
+  Descriptor listener GUARDED_BY(start_mutex);
+  Descriptor marker GUARDED_BY(start_mutex);
   std::atomic<bool> gates_all{false};
   std::atomic<bool> claimed{false};
 };
@@ -111,7 +112,7 @@ AgentClaim::~AgentClaim() {
 
 void start_agent(Gated gated) {
   auto& agent = process_local<Agent>();
-  const std::scoped_lock lock(agent.start_mutex);
+  const MutexLock lock(agent.start_mutex);
   if (gated == Gated::all) agent.gates_all = true;
   if (agent.marker) return;
   const std::string label = text("{}{:016x}", kAgentLabel, unpredictable_number());

@@ -78,38 +78,38 @@ void Suspender::meet_exit() noexcept {
   turn_this_thread_away();
   exiting_ = true;  // First, since a wake that waits for room has the mutex.
   if (account() != nullptr) account()->stop_waiting();
-  const std::scoped_lock lock(step_mutex_);
-  if (status_.state.stage < Stage::parked) release();
-}
-
-template <class Change>
-void Suspender::publish(Change change) {
-  const std::scoped_lock lock(status_mutex_);
-  change(status_);
+  const MutexLock lock(step_mutex_);
+  if (state_.stage < Stage::parked) release();
 }
 
 void Suspender::publish_state(MemberState state) {
-  publish([&](AgentStatus& status) { status.state = state; });
+  state_ = state;
+  const MutexLock lock(status_mutex_);
+  status_.state = state;
 }
 
 void Suspender::publish_stored_bytes() {
-  publish([&](AgentStatus& status) {
-    status.host_bytes = status.disk_bytes = 0;
-    status.folder.clear();
-    for (const auto& [gpu, image] : images_) {
-      (image.folder().empty() ? status.host_bytes : status.disk_bytes) += image.stored_bytes();
-      if (!image.folder().empty()) status.folder = image.folder();
-    }
-  });
+  const MutexLock lock(status_mutex_);
+  status_.host_bytes = status_.disk_bytes = 0;
+  status_.folder.clear();
+  for (const auto& [gpu, image] : images_) {
+    (image.folder().empty() ? status_.host_bytes : status_.disk_bytes) += image.stored_bytes();
+    if (!image.folder().empty()) status_.folder = image.folder();
+  }
+}
+
+void Suspender::publish_copied_bytes(std::uint64_t bytes) {
+  const MutexLock lock(status_mutex_);
+  status_.copied_bytes = bytes;
 }
 
 Suspender::Summary Suspender::summary() {
-  const std::scoped_lock lock(status_mutex_);
+  const MutexLock lock(status_mutex_);
   return {status_.state, status_.host_bytes, status_.disk_bytes, restore_needs_};
 }
 
 AgentStatus Suspender::status() {
-  std::unique_lock lock(status_mutex_);
+  MutexLock lock(status_mutex_);
   AgentStatus status = status_;
   lock.unlock();
   for (const auto& [gpu, bytes] : private_bytes_by_gpu())
@@ -122,16 +122,16 @@ AgentStatus Suspender::status() {
 MemberState Suspender::destination_of(Step step) const {
   const std::string pid = std::to_string(getpid());
   if (exiting_) throw Error(Errc::not_found, pid, text("process {} is exiting", pid));
-  if (const auto next = state_after(step, status_.state)) return *next;
+  if (const auto next = state_after(step, state_)) return *next;
   throw Error(Errc::refused, pid, text("process {} is not in the state for that", pid));
 }
 
 void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
-  const std::scoped_lock lock(step_mutex_);
+  const MutexLock lock(step_mutex_);
   // Another tool may have had the driver checkpoint or restore this process.
-  if (status_.state.stage >= Stage::parked && !state_after(request.step, status_.state)) {
+  if (state_.stage >= Stage::parked && !state_after(request.step, state_)) {
     const bool is_off = driver_has_this_process(ProcessState::checkpointed);
-    publish_state({is_off ? Stage::checkpointed : Stage::parked, status_.state.wake});
+    publish_state({is_off ? Stage::checkpointed : Stage::parked, state_.wake});
   }
   const MemberState next = destination_of(request.step);
   switch (request.step) {
@@ -165,7 +165,7 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
       release();
       break;
     case Step::detain:
-      if (status_.state.wake == WakeRule::on_call) limit_termination();
+      if (state_.wake == WakeRule::on_call) limit_termination();
       break;
     case Step::let_wake:
       leave_termination_alone();
@@ -190,7 +190,7 @@ void Suspender::drain(const Deadline& deadline) {
 }
 
 void Suspender::require_quiet(const Deadline& deadline) {
-  const std::scoped_lock lock(step_mutex_);
+  const MutexLock lock(step_mutex_);
   if (exiting_ || process_exiting()) return;
   close_gate_for_suspension();
   const auto failure = failure_of([&] { drain(deadline); });
@@ -200,11 +200,12 @@ void Suspender::require_quiet(const Deadline& deadline) {
 
 void Suspender::depart(const AgentRequest& request, const std::string& spill,
                        const std::function<void()>& freed) {
-  const std::scoped_lock lock(step_mutex_);
+  const MutexLock lock(step_mutex_);
   const MemberState next = destination_of(Step::depart);
   keep_copy_ = request.keep_copy;
   std::uint64_t copied = 0;
   const auto failure = failure_of([&] {
+    step_mutex_.assume_held();
     for (const auto& [gpu, mappings] : mappings_to_save()) {
       Image& image = images_.try_emplace(gpu, *gpu).first->second;
       try {
@@ -218,10 +219,8 @@ void Suspender::depart(const AgentRequest& request, const std::string& spill,
   if (!failure ||
       std::ranges::any_of(images_, [](const auto& image) { return image.second.has_mappings(); })) {
     publish_stored_bytes();
-    publish([&](AgentStatus& status) {
-      status.state = next;
-      status.copied_bytes = copied;
-    });
+    publish_copied_bytes(copied);
+    publish_state(next);
   }
   if (failure) std::rethrow_exception(failure);
 }
@@ -232,7 +231,7 @@ void Suspender::checkpoint(const AgentRequest& request) {
   for (Footprint::OnGpu& gpu : footprint.gpus) gpu.margin_limit = kRestoreMargin;
   // Where NVML does not list the process, each GPU that it uses needs room for an estimate.
   std::vector<GpuUsage> usage;
-  if (footprint.gpus.empty() && status_.state.wake == WakeRule::on_call) {
+  if (footprint.gpus.empty() && state_.wake == WakeRule::on_call) {
     usage = read_gpu_usage();
     std::erase_if(usage, [used = gpus_in_use()](const GpuUsage& gpu) {
       return std::ranges::none_of(used, [&](const Device* one) { return one->uuid() == gpu.uuid; });
@@ -242,7 +241,8 @@ void Suspender::checkpoint(const AgentRequest& request) {
   checkpoint_this_process(request.timeout_ms);
   BytesByUuid needs =
       room_needed(std::array{Checkpointed{footprint, self.private_bytes()}}, {}, usage);
-  publish([&](AgentStatus& /*status*/) { restore_needs_ = std::move(needs); });
+  const MutexLock lock(status_mutex_);
+  restore_needs_ = std::move(needs);
 }
 
 std::map<Device*, std::vector<Mapping>> Suspender::mappings_to_save() {
@@ -261,7 +261,7 @@ void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
   }
   keep_copy_ = request.keep_copy;
   publish_stored_bytes();
-  publish([&](AgentStatus& status) { status.copied_bytes = copied; });
+  publish_copied_bytes(copied);
 }
 
 void Suspender::wake() {
@@ -271,12 +271,12 @@ void Suspender::wake() {
   for (auto next = images_.begin(); next != images_.end(); ++next) {
     Device& gpu = *next->first;
     const std::uint64_t needed = private_bytes[&gpu];
-    const auto undo = [&] {
+    const auto undo = [&]() REQUIRES(step_mutex_) {
       std::for_each(images_.begin(), next, [](auto& woken) { woken.second.evacuate(); });
     };
     try {
       // One that was asleep gets its room piece by piece.
-      if (status_.state.wake == WakeRule::on_command && needed > gpu.memory().free)
+      if (state_.wake == WakeRule::on_command && needed > gpu.memory().free)
         throw OutOfMemory(gpu.name(), needed, 0);
       copied += next->second.wake();
     } catch (const OutOfMemory&) {
@@ -287,11 +287,11 @@ void Suspender::wake() {
       throw;
     }
   }
-  publish([&](AgentStatus& status) { status.copied_bytes = copied; });
+  publish_copied_bytes(copied);
 }
 
 void Suspender::release() noexcept {
-  if (status_.state.stage == Stage::running) return;
+  if (state_.stage == Stage::running) return;
   for (auto& [gpu, image] : images_) image.finish();
   leave_termination_alone();
   publish_state({});
@@ -299,8 +299,8 @@ void Suspender::release() noexcept {
 }
 
 void Suspender::settle() noexcept {
-  const std::scoped_lock lock(step_mutex_);
-  if (exiting_ || status_.state.stage >= Stage::parked) return;
+  const MutexLock lock(step_mutex_);
+  if (exiting_ || state_.stage >= Stage::parked) return;
   release();
   if (!keep_copy_) images_.clear();
   publish_stored_bytes();

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "snapshot/image.hpp"
 #include "suspend/agent_protocol.hpp"
 
@@ -51,28 +51,28 @@ class Suspender {
 
  private:
   /// The state to which the step leads. Throws if it cannot be taken now.
-  [[nodiscard]] MemberState destination_of(Step step) const;
+  [[nodiscard]] MemberState destination_of(Step step) const REQUIRES(step_mutex_);
   static void drain(const Deadline& deadline);
-  std::map<Device*, std::vector<Mapping>> mappings_to_save();
-  void save(const AgentRequest& request, const Deadline& deadline);
-  void checkpoint(const AgentRequest& request);
-  void wake();
-  void release() noexcept;
+  std::map<Device*, std::vector<Mapping>> mappings_to_save() REQUIRES(step_mutex_);
+  void save(const AgentRequest& request, const Deadline& deadline) REQUIRES(step_mutex_);
+  void checkpoint(const AgentRequest& request) REQUIRES(step_mutex_);
+  void wake() REQUIRES(step_mutex_);
+  void release() noexcept REQUIRES(step_mutex_);
   void meet_exit() noexcept;
 
-  template <class Change>
-  void publish(Change change);
-  void publish_state(MemberState state);
-  void publish_stored_bytes();
+  void publish_copied_bytes(std::uint64_t bytes);
+  void publish_state(MemberState state) REQUIRES(step_mutex_);
+  void publish_stored_bytes() REQUIRES(step_mutex_);
 
-  std::mutex step_mutex_;
-  std::map<Device*, Image> images_;
-  bool keep_copy_ = false;
+  Mutex step_mutex_;
+  std::map<Device*, Image> images_ GUARDED_BY(step_mutex_);
+  bool keep_copy_ GUARDED_BY(step_mutex_) = false;
+  MemberState state_ GUARDED_BY(step_mutex_);  // `status_` has a copy, for those that cannot wait.
   std::atomic<bool> exiting_{false};
 
-  std::mutex status_mutex_;  // A change needs both mutexes.
-  AgentStatus status_;
-  BytesByUuid restore_needs_;
+  Mutex status_mutex_;
+  AgentStatus status_ GUARDED_BY(status_mutex_);
+  BytesByUuid restore_needs_ GUARDED_BY(status_mutex_);
 };
 
 }  // namespace vramp::detail

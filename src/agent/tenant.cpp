@@ -37,7 +37,7 @@ GpuBytes without_margin(const BytesByUuid& restore_needs) {
 
 void Tenant::start() {
   auto& tenant = process_local<Tenant>();
-  const std::scoped_lock lock(tenant.starting_);
+  const MutexLock lock(tenant.starting_);
   if (tenant.account_.event()) return;
   tenant.settings_ = RunSettings::from_environment();
   tenant.directory_ = keeper_directory_setting();
@@ -60,8 +60,8 @@ void Tenant::note_command(bool is_there) noexcept {
 }
 
 MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {
-  Lock lock(mutex_);
-  changed_.wait_for(lock, 5s, [&] { return has_reported_; });
+  MutexLock lock(mutex_);
+  changed_.wait_for(lock, 5s, [&]() REQUIRES(mutex_) { return has_reported_; });
   const AskHeadroom question{report(), gpu.uuid()};
   lock.unlock();
   const auto headroom = ask_briefly<Headroom>(question);
@@ -87,7 +87,7 @@ MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {
 }
 
 Tenant::Places Tenant::places() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::int64_t bytes =
       total_of(report().own) +
       total_of(without_margin(Suspender::of_this_process().summary().restore_needs));
@@ -102,7 +102,7 @@ Tenant::Places Tenant::places() {
 }
 
 Tenant::Task Tenant::next_task() {
-  for (Lock lock(mutex_);; changed_.wait_for(lock, was_away_ ? 1000ms : 25ms)) {
+  for (MutexLock lock(mutex_);; changed_.wait_for(lock, was_away_ ? 1000ms : 25ms)) {
     if (!orders_.empty()) return Task::leave;
     const Clock::time_point now = Clock::now();
     if (now < next_task_) continue;
@@ -118,7 +118,7 @@ Tenant::Task Tenant::next_task() {
 }
 
 void Tenant::note_look(bool is_finished, std::string obstacle) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   observe();
   if (!obstacle_end_) obstacle_ = std::move(obstacle);
   if (!is_finished) last_activity_ = Clock::now();
@@ -127,8 +127,9 @@ void Tenant::note_look(bool is_finished, std::string obstacle) {
 }
 
 std::optional<Eviction> Tenant::next_order() {
-  Lock lock(mutex_);
-  changed_.wait_for(lock, kOrderPatience, [&] { return !orders_.empty() || gate_has_waiters(); });
+  MutexLock lock(mutex_);
+  changed_.wait_for(lock, kOrderPatience,
+                    [&]() REQUIRES(mutex_) { return !orders_.empty() || gate_has_waiters(); });
   if (orders_.empty()) return std::nullopt;
   const Eviction order = orders_.front();
   orders_.pop_front();
@@ -137,19 +138,19 @@ std::optional<Eviction> Tenant::next_order() {
 }
 
 void Tenant::note_order_done(const Eviction& order) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   last_order_ = {order.serial, true};
   account_.schedule_report();
 }
 
 bool Tenant::is_still_idle() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   observe();
   return idle_since_ && !gate_has_waiters();
 }
 
 void Tenant::end_leaving(std::string trouble) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (last_order_.serial != order_taken_) last_order_ = {order_taken_, false};
   idle_since_.reset();
   last_activity_ = Clock::now();
@@ -163,12 +164,12 @@ void Tenant::end_leaving(std::string trouble) {
 }
 
 void Tenant::summon() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   is_summoned_ = true;
 }
 
 bool Tenant::await_return(Want want) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   want.is_summoned = std::exchange(is_summoned_, false);
   account_.ask_to_return(std::move(want));
   while (account_.statement().phase != Phase::returning) {
@@ -179,7 +180,7 @@ bool Tenant::await_return(Want want) {
 }
 
 void Tenant::end_returning(bool has_failed) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (has_failed) next_task_ = Clock::now() + 500ms;
   observe();
   account_.end_move();

@@ -2,8 +2,8 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "device/account.hpp"
 #include "protocol/connection.hpp"
 #include "suspend/run_settings.hpp"
@@ -65,16 +65,15 @@ class Tenant {
 
  private:
   using Clock = Deadline::Clock;
-  using Lock = std::unique_lock<std::mutex>;
 
-  void observe();
-  TenantReport report();
+  void observe() REQUIRES(mutex_);
+  TenantReport report() REQUIRES(mutex_);
 
   [[noreturn]] void stay_connected() noexcept;
   void converse(KeeperConnection& keeper);
   void obey(const Message& message);
-  void receive(const Grant& grant);
-  void grant_without_keeper();
+  void receive(const Grant& grant) REQUIRES(mutex_);
+  void grant_without_keeper() REQUIRES(mutex_);
   void do_without_keeper(Clock::time_point until);
   void await_news(int socket);
 
@@ -84,30 +83,31 @@ class Tenant {
   Account account_;
   std::atomic<bool> is_commanded_{false};
 
-  // A survey of the GPUs may start the driver, and holders of `mutex_` may wait for that survey.
-  std::mutex starting_;
-  std::mutex mutex_;  // It is taken before the account's.
+  // It lets one thread run start(). A survey of the GPUs may start the driver, and holders of
+  // `mutex_` may wait for that survey.
+  Mutex starting_;
+  Mutex mutex_;  // It is taken before the account's.
   std::condition_variable changed_;
-  GpuBytes ceilings_;
+  GpuBytes ceilings_ GUARDED_BY(mutex_);
 
-  Clock::time_point last_activity_ = Clock::now();
-  Clock::time_point running_since_ = Clock::now();
-  Clock::time_point next_task_;
-  std::optional<Clock::time_point> idle_since_;
-  Clock::time_point look_began_;
-  std::string obstacle_;
-  std::optional<Clock::time_point> obstacle_end_;
+  Clock::time_point last_activity_ GUARDED_BY(mutex_) = Clock::now();
+  Clock::time_point running_since_ GUARDED_BY(mutex_) = Clock::now();
+  Clock::time_point next_task_ GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> idle_since_ GUARDED_BY(mutex_);
+  Clock::time_point look_began_ GUARDED_BY(mutex_);
+  std::string obstacle_ GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> obstacle_end_ GUARDED_BY(mutex_);
 
-  std::deque<Eviction> orders_;
-  std::uint64_t order_taken_ = 0;
-  OrderResult last_order_;
+  std::deque<Eviction> orders_ GUARDED_BY(mutex_);
+  std::uint64_t order_taken_ GUARDED_BY(mutex_) = 0;
+  OrderResult last_order_ GUARDED_BY(mutex_);
 
-  bool was_away_ = false;
-  bool is_summoned_ = false;
-  bool has_reported_ = false;
-  bool has_lost_a_keeper_ = false;
-  std::uint64_t grants_seen_ = 0;
-  std::uint64_t roll_calls_seen_ = 0;
+  bool was_away_ GUARDED_BY(mutex_) = false;
+  bool is_summoned_ GUARDED_BY(mutex_) = false;
+  bool has_reported_ GUARDED_BY(mutex_) = false;
+  bool has_lost_a_keeper_ GUARDED_BY(mutex_) = false;
+  std::uint64_t grants_seen_ GUARDED_BY(mutex_) = 0;
+  std::uint64_t roll_calls_seen_ GUARDED_BY(mutex_) = 0;
 };
 
 /// What a restore that needs that much room brings back to each GPU.

@@ -127,7 +127,7 @@ void Tenant::stay_connected() noexcept {
       log(text("this process does without the keeper for a while: {}", error.what()));
       do_without_keeper(Clock::now() + std::chrono::seconds(5));
     }
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     has_lost_a_keeper_ = true;
     grants_seen_ = 0;
     roll_calls_seen_ = 0;
@@ -145,7 +145,7 @@ void Tenant::converse(KeeperConnection& keeper) {
       silence = {};
       obey(reply->message);
     }
-    Lock lock(mutex_);
+    MutexLock lock(mutex_);
     const bool was_too_long = silence.is_too_long();
     silence.count(account_.statement().want.serial != 0);
     if (silence.is_too_long()) grant_without_keeper();
@@ -175,7 +175,7 @@ void Tenant::await_news(int socket) {
 }
 
 void Tenant::obey(const Message& message) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto* grant = std::get_if<Grant>(&message)) {
     ++grants_seen_;
     receive(*grant);
@@ -205,7 +205,7 @@ void Tenant::grant_without_keeper() {
 
 void Tenant::do_without_keeper(Clock::time_point until) {
   for (; Clock::now() < until; await_news(-1)) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     has_reported_ = true;
     grant_without_keeper();
     observe();

@@ -8,10 +8,10 @@
 #include <unistd.h>
 
 #include <array>
-#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -19,10 +19,12 @@
 namespace vramp::detail {
 namespace {
 
-std::mutex owned_mutex;
-std::vector<bool>* owned = nullptr;  // By descriptor number. Never freed, so it outlives exit().
+Mutex owned_mutex;
+// By descriptor number. Never freed, so it outlives exit().
+std::vector<bool>* owned GUARDED_BY(owned_mutex) = nullptr;
 
 void close_owned_in_child() {
+  owned_mutex.assume_held();  // The fork was made under it.
   for (std::size_t fd = 0; owned != nullptr && fd < owned->size(); ++fd) {
     if ((*owned)[fd]) close(static_cast<int>(fd));
     (*owned)[fd] = false;
@@ -55,7 +57,7 @@ void require_allowed_size(std::uint64_t bytes, std::string_view action,
 Descriptor::Descriptor(int fd) : fd_(fd) {
   if (fd < 0) return;
   const auto index = static_cast<std::size_t>(fd);
-  const std::scoped_lock lock(owned_mutex);
+  const MutexLock lock(owned_mutex);
   if (owned == nullptr) owned = new std::vector<bool>;
   if (owned->size() <= index) owned->resize((2 * index) + 1);
   (*owned)[index] = true;
@@ -81,7 +83,7 @@ Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
 Descriptor::~Descriptor() {
   if (get() < 0) return;
   {
-    const std::scoped_lock lock(owned_mutex);
+    const MutexLock lock(owned_mutex);
     (*owned)[static_cast<std::size_t>(fd_)] = false;
   }
   close(fd_);
@@ -89,7 +91,7 @@ Descriptor::~Descriptor() {
 
 void Descriptor::keep_across_fork() {
   if (get() < 0) return;
-  const std::scoped_lock lock(owned_mutex);
+  const MutexLock lock(owned_mutex);
   (*owned)[static_cast<std::size_t>(fd_)] = false;
   is_kept_ = true;
 }

@@ -4,9 +4,8 @@
 #include <spdlog/sinks/rotating_file_sink.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
-#include <mutex>
-
 #include "base/lifetime.hpp"
+#include "base/mutex.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
@@ -21,7 +20,7 @@ struct Log {
     if (debug_setting()) open(std::make_shared<spdlog::sinks::stderr_sink_st>(), Echo::none);
   }
 
-  void open(spdlog::sink_ptr sink, Echo echo) {
+  void open(spdlog::sink_ptr sink, Echo echo) REQUIRES(mutex) {
     logger = std::make_unique<spdlog::logger>("vramp", std::move(sink));
     if (echo == Echo::to_stderr)
       logger->sinks().push_back(std::make_shared<spdlog::sinks::stderr_sink_st>());
@@ -31,8 +30,8 @@ struct Log {
     logger->flush_on(spdlog::level::info);
   }
 
-  std::mutex mutex;
-  std::unique_ptr<spdlog::logger> logger;
+  Mutex mutex;
+  std::unique_ptr<spdlog::logger> logger GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -40,7 +39,7 @@ struct Log {
 void log(std::string_view message) noexcept {
   try {
     auto& state = process_local<Log>();
-    const std::scoped_lock lock(state.mutex);
+    const MutexLock lock(state.mutex);
     if (state.logger) state.logger->info(printable(message));
   } catch (...) {  // NOLINT(bugprone-empty-catch): there is nowhere left to report to.
   }
@@ -48,8 +47,10 @@ void log(std::string_view message) noexcept {
 
 void log_to_file(const std::filesystem::path& path, Echo echo) {
   try {
-    process_local<Log>().open(
-        std::make_shared<spdlog::sinks::rotating_file_sink_st>(path.native(), kMiB, 1), echo);
+    auto& state = process_local<Log>();
+    const MutexLock lock(state.mutex);
+    state.open(std::make_shared<spdlog::sinks::rotating_file_sink_st>(path.native(), kMiB, 1),
+               echo);
   } catch (const spdlog::spdlog_ex& error) {
     throw Error(std::make_error_code(std::errc::io_error), path, error.what());
   }

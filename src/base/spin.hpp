@@ -32,10 +32,4 @@ bool spin_for(std::chrono::nanoseconds patience, Ready ready) {
   return false;
 }
 
-/// For a mutex that is held only briefly, and for which going to sleep would cost more.
-template <class Lock>
-void lock_eagerly(Lock& lock) {
-  if (!spin_for(std::chrono::microseconds(20), [&] { return lock.try_lock(); })) lock.lock();
-}
-
 }  // namespace vramp::detail

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 
 #include "base/lifetime.hpp"
+#include "base/mutex.hpp"
 #include "c/boundary.hpp"
 #include "vramp/installation.hpp"
 
@@ -68,13 +68,14 @@ vramp_installation_state to_c(const InstallationState& state) {
 
 /// So that the same function and user data make the same callback.
 struct BoundCallbacks {
-  std::mutex mutex;
-  std::map<std::pair<std::uintptr_t, void*>, std::weak_ptr<const FailureCallback>> known;
+  vramp::detail::Mutex mutex;
+  std::map<std::pair<std::uintptr_t, void*>, std::weak_ptr<const FailureCallback>> known
+      GUARDED_BY(mutex);
 };
 
 std::shared_ptr<const FailureCallback> bind_callback(vramp_failure_callback function, void* user) {
   auto& all = detail::process_local<BoundCallbacks>();
-  const std::scoped_lock lock(all.mutex);
+  const vramp::detail::MutexLock lock(all.mutex);
   std::erase_if(all.known, [](const auto& entry) { return entry.second.expired(); });
   auto& known = all.known[{reinterpret_cast<std::uintptr_t>(function), user}];
   if (auto callback = known.lock()) return callback;

@@ -52,16 +52,16 @@ void Account::post(Want want) {
   schedule_report();
 }
 
-std::optional<Refusal> Account::ask(Lock& lock, Want want) {
+std::optional<Refusal> Account::ask(MutexLock& lock, Want want) {
   post(std::move(want));
   const std::uint64_t serial = last_serial_;
-  changed_.wait(lock, [&] { return want_.serial != serial; });
+  changed_.wait(lock, [&]() REQUIRES(mutex_) { return want_.serial != serial; });
   return refusal_ && refusal_->serial == serial ? refusal_ : std::nullopt;
 }
 
 bool Account::await_room(Device& gpu, std::size_t bytes) {
   const auto is_served = [&] {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     last_dealing_ = Deadline::Clock::now();
     const std::int64_t beyond = -lack(gpu, bytes);
     std::int64_t& spare = spare_[gpu.uuid()];
@@ -72,9 +72,9 @@ bool Account::await_room(Device& gpu, std::size_t bytes) {
   while (!is_served()) {
     const StepOutside outside;
     if (!outside.is_outside()) return true;
-    Lock lock(mutex_);
-    if (!changed_.wait_for(lock, 100ms, [&] { return !is_wanting(); }) || move_ || is_away_ ||
-        lack(gpu, bytes) <= 0)
+    MutexLock lock(mutex_);
+    if (!changed_.wait_for(lock, 100ms, [&]() REQUIRES(mutex_) { return !is_wanting(); }) ||
+        move_ || is_away_ || lack(gpu, bytes) <= 0)
       continue;
     Want want{.bytes = {{gpu.uuid(), lack(gpu, bytes)}}};
     // Two processes that capture graphs could wait for each other for ever.
@@ -86,12 +86,13 @@ bool Account::await_room(Device& gpu, std::size_t bytes) {
 }
 
 void Account::take(Device& gpu, std::size_t bytes) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (int attempt = 0; lack(gpu, bytes) > 0; ++attempt) {
     // The caller may hold the pool's lock, so nothing here waits for a victim. Another thread's
     // want may last until this one is out of the gate.
-    if (attempt == 10 ||
-        !changed_.wait_for(lock, 2s, [&] { return !is_wanting() || lack(gpu, bytes) <= 0; }))
+    if (attempt == 10 || !changed_.wait_for(lock, 2s, [&]() REQUIRES(mutex_) {
+          return !is_wanting() || lack(gpu, bytes) <= 0;
+        }))
       throw no_room_from_keeper({0, gpu.uuid(), 0}, signed_size(bytes));
     if (lack(gpu, bytes) <= 0) break;
     const auto refusal = ask(lock, {.bytes = {{gpu.uuid(), lack(gpu, bytes)}}, .patience_ms = 0});
@@ -103,7 +104,7 @@ void Account::take(Device& gpu, std::size_t bytes) {
 }
 
 void Account::take_again(Device& gpu, std::size_t bytes) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (move_ != Phase::returning) return;  // A command is resuming it, and has claimed the room.
   const std::uint64_t serial = last_serial_;
   schedule_report();
@@ -118,19 +119,19 @@ void Account::take_again(Device& gpu, std::size_t bytes) {
 }
 
 void Account::settle() noexcept {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (in_hand_.erase(std::this_thread::get_id()) > 0) schedule_report();
 }
 
 Account::Statement Account::statement() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Statement now{move_.value_or(is_away_ ? Phase::away : Phase::running), unspent_grants_, want_};
   for (const auto& [thread, bytes] : in_hand_) add_to(now.promised, bytes);
   return now;
 }
 
 bool Account::receive(const Grant& grant) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!is_wanting() || grant.serial != want_.serial) return false;
   add_to(unspent_grants_, grant.bytes);
   last_dealing_ = Deadline::Clock::now();
@@ -147,19 +148,19 @@ bool Account::receive(const Grant& grant) {
 }
 
 void Account::receive(const Refusal& refusal) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   refusal_ = refusal;
   if (want_.serial == refusal.serial) want_ = {};
   changed_.notify_all();
 }
 
 void Account::return_spare() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   deduct(std::exchange(spare_, {}));
 }
 
 void Account::observe(bool is_away) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   is_away_ = is_away;
   if (!move_ && (is_away || (!is_wanting() && Deadline::Clock::now() - last_dealing_ > 500ms))) {
     unspent_grants_.clear();
@@ -170,7 +171,7 @@ void Account::observe(bool is_away) {
 }
 
 void Account::begin_leaving() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   move_ = Phase::leaving;
   want_ = {};
   unspent_grants_.clear();
@@ -178,17 +179,17 @@ void Account::begin_leaving() {
 }
 
 void Account::ask_to_return(Want want) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   post(std::move(want));
 }
 
 void Account::spend(const GpuBytes& bytes) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   deduct(bytes);
 }
 
 void Account::end_move() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (want_.resumes) want_ = {};
   if (std::exchange(move_, std::nullopt) == Phase::returning) {
     unspent_grants_.clear();

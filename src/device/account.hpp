@@ -1,11 +1,11 @@
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 #include <optional>
 #include <thread>
 
 #include "base/descriptor.hpp"
+#include "base/mutex.hpp"
 #include "device/room_requests.hpp"
 #include "vramp/deadline.hpp"
 #include "vramp/device.hpp"
@@ -78,30 +78,28 @@ class Account {
   void stop_waiting() noexcept { is_exiting_ = true; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   /// Posts `want`, and waits until it is answered or withdrawn.
-  std::optional<Refusal> ask(Lock& lock, Want want);
-  void post(Want want);
-  [[nodiscard]] std::int64_t lack(const Device& gpu, std::size_t bytes) const;
-  [[nodiscard]] bool is_wanting() const noexcept { return want_.serial != 0; }
-  void deduct(const GpuBytes& bytes);
-  void take_in_hand(const Device& gpu, std::size_t bytes);
+  std::optional<Refusal> ask(MutexLock& lock, Want want) REQUIRES(mutex_);
+  void post(Want want) REQUIRES(mutex_);
+  [[nodiscard]] std::int64_t lack(const Device& gpu, std::size_t bytes) const REQUIRES(mutex_);
+  [[nodiscard]] bool is_wanting() const noexcept REQUIRES(mutex_) { return want_.serial != 0; }
+  void deduct(const GpuBytes& bytes) REQUIRES(mutex_);
+  void take_in_hand(const Device& gpu, std::size_t bytes) REQUIRES(mutex_);
 
   Descriptor event_;
   std::atomic<bool> is_exiting_{false};
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  GpuBytes unspent_grants_;
-  GpuBytes spare_;                               // The part of those that no thread awaits.
-  std::map<std::thread::id, GpuBytes> in_hand_;  // Taken, and not mapped yet.
-  Deadline::Clock::time_point last_dealing_;
-  Want want_;
-  std::uint64_t last_serial_ = 0;
-  std::optional<Refusal> refusal_;
-  std::optional<Phase> move_;  // Leaving or returning.
-  bool is_away_ = false;
+  GpuBytes unspent_grants_ GUARDED_BY(mutex_);
+  GpuBytes spare_ GUARDED_BY(mutex_);  // The part of those that no thread awaits.
+  std::map<std::thread::id, GpuBytes> in_hand_ GUARDED_BY(mutex_);  // Taken, and not mapped yet.
+  Deadline::Clock::time_point last_dealing_ GUARDED_BY(mutex_);
+  Want want_ GUARDED_BY(mutex_);
+  std::uint64_t last_serial_ GUARDED_BY(mutex_) = 0;
+  std::optional<Refusal> refusal_ GUARDED_BY(mutex_);
+  std::optional<Phase> move_ GUARDED_BY(mutex_);  // Leaving or returning.
+  bool is_away_ GUARDED_BY(mutex_) = false;
 };
 
 /// Null outside `vramp run`.

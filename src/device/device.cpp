@@ -2,9 +2,9 @@
 
 #include <charconv>
 #include <deque>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/discovery.hpp"
@@ -20,9 +20,9 @@ struct HostDevice {
 };
 
 struct Gpus {
-  std::mutex mutex;
-  std::deque<Device> devices;
-  std::optional<GpuSurvey> survey;
+  Mutex mutex;
+  std::deque<Device> devices GUARDED_BY(mutex);
+  std::optional<GpuSurvey> survey GUARDED_BY(mutex);
 };
 
 Device& open_gpu(std::string_view name) {
@@ -63,7 +63,7 @@ bool is_device_name(std::string_view name) {
 
 const GpuSurvey& survey_gpus() {
   auto& gpus = process_local<Gpus>();
-  const std::scoped_lock lock(gpus.mutex);
+  const MutexLock lock(gpus.mutex);
   if (gpus.survey) return *gpus.survey;
   CudaSurvey found = survey_cuda();
   GpuSurvey survey{{}, found.driver_version, found.absence};

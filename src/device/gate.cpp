@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "base/lifetime.hpp"
+#include "base/mutex.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -22,16 +22,16 @@ struct Gate {
   std::atomic<int> waiter_event{-1};
 
   // While `closed`, threads enter only under this mutex.
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable changed;
-  bool closed = false;
-  bool answers_queries = false;
-  std::size_t waiters = 0;
-  std::size_t captures = 0;
-  std::deque<Seat> seats;
+  bool closed GUARDED_BY(mutex) = false;
+  bool answers_queries GUARDED_BY(mutex) = false;
+  std::size_t waiters GUARDED_BY(mutex) = 0;
+  std::size_t captures GUARDED_BY(mutex) = 0;
+  std::deque<Seat> seats GUARDED_BY(mutex);
 
   void set_closed(bool value) {
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     closed = value;
     answers_queries = false;
     for (Seat& seat : seats) seat.closed = value;
@@ -68,7 +68,7 @@ void forget_seat() {
 
 Seat* take_seat() {
   Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   const auto vacant = std::find_if(gate.seats.begin(), gate.seats.end(),
                                    [](const Seat& seat) { return !seat.taken; });
   Seat& seat = vacant != gate.seats.end() ? *vacant : gate.seats.emplace_back();
@@ -81,7 +81,7 @@ Seat* take_seat() {
 bool wait_at_gate(Seat& seat, PassKind kind) {
   Gate& gate = process_local<Gate>();
   seat.passes = 0;
-  std::unique_lock lock(gate.mutex);
+  MutexLock lock(gate.mutex);
   const std::size_t knocks = kind == PassKind::work ? 1 : 0;
   while (gate.closed && gate.captures == 0) {
     if (this_visitor.turned_away || (kind == PassKind::query && gate.answers_queries)) return false;
@@ -105,7 +105,7 @@ void fence_every_thread() {
 
 /// Null once nothing keeps the gate from closing.
 const char* what_is_inside(Gate& gate) {
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   if (gate.captures > 0) return "a graph capture to end";
   for (const Seat& seat : gate.seats) {
     if (seat.passes > 0) return "a CUDA call to return";
@@ -181,14 +181,14 @@ void open_gate() noexcept { process_local<Gate>().set_closed(false); }
 
 void answer_queries_at_gate() {
   Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   gate.answers_queries = gate.closed;
   gate.changed.notify_all();
 }
 
 bool gate_was_used() {
   Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   bool used = gate.captures > 0 || gate.tickets > 0;
   for (Seat& seat : gate.seats) {
     const std::uint32_t passes = seat.passes;
@@ -201,13 +201,13 @@ bool gate_was_used() {
 
 bool gate_has_captures() {
   Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   return gate.captures > 0;
 }
 
 bool gate_has_waiters() {
   Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   return gate.waiters > 0;
 }
 
@@ -217,7 +217,7 @@ void signal_waiters_to(int event_descriptor) noexcept {
 
 void set_open_captures(std::size_t count) {
   Gate& gate = process_local<Gate>();
-  const std::scoped_lock lock(gate.mutex);
+  const MutexLock lock(gate.mutex);
   gate.captures = count;
   gate.changed.notify_all();
 }

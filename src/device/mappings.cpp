@@ -1,23 +1,23 @@
 #include "device/mappings.hpp"
 
 #include <map>
-#include <mutex>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "device/account.hpp"
 
 namespace vramp::detail {
 namespace {
 
 struct MappingRegistry {
-  std::mutex mutex;
-  std::map<const std::byte*, Mapping> by_address;
-  std::map<Device*, std::size_t> evacuated;
+  Mutex mutex;
+  std::map<const std::byte*, Mapping> by_address GUARDED_BY(mutex);
+  std::map<Device*, std::size_t> evacuated GUARDED_BY(mutex);
 };
 
 void count_evacuated(const Mapping& mapping, bool is_evacuated) {
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   std::size_t& bytes = registry.evacuated[mapping.device];
   if (!mapping.shared)
     bytes = is_evacuated ? bytes + mapping.addresses.size() : bytes - mapping.addresses.size();
@@ -55,7 +55,7 @@ void Mapping::reinstate() const {
 
 void register_mapping(Mapping mapping) {
   auto& registry = process_local<MappingRegistry>();
-  std::unique_lock lock(registry.mutex);
+  MutexLock lock(registry.mutex);
   std::byte* const start = mapping.addresses.data();
   registry.by_address.insert_or_assign(start, std::move(mapping));
   lock.unlock();
@@ -64,7 +64,7 @@ void register_mapping(Mapping mapping) {
 
 void register_access(std::span<std::byte> addresses, Access access) {
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   const auto last = registry.by_address.lower_bound(addresses.data() + addresses.size());
   for (auto entry = registry.by_address.lower_bound(addresses.data()); entry != last; ++entry)
     entry->second.access = access;
@@ -72,13 +72,13 @@ void register_access(std::span<std::byte> addresses, Access access) {
 
 void unregister_mapping(std::byte* start) noexcept {
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   registry.by_address.erase(start);
 }
 
 Device* gpu_of_mapping(const std::byte* address) {
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   const auto after = registry.by_address.upper_bound(address);
   if (after == registry.by_address.begin()) return nullptr;
   const Mapping& mapping = std::prev(after)->second;
@@ -96,7 +96,7 @@ void renew_access(Device& gpu) {
 std::map<Device*, HeldBytes> mapped_bytes() {
   std::map<Device*, HeldBytes> held;
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
   for (const auto& [start, mapping] : registry.by_address) {
     HeldBytes& on_gpu = held[mapping.device];
     (mapping.shared ? on_gpu.shared : on_gpu.own) += mapping.addresses.size();
@@ -108,7 +108,7 @@ std::map<Device*, HeldBytes> mapped_bytes() {
 std::vector<Mapping> usable_mappings() {
   std::vector<Mapping> usable;
   auto& registry = process_local<MappingRegistry>();
-  const std::scoped_lock lock(registry.mutex);
+  const MutexLock lock(registry.mutex);
 
   for (const auto& [start, mapping] : registry.by_address) {
     if (mapping.access) usable.push_back(mapping);

@@ -2,7 +2,8 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
+
+#include "base/mutex.hpp"
 
 namespace vramp::detail {
 
@@ -19,7 +20,7 @@ class Services {
   template <class T, class Make>
   T& get(Make make) {
     if (T* known = find<T>()) return *known;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (T* known = find<T>()) return *known;
     const std::shared_ptr<T> made = make();
     newest_ = new Entry{&kKey<T>, made, newest_};
@@ -53,7 +54,7 @@ class Services {
     const Entry* older;
   };
 
-  std::mutex mutex_;
+  Mutex mutex_;  // It lets one thread add an entry. Readers need no lock.
   std::atomic<const Entry*> newest_{nullptr};
 };
 

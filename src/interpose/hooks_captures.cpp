@@ -8,7 +8,7 @@ namespace {
 
 CUresult hook_begin_capture(const DriverCall& call) {
   auto& captures = process_local<Captures>();
-  const std::scoped_lock lock(captures.beginning);
+  const WriterLock lock(captures.beginning);
   const CUresult result = call.proceed();
   if (result == CUDA_SUCCESS) captures.set(call.stream(0), true);
   return result;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/mutex.hpp"
 #include "device/cuda/shared_blocks.hpp"
 #include "interpose/hook.hpp"
 #include "program/frees.hpp"
@@ -17,8 +18,8 @@ struct OpenHandles {
     std::size_t count = 0;
   };
 
-  std::mutex mutex;
-  std::map<std::pair<std::string, CUcontext>, Entry> by_handle;
+  Mutex mutex;
+  std::map<std::pair<std::string, CUcontext>, Entry> by_handle GUARDED_BY(mutex);
 };
 
 CUresult hook_get_handle(const DriverCall& call) {
@@ -49,7 +50,7 @@ CUresult open_vramps_handle(const DriverCall& call, const CUipcMemHandle& handle
     return CUDA_ERROR_INVALID_VALUE;
   const std::pair key(std::string(handle.reserved, sizeof handle.reserved), current_context());
   auto& handles = process_local<OpenHandles>();
-  const std::scoped_lock lock(handles.mutex);
+  const MutexLock lock(handles.mutex);
   if (!handles.by_handle.contains(key)) {
     auto mapped = map_shared_block(handle, *gpu);
     if (const auto* refusal = std::get_if<CUresult>(&mapped)) return *refusal;
@@ -78,7 +79,7 @@ CUresult hook_close_handle(const DriverCall& call) {
   const auto block = program_block_around(call.argument(0));
   if (!block) return end_object(call);
   auto& handles = process_local<OpenHandles>();
-  std::unique_lock lock(handles.mutex);
+  MutexLock lock(handles.mutex);
   const auto open = std::ranges::find_if(
       handles.by_handle, [&](const auto& entry) { return entry.second.start == call.argument(0); });
   if (open == handles.by_handle.end()) return CUDA_ERROR_INVALID_VALUE;
@@ -104,7 +105,7 @@ std::span<const Hook> ipc_hooks() { return kIpcHooks; }
 
 void forget_handles_opened_in(CUcontext context) {
   auto& handles = process_local<OpenHandles>();
-  const std::scoped_lock lock(handles.mutex);
+  const MutexLock lock(handles.mutex);
   std::erase_if(handles.by_handle,
                 [&](const auto& entry) { return entry.first.second == context; });
 }

@@ -103,7 +103,7 @@ CUresult hook_destroy_pool(const DriverCall& call) {
   with_pools([&, pool = call.argument<CUmemoryPool>(0)](ServedPools& served) {
     if (pool == served.default_pool) return;
     served.pools.erase(pool);
-    served.may_hold_too_much = true;
+    pools_may_hold_too_much() = true;
     if (served.current == pool) served.current = served.default_pool;
   });
   return end_object(call);
@@ -180,7 +180,7 @@ CUresult hook_set_pool_attribute(const DriverCall& call) {
     if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) use.most_reserved = 0;
     if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
       use.release_threshold = *call.argument<const cuuint64_t*>(2);
-      served.may_hold_too_much = true;
+      pools_may_hold_too_much() = true;
     }
   });
   return result;

@@ -2,6 +2,7 @@
 // and while the process sleeps they are answered without the driver, which would not return.
 
 #include "agent/tenant.hpp"
+#include "base/mutex.hpp"
 #include "device/discovery.hpp"
 #include "interpose/hook.hpp"
 #include "program/answers.hpp"
@@ -46,9 +47,8 @@ Answer put(const DriverCall& call, std::size_t position, T value) {
 
 template <Answer (*Give)(const DriverCall&, const Answers&)>
 Answer known(const DriverCall& call) {
-  auto& answers = process_local<Answers>();
-  const std::scoped_lock lock(answers.mutex);
-  return Give(call, answers);
+  return process_local<Guarded<Answers>>().with(
+      [&](const Answers& answers) { return Give(call, answers); });
 }
 
 /// For a thread whose current context is the only one.

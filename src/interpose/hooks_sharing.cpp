@@ -23,7 +23,7 @@ CUresult note_obstacle_after(const DriverCall& call, const Word& object, Obstacl
   const HeldObstacle obstacle{kObstacles[kind],
                               owner == Owner::context ? current_context() : nullptr};
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   if (!held.obstacles.contains(object)) held.obstacles.emplace(object, obstacle);
   return result;
 }
@@ -89,7 +89,7 @@ std::span<const Hook> sharing_hooks() { return kSharingHooks; }
 // The entry goes first, since another thread may get the same value as soon as it is free.
 CUresult end_object(const DriverCall& call) {
   auto& held = process_local<Holdings>();
-  std::unique_lock lock(held.mutex);
+  MutexLock lock(held.mutex);
   auto entry = held.obstacles.extract(call.argument(0));
   lock.unlock();
   const CUresult result = call.proceed();

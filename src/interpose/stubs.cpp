@@ -7,6 +7,7 @@
 #include "agent/tenant.hpp"
 #include "base/failure.hpp"
 #include "base/log.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/discovery.hpp"
@@ -96,8 +97,8 @@ static_assert(sizeof(Route) == 32 && offsetof(Route, kind) == 16 && offsetof(Sea
 std::atomic<std::size_t> routes_taken{0};
 
 struct KnownStubs {
-  std::mutex mutex;
-  std::map<std::tuple<void*, const Hook*, bool>, void*> by_route;
+  Mutex mutex;
+  std::map<std::tuple<void*, const Hook*, bool>, void*> by_route GUARDED_BY(mutex);
 };
 
 struct DriverStart {
@@ -171,7 +172,7 @@ void* stub_for(const DriverSymbol& symbol, void* function) {
   if (symbol.versioned.starts_with("cuCheckpoint")) return function;
   const Hook* hook = find_hook(symbol);
   auto& known = process_local<KnownStubs>();
-  const std::scoped_lock lock(known.mutex);
+  const MutexLock lock(known.mutex);
   void*& stub = known.by_route[{function, hook, symbol.has_stream_per_thread}];
   if (stub != nullptr) return stub;
   const std::size_t index = routes_taken++;

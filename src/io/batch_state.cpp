@@ -54,7 +54,7 @@ void BatchState::submit(std::vector<Submission> entries) {
   }
   const std::size_t groups = std::max(entries.size() / kGroupEntries, bytes / kGroupBytes);
 
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (closed_) throw Error(OpError::invalid_value, "batch", "the batch is closed");
   const std::size_t taken = waiting_.size() + running_ + events_.size();
   if (entries.size() > capacity_ - taken) {
@@ -99,8 +99,8 @@ std::vector<BatchState::Submission> BatchState::take_group() {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an entry without an event would be worse than the end.
 void BatchState::work(const Deadline& exit) noexcept {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  for (lock_eagerly(lock); !waiting_.empty();) {
+  MutexLock lock(mutex_, Eagerly());
+  while (!waiting_.empty()) {
     if (pool_.exiting()) {
       cancel_locked();
       return;
@@ -123,7 +123,7 @@ void BatchState::work(const Deadline& exit) noexcept {
     }
     requests.clear();
 
-    lock_eagerly(lock);
+    lock.lock_eagerly();
     running_ -= group.size();
     for (std::size_t i = 0; i < group.size(); ++i)
       events_.push_back(event_for(group[i].cookie, results[i]));
@@ -138,9 +138,8 @@ std::vector<BatchEvent> BatchState::status(std::size_t least, std::size_t most,
   const auto start = Deadline::Clock::now();
   spin_for(std::min(kStatusSpin, timeout.value_or(kStatusSpin)),
            [&] { return satisfies_ >= std::min(least, most); });
-  std::unique_lock lock(mutex_, std::defer_lock);
-  lock_eagerly(lock);
-  const auto is_enough = [&] {
+  MutexLock lock(mutex_, Eagerly());
+  const auto is_enough = [&]() REQUIRES(mutex_) {
     return events_.size() >= std::min(least, most) || (waiting_.empty() && running_ == 0);
   };
   while (!is_enough()) {
@@ -165,7 +164,7 @@ std::vector<BatchEvent> BatchState::status(std::size_t least, std::size_t most,
 
 void BatchState::cancel() {
   guard_.check("a batch");
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   cancel_locked();
 }
 
@@ -184,10 +183,14 @@ void BatchState::announce() {
 
 void BatchState::close() noexcept {
   if (guard_.inherited()) return;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   closed_ = true;
-  if (failure_of([&] { cancel_locked(); })) waiting_.clear();
-  if (!pool_.exiting()) changed_.wait(lock, [&] { return running_ == 0; });
+  if (failure_of([&] {
+        mutex_.assume_held();
+        cancel_locked();
+      }))
+    waiting_.clear();
+  if (!pool_.exiting()) changed_.wait(lock, [&]() REQUIRES(mutex_) { return running_ == 0; });
 }
 
 }  // namespace vramp::detail

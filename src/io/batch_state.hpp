@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 
+#include "base/mutex.hpp"
 #include "io/request.hpp"
 #include "io/thread_pool.hpp"
 #include "vramp/batch.hpp"
@@ -35,20 +36,20 @@ class BatchState : public std::enable_shared_from_this<BatchState> {
 
   void call_for_help(std::size_t helpers, bool uses_gpu);
   void work(const Deadline& exit) noexcept;
-  std::vector<Submission> take_group();
-  void cancel_locked();
-  void announce();
+  std::vector<Submission> take_group() REQUIRES(mutex_);
+  void cancel_locked() REQUIRES(mutex_);
+  void announce() REQUIRES(mutex_);
 
   std::size_t capacity_;
   ForkGuard guard_;
   const ThreadPool& pool_ = ThreadPool::general(false);
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Submission> waiting_;
-  std::size_t running_ = 0;
+  std::deque<Submission> waiting_ GUARDED_BY(mutex_);
+  std::size_t running_ GUARDED_BY(mutex_) = 0;
   std::atomic<std::size_t> satisfies_{SIZE_MAX};  // The largest `least` that need not wait.
-  bool closed_ = false;
-  std::deque<BatchEvent> events_;
+  bool closed_ GUARDED_BY(mutex_) = false;
+  std::deque<BatchEvent> events_ GUARDED_BY(mutex_);
   Flag canceled_ = std::make_shared<std::atomic<bool>>(false);  // For those that are running.
 };
 

@@ -1,8 +1,8 @@
 #include "io/buffers.hpp"
 
 #include <map>
-#include <shared_mutex>
 
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/locate.hpp"
 #include "io/open_file.hpp"
@@ -19,8 +19,8 @@ struct Registered {
 };
 
 struct BufferRegistry {
-  std::shared_mutex mutex;
-  std::map<const void*, Registered> by_start;
+  SharedMutex mutex;
+  std::map<const void*, Registered> by_start GUARDED_BY(mutex);
 };
 
 Error about_buffer(OpError code, const void* buffer) {
@@ -44,7 +44,7 @@ BufferExtent BufferExtent::of_allocation(const void* base) {
 BufferExtent BufferExtent::of(const void* base) {
   BufferExtent extent = of_allocation(base);
   auto& registry = process_local<BufferRegistry>();
-  const std::shared_lock lock(registry.mutex);
+  const ReaderLock lock(registry.mutex);
   if (const auto found = registry.by_start.find(base);
       found != registry.by_start.end() && found->second.bytes <= extent.most) {
     extent.most = found->second.bytes;
@@ -70,7 +70,7 @@ void register_buffer(const void* buffer, std::size_t bytes, Engine engine) {
     throw Error(OpError::invalid_value, "buffer", "the buffer is empty");
   const Registered entry{bytes, extent.gpu, chosen_engine(engine)};
   auto& registry = process_local<BufferRegistry>();
-  std::unique_lock lock(registry.mutex);
+  WriterLock lock(registry.mutex);
   if (!registry.by_start.emplace(buffer, entry).second)
     throw about_buffer(OpError::memory_already_registered, buffer);
   lock.unlock();
@@ -86,7 +86,7 @@ void register_buffer(const void* buffer, std::size_t bytes, Engine engine) {
 void deregister_buffer(const void* buffer) {
   using namespace detail;
   auto& registry = process_local<BufferRegistry>();
-  std::unique_lock lock(registry.mutex);
+  WriterLock lock(registry.mutex);
   const auto entry = registry.by_start.extract(buffer);
   lock.unlock();
   if (entry.empty()) throw about_buffer(OpError::memory_not_registered, buffer);

@@ -4,6 +4,7 @@
 #include <set>
 #include <thread>
 
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "device/pinned_buffer.hpp"
@@ -113,7 +114,7 @@ std::size_t carry_out(const Ordered& ordered, const Deadline& exit) {
 class StreamWatcher {
  public:
   void add(std::shared_ptr<Ordered> ordered) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (pool_.exiting()) return;
     if (!watching_) {
       start_thread("vramp-watchdog", [this] { watch_devices(); }).detach();
@@ -127,7 +128,7 @@ class StreamWatcher {
   template <class Chosen>
   std::vector<std::shared_ptr<Ordered>> withdraw(Chosen chosen) {
     std::vector<std::shared_ptr<Ordered>> taken;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(waiting_, [&](const std::shared_ptr<Ordered>& one) {
       return chosen(*one) && taken.emplace_back(one) != nullptr;
     });
@@ -137,21 +138,21 @@ class StreamWatcher {
   /// The streams go on without their transfers, or the driver could wait for them for ever.
   void meet_exit() {
     pool_.meet_exit();
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     waiting_.clear();
   }
 
  private:
   using Pause = std::chrono::microseconds;
 
-  void stir() {
+  void stir() REQUIRES(mutex_) {
     pause_ = Pause(5);
     changed_.notify_one();
   }
 
   [[noreturn]] void watch() {
-    for (std::unique_lock lock(mutex_);; pause_ = std::min(pause_ + (pause_ / 4), Pause(500))) {
-      changed_.wait(lock, [&] { return !waiting_.empty(); });
+    for (MutexLock lock(mutex_);; pause_ = std::min(pause_ + (pause_ / 4), Pause(500))) {
+      changed_.wait(lock, [&]() REQUIRES(mutex_) { return !waiting_.empty(); });
       std::erase_if(waiting_, [&](const std::shared_ptr<Ordered>& ordered) {
         return ordered->pause->reached() &&
                !failure_of([&] { pool_.add([this, ordered] { serve(*ordered); }); });
@@ -162,7 +163,7 @@ class StreamWatcher {
 
   std::set<Device*> awaited_gpus() {
     std::set<Device*> gpus;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& one : waiting_) {
       if (one->device->kind() == DeviceKind::cuda) gpus.insert(one->device);
     }
@@ -188,16 +189,16 @@ class StreamWatcher {
       result.failure = std::move(failure);
     ordered.finished(result);
     ordered.pause = nullptr;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stir();  // Its stream may have another right behind.
   }
 
   ThreadPool pool_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::list<std::shared_ptr<Ordered>> waiting_;
-  Pause pause_{};
-  bool watching_ = false;
+  std::list<std::shared_ptr<Ordered>> waiting_ GUARDED_BY(mutex_);
+  Pause pause_ GUARDED_BY(mutex_){};
+  bool watching_ GUARDED_BY(mutex_) = false;
 };
 
 Device& device_of_stream(StreamView stream, const BufferExtent& buffer) {

@@ -1,6 +1,7 @@
 #include "io/request.hpp"
 
 #include "base/cpu_cache.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/backend.hpp"
 #include "device/pinned_buffer.hpp"
@@ -27,7 +28,7 @@ class BounceBuffers {
   static std::shared_ptr<BounceBuffer> borrow(Device& gpu) {
     auto& pool = gpu.backend().services().get<BounceBuffers>(
         [] { return std::make_shared<BounceBuffers>(); });
-    std::unique_lock lock(pool.mutex_);
+    MutexLock lock(pool.mutex_);
     if (pool.idle_.empty()) {
       lock.unlock();
       auto made = std::make_unique<BounceBuffer>(gpu);
@@ -39,15 +40,15 @@ class BounceBuffers {
     pool.idle_.pop_back();
     lock.unlock();
     return {bounce, [&pool](BounceBuffer* returned) {
-              const std::scoped_lock again(pool.mutex_);
+              const MutexLock again(pool.mutex_);
               pool.idle_.emplace_back(returned);
             }};
   }
 
  private:
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<BounceBuffer>> idle_;
-  std::size_t count_ = 0;
+  Mutex mutex_;
+  std::vector<std::unique_ptr<BounceBuffer>> idle_ GUARDED_BY(mutex_);
+  std::size_t count_ GUARDED_BY(mutex_) = 0;
 };
 
 std::size_t exchange_with_file(const IoRequest& request, std::span<std::byte> host,

@@ -16,8 +16,7 @@ ThreadPool& ThreadPool::general(bool uses_gpu) {
 }
 
 void ThreadPool::add(std::function<void()> task) {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  lock_eagerly(lock);
+  MutexLock lock(mutex_, Eagerly());
   if (exiting_) return;
   if (running_ + tasks_.size() >= threads_ && threads_ < kMostThreads) {
     try {
@@ -34,29 +33,25 @@ void ThreadPool::add(std::function<void()> task) {
   added_.notify_one();
 }
 
-// Waking a thread takes longer than a small task, and those tend to follow each other.
-void ThreadPool::linger(std::unique_lock<std::mutex>& lock) {
-  ++lingering_;
-  for (bool called = true; called && tasks_.empty() && !exiting_;) {
-    lock.unlock();
-    called = spin_for(std::chrono::microseconds(200), [&] { return has_tasks_.load(); });
-    lock_eagerly(lock);
-  }
-  --lingering_;
-}
-
 void ThreadPool::serve() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (;;) {
-    linger(lock);
-    added_.wait(lock, [&] { return !tasks_.empty(); });
+    // Waking a thread takes longer than a small task, and those tend to follow each other.
+    ++lingering_;
+    for (bool called = true; called && tasks_.empty() && !exiting_;) {
+      lock.unlock();
+      called = spin_for(std::chrono::microseconds(200), [&] { return has_tasks_.load(); });
+      lock.lock_eagerly();
+    }
+    --lingering_;
+    added_.wait(lock, [&]() REQUIRES(mutex_) { return !tasks_.empty(); });
     auto task = std::move(tasks_.front());
     tasks_.pop_front();
     has_tasks_ = !tasks_.empty();
     ++running_;
     lock.unlock();
     std::exchange(task, nullptr)();
-    lock_eagerly(lock);
+    lock.lock_eagerly();
     --running_;
     finished_.notify_all();
   }
@@ -67,14 +62,15 @@ Deadline ThreadPool::until_exit() {
 }
 
 void ThreadPool::meet_exit() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   exiting_ = true;
   auto abandoned = std::exchange(tasks_, {});
   lock.unlock();
   abandoned.clear();
   lock.lock();
   // One may be at the gate of a process that is suspended.
-  finished_.wait_for(lock, std::chrono::seconds(5), [&] { return running_ == 0; });
+  finished_.wait_for(lock, std::chrono::seconds(5),
+                     [&]() REQUIRES(mutex_) { return running_ == 0; });
 }
 
 void run_at_exit(void (*handler)(), bool uses_gpu, std::atomic<int>& done) {

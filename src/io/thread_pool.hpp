@@ -4,8 +4,8 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "vramp/deadline.hpp"
 
 namespace vramp::detail {
@@ -31,15 +31,14 @@ class ThreadPool {
 
  private:
   void serve();
-  void linger(std::unique_lock<std::mutex>& lock);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable added_;
   std::condition_variable finished_;
-  std::deque<std::function<void()>> tasks_;
-  std::size_t threads_ = 0;
-  std::size_t running_ = 0;
-  std::size_t lingering_ = 0;
+  std::deque<std::function<void()>> tasks_ GUARDED_BY(mutex_);
+  std::size_t threads_ GUARDED_BY(mutex_) = 0;
+  std::size_t running_ GUARDED_BY(mutex_) = 0;
+  std::size_t lingering_ GUARDED_BY(mutex_) = 0;
   std::atomic<bool> has_tasks_{false};
   std::atomic<bool> exiting_{false};
 };

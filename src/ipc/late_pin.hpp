@@ -1,9 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.hpp"
 #include "device/backend.hpp"
 
 namespace vramp::detail {
@@ -22,7 +22,7 @@ class LatePin {
   /// `memory` is the same each time. It does nothing for the host device.
   void ensure(Device& device, std::span<std::byte> memory) {
     if (gpu_ != nullptr || device.kind() == DeviceKind::host) return;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (gpu_ != nullptr) return;
     device.backend().pin(memory);
     memory_ = memory;
@@ -30,7 +30,7 @@ class LatePin {
   }
 
   void undo() noexcept {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (Device* gpu = gpu_.exchange(nullptr)) {
       gpu->backend().drain();
       gpu->backend().unpin(memory_);
@@ -38,8 +38,8 @@ class LatePin {
   }
 
  private:
-  std::mutex mutex_;
-  std::span<std::byte> memory_;
+  Mutex mutex_;
+  std::span<std::byte> memory_ GUARDED_BY(mutex_);
   std::atomic<Device*> gpu_{nullptr};
 };
 

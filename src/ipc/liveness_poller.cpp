@@ -2,24 +2,24 @@
 
 #include <condition_variable>
 #include <map>
-#include <mutex>
 
 #include "base/failure.hpp"
 #include "base/lifetime.hpp"
+#include "base/mutex.hpp"
 #include "base/thread.hpp"
 
 namespace vramp::detail {
 namespace {
 
 struct LivenessPoller {
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable added;
-  std::multimap<const void*, std::function<bool()>> polls;
-  bool started = false;
+  std::multimap<const void*, std::function<bool()>> polls GUARDED_BY(mutex);
+  bool started GUARDED_BY(mutex) = false;
 
   [[noreturn]] void run() {
-    for (std::unique_lock lock(mutex);;) {
-      added.wait(lock, [&] { return !polls.empty(); });
+    for (MutexLock lock(mutex);;) {
+      added.wait(lock, [&]() REQUIRES(mutex) { return !polls.empty(); });
       added.wait_for(lock, std::chrono::milliseconds(50), [] { return false; });
       std::erase_if(polls, [](const auto& poll) {
         bool goes_on = true;
@@ -34,7 +34,7 @@ struct LivenessPoller {
 
 void begin_polling(const void* key, std::function<bool()> poll) {
   auto& poller = process_local<LivenessPoller>();
-  const std::scoped_lock lock(poller.mutex);
+  const MutexLock lock(poller.mutex);
   if (!poller.started) start_thread("vramp-liveness", [&poller] { poller.run(); }).detach();
   poller.started = true;
   poller.polls.emplace(key, std::move(poll));
@@ -43,7 +43,7 @@ void begin_polling(const void* key, std::function<bool()> poll) {
 
 void end_polling(const void* key) noexcept {
   auto& poller = process_local<LivenessPoller>();
-  const std::scoped_lock lock(poller.mutex);
+  const MutexLock lock(poller.mutex);
   poller.polls.erase(key);
 }
 

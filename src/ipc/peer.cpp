@@ -148,7 +148,7 @@ void Peer::enlist(Device& device, StreamView stream) {
   }
   object_->prepare_for(device);
   note_use_of(device);
-  const std::scoped_lock guard(mutex_);
+  const MutexLock guard(mutex_);
   devices_.insert(&device);
 }
 

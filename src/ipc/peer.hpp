@@ -3,6 +3,7 @@
 #include <functional>
 #include <set>
 
+#include "base/mutex.hpp"
 #include "device/viewed_stream.hpp"
 #include "ipc/named_object.hpp"
 
@@ -67,8 +68,8 @@ class Peer {
   ClearUp clear_up_;
   Descriptor locks_;
   PeerSlot* peer_slot_ = nullptr;
-  std::mutex mutex_;
-  std::set<Device*> devices_;
+  Mutex mutex_;
+  std::set<Device*> devices_ GUARDED_BY(mutex_);
 };
 
 /// Waits on the host for the work that `stream` has now.

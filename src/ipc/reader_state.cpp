@@ -110,7 +110,7 @@ std::optional<Delivery> ReaderState::take_next(StreamView stream, const Deadline
   const SlotHeader& header = ring.headers[slot];
   if (header.sequence != next) return std::nullopt;
   if (stream.empty()) await_settled(header, deadline);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (last_ + 1 != next) return std::nullopt;  // Another thread has it.
   auto delivery = deliver(slot, stream, capacity);
   if (!delivery) give_back(next, {});
@@ -119,7 +119,7 @@ std::optional<Delivery> ReaderState::take_next(StreamView stream, const Deadline
 
 std::optional<Delivery> ReaderState::take_newest(StreamView stream, const Deadline& deadline,
                                                  std::size_t capacity) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   require_no_hold();
   if (!has_message()) return std::nullopt;
   await_own_releases(deadline);
@@ -131,6 +131,7 @@ std::optional<Delivery> ReaderState::take_newest(StreamView stream, const Deadli
   }
   std::optional<Delivery> delivery;
   const auto failure = failure_of([&] {
+    mutex_.assume_held();
     if (stream.empty()) await_settled(ring.headers[slot], deadline);
     delivery = deliver(slot, stream, capacity);
   });
@@ -197,7 +198,7 @@ bool ReaderState::release(const Delivery& delivery, const Deadline& deadline) {
     await_stream(ring.prepare_for(stream), stream, deadline);
     stream = {};
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   give_back(sequence, stream);
   return is_whole;
 }
@@ -206,7 +207,7 @@ void ReaderState::release_anyhow(const Delivery& delivery) noexcept {
   if (ring.device.backend().fork_guard().inherited()) return;
   if (!failure_of([&] { release(delivery, {}); })) return;
   failure_of([&] {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     peer_.peer_slot().progress = released_.load();  // Its streams run no more.
     give_back(delivery.info_.sequence, {});
   });

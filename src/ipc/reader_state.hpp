@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "ipc/readiness.hpp"
 #include "ipc/slot_copier.hpp"
 
@@ -45,22 +46,23 @@ class ReaderState : public std::enable_shared_from_this<ReaderState> {
                                     std::size_t capacity);
   std::optional<Delivery> take_newest(StreamView stream, const Deadline& deadline,
                                       std::size_t capacity);
-  std::optional<Delivery> deliver(std::size_t slot, StreamView stream, std::size_t capacity);
+  std::optional<Delivery> deliver(std::size_t slot, StreamView stream, std::size_t capacity)
+      REQUIRES(mutex_);
 
   void await_settled(const SlotHeader& header, const Deadline& deadline) const;
   void await_own_releases(const Deadline& deadline) const;
-  void give_back(std::uint64_t sequence, StreamView stream);
+  void give_back(std::uint64_t sequence, StreamView stream) REQUIRES(mutex_);
 
   Peer peer_;
   Waiting waiting_;
   std::atomic<std::uint64_t> last_{0};  // The last message that was taken or skipped.
   std::atomic<std::uint64_t> seen_departures_{0};
 
-  std::mutex mutex_;
-  std::uint64_t delivered_ = 0;             // The last that the program got.
+  Mutex mutex_;
+  std::uint64_t delivered_ GUARDED_BY(mutex_) = 0;  // The last that the program got.
   std::atomic<std::uint64_t> released_{0};  // What `progress` is, or will be once streams have run.
   std::atomic<bool> holding_{false};        // For the latest.
-  std::vector<bool> released_early_;        // By slot.
+  std::vector<bool> released_early_ GUARDED_BY(mutex_);  // By slot.
 
  public:
   SlotCopier copier;

@@ -13,7 +13,7 @@ Readiness::Readiness(Bell& bell, Waiting waiting, std::function<bool()> ready)
 Readiness::~Readiness() {
   if (guard_.inherited()) std::ignore = listener_.release();
   if (!listener_ || !started_) return;
-  std::unique_lock lock(listener_->mutex);
+  MutexLock lock(listener_->mutex);
   ending_ = true;
   lock.unlock();
   listener_->lowered.notify_one();
@@ -23,7 +23,7 @@ Readiness::~Readiness() {
 
 int Readiness::descriptor() {
   guard_.check(waiting_.subject);
-  const std::scoped_lock lock(listener_->mutex);
+  const MutexLock lock(listener_->mutex);
   if (started_) return flag_.get();
   listener_->raised = ready_();
   flag_ = Descriptor(eventfd(listener_->raised ? 1 : 0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -34,8 +34,9 @@ int Readiness::descriptor() {
 }
 
 void Readiness::listen() {
-  for (std::unique_lock lock(listener_->mutex); !ending_;) {
-    listener_->lowered.wait(lock, [&] { return !listener_->raised || ending_; });
+  for (MutexLock lock(listener_->mutex); !ending_;) {
+    listener_->lowered.wait(
+        lock, [&]() REQUIRES(listener_->mutex) { return !listener_->raised || ending_; });
     lock.unlock();
     bell_.await([&] { return ending_ || ready_(); }, waiting_, {});
     lock.lock();
@@ -45,7 +46,7 @@ void Readiness::listen() {
 }
 
 void Readiness::lower_unless_ready() {
-  const std::scoped_lock lock(listener_->mutex);
+  const MutexLock lock(listener_->mutex);
   if (!listener_->raised || ready_()) return;
   eventfd_t count = 0;
   eventfd_read(flag_.get(), &count);

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/descriptor.hpp"
+#include "base/mutex.hpp"
 #include "ipc/bell.hpp"
 
 namespace vramp::detail {
@@ -29,9 +30,9 @@ class Readiness {
  private:
   /// Left alone in a forked child, where its thread is not.
   struct Listener {
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable lowered;
-    bool raised = false;
+    bool raised GUARDED_BY(mutex) = false;
     std::thread thread;
   };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "ipc/peer.hpp"
 
@@ -54,7 +55,7 @@ class EventState {
     peer_.object().require_own();
     peer_.peer_slot().progress = 1;
     if (!stream.empty()) {
-      const std::scoped_lock lock(recording_);
+      const MutexLock lock(recording_);
       peer_.signal(device_of(stream), stream);
     }
     const std::uint64_t number = ++body_.count;
@@ -122,7 +123,7 @@ class EventState {
 
   EventBody& body_;
   Peer peer_;
-  std::mutex recording_;
+  Mutex recording_;  // It keeps this process's records in order, in the shared words.
   std::atomic<std::uint64_t> seen_loss_{0};
   std::atomic<std::uint64_t> seen_desertions_{0};
 };

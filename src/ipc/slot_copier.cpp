@@ -45,7 +45,7 @@ void SlotCopier::copy(End target, End source, std::size_t bytes) {
     return;
   }
   const CopyKind across = uploads ? CopyKind::upload : CopyKind::download;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   auto& stream = streams_[&gpu];
   if (!stream) stream = gpu.backend().create_stream();
   stream->copy(crosses_link ? across : CopyKind::on_device, target.address, source.address, bytes);

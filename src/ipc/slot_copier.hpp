@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/mutex.hpp"
 #include "ipc/ring.hpp"
 
 namespace vramp::detail {
@@ -32,8 +33,8 @@ class SlotCopier {
 
   const Ring& ring_;
   const Peer& peer_;
-  std::mutex mutex_;
-  std::map<Device*, std::unique_ptr<BackendStream>> streams_;
+  Mutex mutex_;
+  std::map<Device*, std::unique_ptr<BackendStream>> streams_ GUARDED_BY(mutex_);
 };
 
 }  // namespace vramp::detail

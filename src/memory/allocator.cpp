@@ -31,9 +31,10 @@ void OwnStream::evict() noexcept {
 Allocator::Allocator(Device& device)
     : device_(device), untagged_(tags_.try_emplace("", device, "").first->second) {}
 
-Allocator::Lock Allocator::enter() {
+// The analysis does not follow a lock that is returned.
+MutexLock Allocator::enter() NO_THREAD_SAFETY_ANALYSIS {
   guard_.check(device_.name());
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   collect_gone_graphs();
   return lock;
 }
@@ -68,7 +69,7 @@ Allocator::Ordering Allocator::ordering_of(StreamView stream) {
 }
 
 void Allocator::evict(OwnStream& stream) noexcept {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stream.evicted) return;
   {
     const std::scoped_lock heaps_lock(stream.heap->lock);
@@ -95,10 +96,10 @@ Tag& Allocator::awake_tag(const std::string& name) {
 Address Allocator::allocate(std::size_t bytes, StreamView stream, const AllocationOptions& options,
                             Purpose purpose) {
   if (bytes == 0) return 0;
-  Lock lock = enter();
+  MutexLock lock = enter();
   Extent block{0, round_up(std::min(bytes, kLargestBlock), kBlockAlignment)};
   bool capturing = false;
-  const auto attempt = [&](bool settled) {
+  const auto attempt = [&](bool settled) REQUIRES(mutex_) {
     const Ordering ordering = ordering_of(stream);
     capturing = ordering.capture.has_value();
     return try_to_allocate(block, awake_tag(options.tag), ordering, purpose, settled);
@@ -167,7 +168,7 @@ void Allocator::record(Extent extent, Block block, OwnStream* own) {
 
 Address Allocator::draw(Extent& rest, std::size_t bytes) {
   if (bytes == 0) return 0;
-  const Lock lock = enter();
+  const MutexLock lock = enter();
   if (bytes > rest.bytes) {
     throw Error(
         Errc::invalid_argument, device_.name(),
@@ -184,13 +185,13 @@ Address Allocator::draw(Extent& rest, std::size_t bytes) {
 }
 
 std::size_t Allocator::size_of(const Extent& rest) {
-  const Lock lock = enter();
+  const MutexLock lock = enter();
   return rest.bytes;
 }
 
 void Allocator::cancel(Extent rest) noexcept {
   if (rest.bytes == 0 || inherited() || process_exiting()) return;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   release(rest.address);
 }
 
@@ -208,7 +209,7 @@ void Allocator::cancel(Extent rest) noexcept {
 }
 
 std::error_code Allocator::free_block(Address address, StreamView stream) {
-  Lock lock = enter();
+  MutexLock lock = enter();
   if (!blocks_.contains(address)) {
     const auto found = untagged_.pool.take_live(address);
     if (!found) return Errc::not_allocated;
@@ -240,7 +241,7 @@ std::error_code Allocator::free_block(Address address, StreamView stream) {
   block.state = Block::State::freed;
   awaiting_device_.push_back(address);
   // A stream that failed may have done so because of a capture, which a wait would ruin.
-  if (stream.empty()) release_after_device_wait(lock, [&] { return device_.backend().drain(); });
+  if (stream.empty()) release_after_device_wait([&] { return device_.backend().drain(); });
   return {};
 }
 
@@ -256,7 +257,7 @@ void Allocator::free_in_order(Address address, const Block& block, const StreamR
 void Allocator::free_with_graph(Address address, Block& block, const Capture& capture) {
   const auto notify = [gone = gone_graphs_, address,
                        only_in_graph = block.capture_id == capture.id] {
-    const std::scoped_lock lock(gone->mutex);
+    const MutexLock lock(gone->mutex);
     gone->blocks.emplace_back(address, only_in_graph);
   };
   if (capture.graph != nullptr) {
@@ -296,7 +297,7 @@ void Allocator::strike_off(Address address) {
 void Allocator::collect_gone_graphs() {
   std::vector<std::pair<Address, bool>> blocks;
   {
-    const std::scoped_lock lock(gone_graphs_->mutex);
+    const MutexLock lock(gone_graphs_->mutex);
     blocks.swap(gone_graphs_->blocks);
   }
   for (const auto& [address, only_in_graph] : blocks) {

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
+#include "base/mutex.hpp"
 #include "device/stream_state.hpp"
 #include "memory/accounts.hpp"
 #include "memory/tag.hpp"
@@ -88,8 +88,6 @@ class Allocator {
   void wake(std::string_view name, const Deadline& deadline);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   /// What orders a call. During a capture nothing does: the stream's earlier work is out of reach.
   struct Ordering {
     std::optional<StreamRef> stream;
@@ -108,75 +106,79 @@ class Allocator {
 
   /// Filled by the driver's threads, so it has a mutex of its own.
   struct GoneGraphs {
-    std::mutex mutex;
-    std::vector<std::pair<Address, bool>> blocks;  // And whether only the graph used it.
+    Mutex mutex;
+    // And whether only the graph used it.
+    std::vector<std::pair<Address, bool>> blocks GUARDED_BY(mutex);
   };
 
-  Lock enter();
-  Ordering ordering_of(StreamView stream);
-  Tag& awake_tag(const std::string& name);
+  MutexLock enter() RETURNS_LOCK_OF(mutex_);
+  Ordering ordering_of(StreamView stream) REQUIRES(mutex_);
+  Tag& awake_tag(const std::string& name) REQUIRES(mutex_);
   std::optional<Limit> try_to_allocate(Extent& wanted, Tag& tag, const Ordering& ordering,
-                                       Purpose purpose, bool settled);
+                                       Purpose purpose, bool settled) REQUIRES(mutex_);
   std::optional<Extent> take_from_pool(std::size_t bytes, Tag& tag, const StreamRef* stream,
-                                       Purpose purpose, bool settled);
-  void record(Extent extent, Block block, OwnStream* own);
-  void adopt_live_blocks(StreamHeap& locked);
+                                       Purpose purpose, bool settled) REQUIRES(mutex_);
+  void record(Extent extent, Block block, OwnStream* own) REQUIRES(mutex_);
+  void adopt_live_blocks(StreamHeap& locked) REQUIRES(mutex_);
   std::error_code free_block(Address address, StreamView stream);
-  void free_in_order(Address address, const Block& block, const StreamRef& stream);
-  void free_with_graph(Address address, Block& block, const Capture& capture);
-  void release(Address address);
-  void strike_off(Address address);
-  void collect_gone_graphs();
+  void free_in_order(Address address, const Block& block, const StreamRef& stream) REQUIRES(mutex_);
+  void free_with_graph(Address address, Block& block, const Capture& capture) REQUIRES(mutex_);
+  void release(Address address) REQUIRES(mutex_);
+  void strike_off(Address address) REQUIRES(mutex_);
+  void collect_gone_graphs() REQUIRES(mutex_);
 
-  void persist(Lock& lock, std::size_t bytes, const Deadline& deadline, const bool& capturing,
-               const Attempt& attempt);
-  bool asks_for_retry(Lock& lock, const AllocationFailure& failure);
-  [[nodiscard]] OutOfMemory out_of_memory(const AllocationFailure& failure) const;
-  bool might_find_room(std::size_t bytes);
-  std::optional<Limit> attempt_after_waiting(Lock& lock, Limit limit, const Deadline& deadline,
-                                             bool capturing, const Attempt& attempt);
-  bool settle(Lock& lock, const Deadline& deadline, bool may_wait_for_device);
-  void release_after_device_wait(Lock& lock, const std::function<bool()>& wait);
-  void trim_all_but(const Tag* spared);
-  void fill_own_pool(const OwnPool& base);
-  void fill_driver_pool(const DriverPool& base);
-  [[nodiscard]] std::size_t reserved_in_regions() const noexcept;
-  [[nodiscard]] std::size_t reserved() const;
+  void persist(MutexLock& lock, std::size_t bytes, const Deadline& deadline, const bool& capturing,
+               const Attempt& attempt) REQUIRES(mutex_);
+  bool asks_for_retry(const AllocationFailure& failure) REQUIRES(mutex_);
+  [[nodiscard]] OutOfMemory out_of_memory(const AllocationFailure& failure) const REQUIRES(mutex_);
+  bool might_find_room(std::size_t bytes) REQUIRES(mutex_);
+  std::optional<Limit> attempt_after_waiting(Limit limit, const Deadline& deadline, bool capturing,
+                                             const Attempt& attempt) REQUIRES(mutex_);
+  bool settle(const Deadline& deadline, bool may_wait_for_device) REQUIRES(mutex_);
+  void release_after_device_wait(const std::function<bool()>& wait) REQUIRES(mutex_);
+  void trim_all_but(const Tag* spared) REQUIRES(mutex_);
+  void fill_own_pool(const OwnPool& base) REQUIRES(mutex_);
+  void fill_driver_pool(const DriverPool& base) REQUIRES(mutex_);
+  [[nodiscard]] std::size_t reserved_in_regions() const noexcept REQUIRES(mutex_);
+  [[nodiscard]] std::size_t reserved() const REQUIRES(mutex_);
 
-  [[nodiscard]] Room room() const;
-  Growth growth(const Tag& tag, std::size_t bytes, Purpose purpose);
-  [[nodiscard]] Limit limit_on_live_bytes() const;
+  [[nodiscard]] Room room() const REQUIRES(mutex_);
+  Growth growth(const Tag& tag, std::size_t bytes, Purpose purpose) REQUIRES(mutex_);
+  [[nodiscard]] Limit limit_on_live_bytes() const REQUIRES(mutex_);
 
-  Tag& resting_tag(Lock& lock, std::string_view name, const Deadline& deadline);
-  void await_change(Lock& lock, const Deadline& deadline);
-  [[nodiscard]] std::vector<Extent> blocks_of(const Tag& tag, bool only_with_contents) const;
-  void move_off(Lock& lock, Tag& tag, const std::filesystem::path* folder,
-                const Deadline& deadline);
-  void refill(Lock& lock, Tag& tag, const Deadline& deadline);
-  void end_move(Tag& tag, Tag::State state);
-  void release_freed_blocks_of(const Tag& tag);
-  std::optional<Limit> try_to_reinstate(Tag& tag, bool settled);
+  Tag& resting_tag(MutexLock& lock, std::string_view name, const Deadline& deadline)
+      REQUIRES(mutex_);
+  void await_change(MutexLock& lock, const Deadline& deadline) REQUIRES(mutex_);
+  [[nodiscard]] std::vector<Extent> blocks_of(const Tag& tag, bool only_with_contents) const
+      REQUIRES(mutex_);
+  void move_off(Tag& tag, const std::filesystem::path* folder, const Deadline& deadline)
+      REQUIRES(mutex_);
+  void refill(Tag& tag, const Deadline& deadline) REQUIRES(mutex_);
+  void end_move(Tag& tag, Tag::State state) REQUIRES(mutex_);
+  void release_freed_blocks_of(const Tag& tag) REQUIRES(mutex_);
+  std::optional<Limit> try_to_reinstate(Tag& tag, bool settled) REQUIRES(mutex_);
 
   Device& device_;
   std::size_t device_bytes_ = 0;  // Asked on first need.
   ForkGuard guard_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable tag_changed_;
   std::condition_variable starving_ended_;
-  bool starving_ =
-      false;  // A request is waiting for freed memory, which others should leave to it.
+  // A request is waiting for freed memory, which others should leave to it.
+  bool starving_ GUARDED_BY(mutex_) = false;
 
-  ManagerOptions options_;
-  std::shared_ptr<const FailureCallback> on_failure_;
+  ManagerOptions options_ GUARDED_BY(mutex_);
+  std::shared_ptr<const FailureCallback> on_failure_ GUARDED_BY(mutex_);
   std::atomic<bool> callback_threw_{false};
 
-  Accounts accounts_;
-  std::map<std::string, Tag, std::less<>> tags_;
+  Accounts accounts_ GUARDED_BY(mutex_);
+  std::map<std::string, Tag, std::less<>> tags_ GUARDED_BY(mutex_);
   Tag& untagged_;
-  std::unique_ptr<BackendPool> driver_pool_;
+  std::unique_ptr<BackendPool> driver_pool_ GUARDED_BY(mutex_);
 
-  std::unordered_map<Address, Block> blocks_;
-  std::vector<Address> awaiting_device_;  // Freed, and unknown work may still use them.
+  std::unordered_map<Address, Block> blocks_ GUARDED_BY(mutex_);
+  // Freed, and unknown work may still use them.
+  std::vector<Address> awaiting_device_ GUARDED_BY(mutex_);
   std::shared_ptr<GoneGraphs> gone_graphs_ = std::make_shared<GoneGraphs>();
 };
 

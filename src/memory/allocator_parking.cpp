@@ -67,21 +67,21 @@ void naming_the_tag(std::string_view action, std::string_view name, Move move) {
 Allocator::KeptAwake::KeptAwake(Allocator& allocator, const std::string& tag)
     : allocator_(allocator) {
   if (tag.empty()) return;
-  const Lock lock = allocator.enter();
+  const MutexLock lock = allocator.enter();
   tag_ = &allocator.awake_tag(tag);
   tag_->copying.push_back(std::this_thread::get_id());
 }
 
 Allocator::KeptAwake::~KeptAwake() {
   if (tag_ == nullptr) return;
-  const std::scoped_lock lock(allocator_.mutex_);
+  const MutexLock lock(allocator_.mutex_);
   tag_->copying.erase(
       std::find(tag_->copying.begin(), tag_->copying.end(), std::this_thread::get_id()));
   allocator_.tag_changed_.notify_all();
 }
 
 /// The tag, once nobody else is moving it.
-Tag& Allocator::resting_tag(Lock& lock, std::string_view name, const Deadline& deadline) {
+Tag& Allocator::resting_tag(MutexLock& lock, std::string_view name, const Deadline& deadline) {
   const auto found = tags_.find(name);
   if (name.empty() || found == tags_.end()) {
     throw Error(Errc::not_found, std::string(name),
@@ -92,11 +92,12 @@ Tag& Allocator::resting_tag(Lock& lock, std::string_view name, const Deadline& d
   return tag;
 }
 
-void Allocator::await_change(Lock& lock, const Deadline& deadline) {
+void Allocator::await_change(MutexLock& lock, const Deadline& deadline) {
   tag_changed_.wait_for(lock, deadline.next_check().value_or(std::chrono::seconds(1)));
-  lock.unlock();
-  deadline.check("another thread that is copying its blocks");
-  lock.lock();
+  {
+    const MutexUnlock unlocked(mutex_);
+    deadline.check("another thread that is copying its blocks");
+  }
 }
 
 /// Sorted.
@@ -131,7 +132,7 @@ void Allocator::park(std::string_view name, const std::filesystem::path* folder,
                      const Deadline& deadline) {
   const TraceRange range(folder != nullptr ? "park" : "discard");
   naming_the_tag(folder != nullptr ? "park" : "discard", name, [&] {
-    Lock lock = enter();
+    MutexLock lock = enter();
     Tag& tag = resting_tag(lock, name, deadline);
     if (std::count(tag.copying.begin(), tag.copying.end(), std::this_thread::get_id()) > 0) {
       throw Error(Errc::refused, tag.name,
@@ -139,26 +140,27 @@ void Allocator::park(std::string_view name, const std::filesystem::path* folder,
     }
     while (tag.state == Tag::State::moving || !tag.copying.empty()) await_change(lock, deadline);
     if (tag.state == Tag::State::awake) {
-      move_off(lock, tag, folder, deadline);
+      move_off(tag, folder, deadline);
     } else if (folder == nullptr) {
       tag.snapshot = nullptr;
     }
   });
 }
 
-void Allocator::move_off(Lock& lock, Tag& tag, const std::filesystem::path* folder,
-                         const Deadline& deadline) {
+void Allocator::move_off(Tag& tag, const std::filesystem::path* folder, const Deadline& deadline) {
   const std::vector<Extent> blocks = blocks_of(tag, true);
   tag.pieces = tag.pool.arena().pieces();
 
   std::unique_ptr<Snapshot> saved;
   tag.state = Tag::State::moving;
-  lock.unlock();
-  const auto failure = failure_of([&] {
-    await_device(device_, deadline);
-    if (folder != nullptr) saved = save(device_, blocks, *folder, deadline);
-  });
-  lock.lock();
+  std::exception_ptr failure;
+  {
+    const MutexUnlock unlocked(mutex_);
+    failure = failure_of([&] {
+      await_device(device_, deadline);
+      if (folder != nullptr) saved = save(device_, blocks, *folder, deadline);
+    });
+  }
   if (failure) {
     end_move(tag, Tag::State::awake);
     std::rethrow_exception(failure);
@@ -173,15 +175,16 @@ void Allocator::move_off(Lock& lock, Tag& tag, const std::filesystem::path* fold
 void Allocator::wake(std::string_view name, const Deadline& deadline) {
   const TraceRange range("wake");
   naming_the_tag("wake", name, [&] {
-    Lock lock = enter();
+    MutexLock lock = enter();
     Tag& tag = resting_tag(lock, name, deadline);
     // The mutex is released between attempts, so another thread may get there first.
     const std::size_t bytes = total_bytes(pieces_under(blocks_of(tag, false), tag.pieces));
     persist(lock, bytes, deadline, false, [&](bool settled) -> std::optional<Limit> {
+      mutex_.assume_held();
       if (resting_tag(lock, name, deadline).state == Tag::State::awake) return std::nullopt;
       return try_to_reinstate(tag, settled);
     });
-    if (tag.state == Tag::State::moving) refill(lock, tag, deadline);
+    if (tag.state == Tag::State::moving) refill(tag, deadline);
   });
 }
 
@@ -202,15 +205,17 @@ std::optional<Limit> Allocator::try_to_reinstate(Tag& tag, bool settled) {
   return std::nullopt;
 }
 
-void Allocator::refill(Lock& lock, Tag& tag, const Deadline& deadline) {
-  const auto failure = failure_of([&] {
+void Allocator::refill(Tag& tag, const Deadline& deadline) {
+  std::exception_ptr failure;
+  try {
     const std::vector<Extent> blocks = blocks_of(tag, true);
-    lock.unlock();
+    const MutexUnlock unlocked(mutex_);
     Snapshot of_zeros;
     restore(device_, blocks, tag.snapshot ? *tag.snapshot : of_zeros, deadline);
     tag.snapshot = nullptr;
-  });
-  if (!lock) lock.lock();
+  } catch (...) {
+    failure = std::current_exception();
+  }
   if (failure) {
     tag.pool.evacuate();
     accounts_.refund(tag.live);

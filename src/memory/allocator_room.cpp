@@ -50,9 +50,9 @@ bool is_interruption(const std::exception_ptr& thrown) {
 
 void Allocator::configure(const ManagerOptions& options,
                           std::shared_ptr<const FailureCallback> on_failure) {
-  Lock lock = enter();
+  MutexLock lock = enter();
   if (reserved_in_regions() > std::min(hard_limit_of(options), maximum_of(options))) {
-    settle(lock, {}, true);
+    settle({}, true);
     trim_all_but(nullptr);
   }
   const ManagerOptions before = std::exchange(options_, options);
@@ -144,32 +144,32 @@ Growth Allocator::growth(const Tag& tag, std::size_t bytes, Purpose purpose) {
           .range_bytes = round_up(range, granularity)};
 }
 
-void Allocator::persist(Lock& lock, std::size_t bytes, const Deadline& deadline,
+void Allocator::persist(MutexLock& lock, std::size_t bytes, const Deadline& deadline,
                         const bool& capturing, const Attempt& attempt) {
   for (int retries = 0;; ++retries) {
-    if (starving_) starving_ended_.wait_for(lock, kPrecedence, [&] { return !starving_; });
+    if (starving_)
+      starving_ended_.wait_for(lock, kPrecedence, [&]() REQUIRES(mutex_) { return !starving_; });
     std::optional<Limit> limit = attempt(false);
     if (limit && might_find_room(bytes))
-      limit = attempt_after_waiting(lock, *limit, deadline, capturing, attempt);
+      limit = attempt_after_waiting(*limit, deadline, capturing, attempt);
     if (!limit) return;
     const AllocationFailure failure{&device_, bytes, accounts_.live(), reserved(), *limit, retries};
-    if (retries == kMostRetries || !asks_for_retry(lock, failure)) throw out_of_memory(failure);
+    if (retries == kMostRetries || !asks_for_retry(failure)) throw out_of_memory(failure);
     collect_gone_graphs();
   }
 }
 
-std::optional<Limit> Allocator::attempt_after_waiting(Lock& lock, Limit limit,
-                                                      const Deadline& deadline, bool capturing,
-                                                      const Attempt& attempt) {
+std::optional<Limit> Allocator::attempt_after_waiting(Limit limit, const Deadline& deadline,
+                                                      bool capturing, const Attempt& attempt) {
   std::optional<Limit> outcome = limit;
   starving_ = true;
   const auto failure = failure_of([&] {
+    mutex_.assume_held();
     for (int waits = 0; outcome && waits < kMostWaits; ++waits) {
-      if (!settle(lock, deadline, !capturing) && waits > 0) break;
+      if (!settle(deadline, !capturing) && waits > 0) break;
       outcome = attempt(true);
     }
   });
-  if (!lock) lock.lock();
   starving_ = false;
   starving_ended_.notify_all();
   if (failure) std::rethrow_exception(failure);
@@ -185,16 +185,18 @@ bool Allocator::might_find_room(std::size_t bytes) {
   return bytes <= most - std::min(most, live);
 }
 
-bool Allocator::asks_for_retry(Lock& lock, const AllocationFailure& failure) {
+bool Allocator::asks_for_retry(const AllocationFailure& failure) {
   static thread_local bool inside = false;
   if (!on_failure_ || inside) return false;
   const auto callback = on_failure_;
   bool retry = false;
-  lock.unlock();
-  inside = true;
-  const auto thrown = failure_of([&] { retry = (*callback)(failure); });
-  inside = false;
-  lock.lock();
+  std::exception_ptr thrown;
+  {
+    const MutexUnlock unlocked(mutex_);
+    inside = true;
+    thrown = failure_of([&] { retry = (*callback)(failure); });
+    inside = false;
+  }
   if (!thrown) return retry;
   if (is_interruption(thrown)) std::rethrow_exception(thrown);
   callback_threw_ = true;
@@ -235,12 +237,12 @@ OutOfMemory Allocator::out_of_memory(const AllocationFailure& failure) const {
 }
 
 /// Returns whether there was anything to wait for.
-bool Allocator::settle(Lock& lock, const Deadline& deadline, bool may_wait_for_device) {
+bool Allocator::settle(const Deadline& deadline, bool may_wait_for_device) {
   const TraceRange range("wait for freed memory");
   // The driver's pool, too, lets go only of memory whose work it has seen finish.
   const bool whole_device = may_wait_for_device && (!awaiting_device_.empty() || driver_pool_);
   if (whole_device) {
-    release_after_device_wait(lock, [&] {
+    release_after_device_wait([&] {
       await_device(device_, deadline);
       return true;
     });
@@ -250,19 +252,22 @@ bool Allocator::settle(Lock& lock, const Deadline& deadline, bool may_wait_for_d
     if (tag.state != Tag::State::awake) continue;
     for (Pool::Fence& fence : tag.pool.seal_all()) fences.push_back(std::move(fence));
   }
-  lock.unlock();
-  for (const Pool::Fence& fence : fences) await(device_, *fence, deadline);
-  lock.lock();
+  {
+    const MutexUnlock unlocked(mutex_);
+    for (const Pool::Fence& fence : fences) await(device_, *fence, deadline);
+  }
   for (auto& [name, tag] : tags_) tag.pool.clean_finished_batches();
   return !fences.empty();
 }
 
-void Allocator::release_after_device_wait(Lock& lock, const std::function<bool()>& wait) {
+void Allocator::release_after_device_wait(const std::function<bool()>& wait) {
   const std::vector<Address> addresses = std::exchange(awaiting_device_, {});
   bool finished = false;
-  lock.unlock();
-  const auto failure = failure_of([&] { finished = wait(); });
-  lock.lock();
+  std::exception_ptr failure;
+  {
+    const MutexUnlock unlocked(mutex_);
+    failure = failure_of([&] { finished = wait(); });
+  }
   for (const Address address : addresses) {
     if (finished) {
       release(address);
@@ -282,15 +287,15 @@ void Allocator::trim_all_but(const Tag* spared) {
 }
 
 std::size_t Allocator::trim(const Deadline& deadline) {
-  Lock lock = enter();
+  MutexLock lock = enter();
   const std::size_t before = reserved();
-  settle(lock, deadline, true);
+  settle(deadline, true);
   trim_all_but(nullptr);
   return before - std::min(before, reserved());
 }
 
 bool Allocator::trim_finished(std::size_t keep) {
-  const Lock lock = enter();
+  const MutexLock lock = enter();
   Pool& pool = untagged_.pool;
   if (pool.arena().reserved() <= keep) return true;
   pool.seal_all();
@@ -300,7 +305,7 @@ bool Allocator::trim_finished(std::size_t keep) {
 }
 
 Statistics Allocator::statistics() {
-  const Lock lock = enter();
+  const MutexLock lock = enter();
   Statistics all{
       .live = accounts_.live(), .peak = accounts_.peak(), .reserved = reserved(), .tags = {}};
   for (const auto& [name, tag] : tags_) {

@@ -166,22 +166,22 @@ InstallationState Installer::describe(const Record& record) const {
 }
 
 InstallationState Installer::state() const {
-  const std::scoped_lock lock(record_mutex_);
+  const MutexLock lock(record_mutex_);
   return describe(record_);
 }
 
 std::shared_ptr<Resource> Installer::current() const {
-  const std::scoped_lock lock(record_mutex_);
+  const MutexLock lock(record_mutex_);
   return record_.current;
 }
 
 Installer::Record Installer::read() const {
-  const std::scoped_lock lock(record_mutex_);
+  const MutexLock lock(record_mutex_);
   return record_;
 }
 
 void Installer::publish(Record record) {
-  const std::scoped_lock lock(record_mutex_);
+  const MutexLock lock(record_mutex_);
   std::swap(record_, record);
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <mutex>
 #include <thread>
 
+#include "base/mutex.hpp"
 #include "vramp/installation.hpp"
 #include "vramp/manager.hpp"
 
@@ -40,10 +40,10 @@ class Installer {
   Manager& manager_;
   std::shared_ptr<Resource> manager_as_resource_;
 
-  std::mutex transaction_mutex_;  // Held while the program's hand_over() runs; readers do not wait.
+  Mutex transaction_mutex_;  // Held while the program's hand_over() runs; readers do not wait.
   std::atomic<std::thread::id> transacting_;
-  mutable std::mutex record_mutex_;
-  Record record_;
+  mutable Mutex record_mutex_;
+  Record record_ GUARDED_BY(record_mutex_);
 };
 
 }  // namespace vramp::detail

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 #include "device/shared_region.hpp"
@@ -133,8 +134,8 @@ class AttachedMemory final : public TensorMemory {
 
 /// So that a process maps each storage once, and counts as one user, however often it attaches.
 struct AttachedStorages {
-  std::mutex mutex;
-  std::map<std::uint64_t, std::weak_ptr<const TensorMemory>> by_id;
+  Mutex mutex;
+  std::map<std::uint64_t, std::weak_ptr<const TensorMemory>> by_id GUARDED_BY(mutex);
 };
 
 std::shared_ptr<const TensorMemory> map_attachment(Attachment attachment) {
@@ -157,7 +158,7 @@ std::shared_ptr<const TensorMemory> map_attachment(Attachment attachment) {
 
 Bundle bundle_of(Attachment attachment) {
   auto& attached = process_local<AttachedStorages>();
-  const std::scoped_lock lock(attached.mutex);
+  const MutexLock lock(attached.mutex);
   std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });
   auto& known = attached.by_id[attachment.bundle.storage.id];
   auto contents = known.lock();

@@ -1,5 +1,6 @@
 #include "program/answers.hpp"
 
+#include "base/mutex.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/discovery.hpp"
 #include "program/contexts.hpp"
@@ -21,13 +22,9 @@ KnownGpu describe_gpu(const Driver& driver, CUdevice device) {
   return gpu;
 }
 
-}  // namespace
-
-void prepare_answers(const std::function<MemoryInfo(Device&)>& memory_of) {
+void renew_answers(Answers& answers, const std::function<MemoryInfo(Device&)>& memory_of) {
   const GpuSurvey& survey = survey_gpus();
   const Driver& driver = started_driver();
-  auto& answers = process_local<Answers>();
-  const std::scoped_lock lock(answers.mutex);
   answers.version = survey.driver_version;
   int active = 0;
   for (Device* gpu : survey.gpus) {
@@ -44,6 +41,13 @@ void prepare_answers(const std::function<MemoryInfo(Device&)>& memory_of) {
     ++active;
   }
   if (active != 1 || has_own_contexts()) answers.context = nullptr;
+}
+
+}  // namespace
+
+void prepare_answers(const std::function<MemoryInfo(Device&)>& memory_of) {
+  process_local<Guarded<Answers>>().with(
+      [&](Answers& answers) { renew_answers(answers, memory_of); });
 }
 
 }  // namespace vramp::detail

@@ -2,9 +2,9 @@
 
 #include <array>
 #include <map>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "device/cuda/driver.hpp"
 #include "vramp/device.hpp"
 
@@ -22,7 +22,6 @@ struct KnownGpu {
 };
 
 struct Answers {
-  std::mutex mutex;
   std::vector<KnownGpu> gpus;
   int version = 0;
 

@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <map>
-#include <shared_mutex>
 #include <thread>
 
+#include "base/mutex.hpp"
 #include "device/gate.hpp"
 #include "program/contexts.hpp"
 
@@ -15,15 +15,15 @@ struct Captures {
   /// A thread's default stream has the same handle in every thread.
   using Key = std::pair<CUstream, std::thread::id>;
 
-  std::shared_mutex beginning;
-  std::mutex mutex;
-  std::map<Key, CUcontext> open;
+  SharedMutex beginning;  // It guards no member: while it is shared, no capture begins.
+  Mutex mutex;
+  std::map<Key, CUcontext> open GUARDED_BY(mutex);
 
   void set(CUstream stream, bool capturing) {
     const Key key{stream,
                   stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
     auto* const context = capturing ? current_context() : nullptr;
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     if (capturing ? open.emplace(key, context).second : open.erase(key) > 0)
       set_open_captures(open.size());
   }

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/discovery.hpp"
@@ -14,8 +15,8 @@ namespace vramp::detail {
 namespace {
 
 struct OwnContexts {
-  std::mutex mutex;
-  std::set<CUcontext> all;
+  Mutex mutex;
+  std::set<CUcontext> all GUARDED_BY(mutex);
 };
 
 /// By an event, since a thread that was left behind in cuCtxSynchronize would hold up the gate.
@@ -47,13 +48,13 @@ const Driver& started_driver() { return context_of(survey_gpus().gpus.at(0)->bac
 
 void add_own_context(CUcontext context) {
   auto& contexts = process_local<OwnContexts>();
-  const std::scoped_lock lock(contexts.mutex);
+  const MutexLock lock(contexts.mutex);
   contexts.all.insert(context);
 }
 
 bool remove_own_context(CUcontext context) {
   auto& contexts = process_local<OwnContexts>();
-  const std::scoped_lock lock(contexts.mutex);
+  const MutexLock lock(contexts.mutex);
   return contexts.all.erase(context) > 0;
 }
 
@@ -77,13 +78,13 @@ Device* gpu_of_current_primary_context() {
   Device* const gpu = gpu_of_current_context();
   auto* const current = current_context();
   auto& contexts = process_local<OwnContexts>();
-  const std::scoped_lock lock(contexts.mutex);
+  const MutexLock lock(contexts.mutex);
   return contexts.all.contains(current) ? nullptr : gpu;
 }
 
 bool has_own_contexts() {
   auto& contexts = process_local<OwnContexts>();
-  const std::scoped_lock lock(contexts.mutex);
+  const MutexLock lock(contexts.mutex);
   return !contexts.all.empty();
 }
 
@@ -97,7 +98,7 @@ std::vector<Device*> gpus_in_use() {
 
 void await_all_gpu_work(const Deadline& deadline) {
   auto& contexts = process_local<OwnContexts>();
-  std::unique_lock lock(contexts.mutex);
+  MutexLock lock(contexts.mutex);
   std::set<CUcontext> all = contexts.all;
   lock.unlock();
   for (Device* gpu : survey_gpus().gpus) {

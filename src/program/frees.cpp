@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/shared_blocks.hpp"
 #include "device/viewed_stream.hpp"
@@ -21,21 +22,21 @@ struct PendingFree {
 };
 
 struct PendingFrees {
-  std::mutex mutex;
-  std::vector<PendingFree> all;
+  Mutex mutex;
+  std::vector<PendingFree> all GUARDED_BY(mutex);
 
   void add(PendingFree pending) {
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     all.push_back(std::move(pending));
   }
 
   bool is_empty() {
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     return all.empty();
   }
 
   std::vector<PendingFree> take_all() {
-    const std::scoped_lock lock(mutex);
+    const MutexLock lock(mutex);
     return std::exchange(all, {});
   }
 };

@@ -8,37 +8,37 @@ namespace vramp::detail {
 void note_obstacle_at(std::uint64_t address, const char* what, CUcontext owner) {
   const HeldObstacle obstacle{what, owner};
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   held.obstacles.emplace(address, obstacle);
 }
 
 void forget_obstacles_in(CUcontext context) {
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   std::erase_if(held.obstacles, [&](const auto& entry) { return entry.second.context == context; });
 }
 
 void forget_obstacles_at(std::uint64_t address) {
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   held.obstacles.erase(address);
 }
 
 void note_lasting_obstacle(const char* what) {
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   held.lasting_obstacle = what;
 }
 
 void note_unmanaged_memory(const char* kind) {
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   held.unmanaged.insert(kind);
 }
 
 std::optional<std::string> obstacle_to_suspension() {
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   const char* found =
       held.obstacles.empty() ? held.lasting_obstacle : held.obstacles.begin()->second.what;
   if (found == nullptr) found = obstacle_among_mappings();
@@ -47,7 +47,7 @@ std::optional<std::string> obstacle_to_suspension() {
 
 std::vector<std::string> unmanaged_kinds_of_memory() {
   auto& held = process_local<Holdings>();
-  const std::scoped_lock lock(held.mutex);
+  const MutexLock lock(held.mutex);
   std::vector<std::string> kinds(held.unmanaged.begin(), held.unmanaged.end());
   if (has_mappings_for_the_driver())
     kinds.emplace_back("virtual memory that is not mapped exactly once, for one GPU");

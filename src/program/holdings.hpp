@@ -1,10 +1,10 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 
+#include "base/mutex.hpp"
 #include "device/cuda/driver.hpp"
 
 // What the program holds that would not survive a suspension, or that only the driver can move.
@@ -22,10 +22,10 @@ struct HeldObstacle {
 };
 
 struct Holdings {
-  std::mutex mutex;
-  const char* lasting_obstacle = nullptr;
-  std::multimap<std::uint64_t, HeldObstacle> obstacles;  // By address or handle.
-  std::set<std::string> unmanaged;
+  Mutex mutex;
+  const char* lasting_obstacle GUARDED_BY(mutex) = nullptr;
+  std::multimap<std::uint64_t, HeldObstacle> obstacles GUARDED_BY(mutex);  // By address or handle.
+  std::set<std::string> unmanaged GUARDED_BY(mutex);
 };
 
 /// An obstacle lasts until the memory at that address goes, or the context that owns it.

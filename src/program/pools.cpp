@@ -6,14 +6,14 @@ namespace vramp::detail {
 
 void note_pooled_free(const ProgramBlock& block) {
   with_pools([&](ServedPools& served) {
-    served.may_hold_too_much = true;
+    pools_may_hold_too_much() = true;
     if (const auto use = served.pools.find(block.pool); use != served.pools.end())
       use->second.used -= std::min(block.bytes.size(), use->second.used);
   });
 }
 
 void apply_release_thresholds() {
-  std::atomic<bool>& may_hold_too_much = process_local<ServedPools>().may_hold_too_much;
+  std::atomic<bool>& may_hold_too_much = pools_may_hold_too_much();
   if (!may_hold_too_much || !may_hold_too_much.exchange(false)) return;
   const std::size_t keep = with_pools([](const ServedPools& served) {
     return served.bytes_to_keep(

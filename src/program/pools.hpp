@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/mutex.hpp"
 #include "device/cuda/program_blocks.hpp"
 #include "program/program_heap.hpp"
 
@@ -19,11 +20,9 @@ struct PoolUse {
 };
 
 struct ServedPools {
-  std::mutex mutex;
   CUmemoryPool default_pool = nullptr;
   CUmemoryPool current = nullptr;
   std::map<CUmemoryPool, PoolUse> pools;
-  std::atomic<bool> may_hold_too_much{false};  // Since a free, or a change of a threshold.
 
   /// What the pools may hold together, if each may hold `limit(handle, use)` or what it uses.
   template <class Limit>
@@ -48,11 +47,18 @@ struct ServedPools {
   }
 };
 
+struct PoolsNeedTrimming {
+  std::atomic<bool> flag{false};
+};
+
+/// Set since a free, or a change of a threshold. It is read without the pools' mutex.
+inline std::atomic<bool>& pools_may_hold_too_much() {
+  return process_local<PoolsNeedTrimming>().flag;
+}
+
 template <class Use>
 auto with_pools(Use use) {
-  auto& served = process_local<ServedPools>();
-  const std::scoped_lock lock(served.mutex);
-  return use(served);
+  return process_local<Guarded<ServedPools>>().with(use);
 }
 
 /// Takes a block that has left the table out of its pool's figures.

@@ -19,7 +19,7 @@ void unmap_pieces(AddressRange& range, std::size_t bytes) {
 
 ProgramHeap::Block ProgramHeap::allocate(Device& device, std::size_t bytes) {
   if (bytes > kLargestBlock) throw OutOfMemory(device.name(), bytes, device.memory().free);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Block block;
   if (bytes <= kLargestSmallBlock) {
     block = allocate_small(device, bytes);
@@ -69,7 +69,7 @@ std::span<std::byte> ProgramHeap::add_region(Device& device, std::size_t bytes, 
 }
 
 void ProgramHeap::free(const std::byte* start) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = blocks_.extract(start);
   if (entry.empty()) return;
   const Block& block = entry.mapped();
@@ -85,13 +85,13 @@ void ProgramHeap::free(const std::byte* start) {
 }
 
 bool ProgramHeap::has_small_room(const Device& device, std::size_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return small_blocks_[&device].largest_free() >= 2 * round_up(bytes, kDriversAlignment);
 }
 
 std::byte* ProgramHeap::allocate_on(Device& device, std::size_t bytes, void* native_stream) {
   if (pool_ == nullptr) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (pool_ == nullptr) pool_ = new Allocator(device);
   }
   if (bytes > kLargestBlock) throw OutOfMemory(device.name(), bytes, 0);

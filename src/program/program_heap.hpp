@@ -2,9 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "base/lifetime.hpp"
+#include "base/mutex.hpp"
 #include "device/address_range.hpp"
 #include "memory/allocator.hpp"
 #include "memory/heap.hpp"
@@ -43,13 +43,14 @@ class ProgramHeap {
   bool trim_finished(std::size_t keep);
 
  private:
-  std::span<std::byte> add_region(Device& device, std::size_t bytes, std::size_t gap);
-  Block allocate_small(Device& device, std::size_t bytes);
+  std::span<std::byte> add_region(Device& device, std::size_t bytes, std::size_t gap)
+      REQUIRES(mutex_);
+  Block allocate_small(Device& device, std::size_t bytes) REQUIRES(mutex_);
 
-  std::mutex mutex_;
-  std::map<const std::byte*, std::unique_ptr<AddressRange>> regions_;
-  std::map<const std::byte*, Block> blocks_;
-  std::map<const Device*, Heap> small_blocks_;
+  Mutex mutex_;
+  std::map<const std::byte*, std::unique_ptr<AddressRange>> regions_ GUARDED_BY(mutex_);
+  std::map<const std::byte*, Block> blocks_ GUARDED_BY(mutex_);
+  std::map<const Device*, Heap> small_blocks_ GUARDED_BY(mutex_);
   std::atomic<Allocator*> pool_{nullptr};  // Never destroyed.
 };
 

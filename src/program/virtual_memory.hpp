@@ -2,8 +2,8 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "device/cuda/driver.hpp"
 #include "device/mappings.hpp"
 
@@ -40,7 +40,6 @@ struct ProgramsMapping {
 };
 
 struct VirtualMemory {
-  std::mutex mutex;
   std::map<AllocationHandle, std::shared_ptr<VirtualAllocation>> by_name;
   std::map<CUdeviceptr, ProgramsMapping> by_address;
   AllocationHandle last_made_up = AllocationHandle{0x7A} << 56U;
@@ -64,9 +63,7 @@ struct VirtualMemory {
 
 template <class Use>
 auto with_virtual_memory(Use use) {
-  auto& memory = process_local<VirtualMemory>();
-  const std::scoped_lock lock(memory.mutex);
-  return use(memory);
+  return process_local<Guarded<VirtualMemory>>().with(use);
 }
 
 /// Null if there is none.

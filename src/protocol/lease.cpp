@@ -4,10 +4,10 @@
 #include <sys/eventfd.h>
 
 #include <array>
-#include <mutex>
 #include <set>
 
 #include "base/log.hpp"
+#include "base/mutex.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
@@ -17,15 +17,15 @@ namespace vramp::detail {
 namespace {
 
 struct Leased {
-  std::mutex mutex;
-  std::multiset<std::uint64_t> ids;
+  Mutex mutex;
+  std::multiset<std::uint64_t> ids GUARDED_BY(mutex);
 };
 
 }  // namespace
 
 std::vector<std::uint64_t> leased_storages() {
   auto& leased = process_local<Leased>();
-  const std::scoped_lock lock(leased.mutex);
+  const MutexLock lock(leased.mutex);
   return {leased.ids.begin(), leased.ids.end()};
 }
 
@@ -38,7 +38,7 @@ Lease::Lease(KeeperConnection connection, BundleRecord bundle, std::vector<Descr
   connection_.start_only_successors();
   watcher_ = std::make_unique<std::thread>(start_thread("vramp-lease", [this] { watch(); }));
   auto& leased = process_local<Leased>();
-  const std::scoped_lock lock(leased.mutex);
+  const MutexLock lock(leased.mutex);
   leased.ids.insert(bundle_.storage.id);
 }
 
@@ -52,7 +52,7 @@ Lease::~Lease() {
   eventfd_write(wake_.get(), 1);
   watcher_->join();
   auto& leased = process_local<Leased>();
-  const std::scoped_lock lock(leased.mutex);
+  const MutexLock lock(leased.mutex);
   leased.ids.extract(bundle_.storage.id);
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/failure.hpp"
 #include "base/log.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "transfer/pipeline.hpp"
@@ -46,8 +47,10 @@ class Remapping {
 
   /// Those that have been mapped since the last call; empty once there are no more.
   std::span<const Mapping> await_more() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return failure_ || mapped_ > given_ || given_ == mappings_.size(); });
+    MutexLock lock(mutex_);
+    changed_.wait(lock, [&]() REQUIRES(mutex_) {
+      return failure_ || mapped_ > given_ || given_ == mappings_.size();
+    });
     if (failure_) std::rethrow_exception(failure_);
     const std::size_t first = std::exchange(given_, mapped_);
     return mappings_.subspan(first, given_ - first);
@@ -60,7 +63,7 @@ class Remapping {
     exempt_this_thread();
     for (const Mapping& mapping : mappings_) {
       auto failure = failure_of([&] { mapping.reinstate(); });
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       failure_ = std::move(failure);
       if (!failure_) ++mapped_;
       changed_.notify_one();
@@ -70,11 +73,11 @@ class Remapping {
 
   Device& gpu_;
   std::span<const Mapping> mappings_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::size_t mapped_ = 0;
-  std::size_t given_ = 0;
-  std::exception_ptr failure_;
+  std::size_t mapped_ GUARDED_BY(mutex_) = 0;
+  std::size_t given_ GUARDED_BY(mutex_) = 0;
+  std::exception_ptr failure_ GUARDED_BY(mutex_);
   std::atomic<bool> ending_{false};
   bool kept_ = false;
   std::thread thread_;

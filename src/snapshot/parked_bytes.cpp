@@ -8,10 +8,10 @@
 #include <xxhash.h>
 
 #include <cstring>
-#include <mutex>
 #include <unordered_map>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -97,6 +97,7 @@ class ParkedInFile final : public ParkedBytes {
   void get(std::uint64_t offset, std::span<std::byte> target) override {
     const bool whole = read_at(file_.get(), target, offset, folder_) == target.size();
     for_each_part(offset, target, [&](std::uint64_t at, std::uint64_t checksum) {
+      const MutexLock lock(mutex_);
       if (whole && checksums_.at(at) == checksum) return;
       throw Error(Errc::invalid_file, folder_,
                   text("the bytes parked in {} are damaged at offset {}", quote(folder_), at),
@@ -108,7 +109,7 @@ class ParkedInFile final : public ParkedBytes {
   void put(std::uint64_t offset, std::span<const std::byte> source) override {
     write_at(file_.get(), source, offset, folder_);
     for_each_part(offset, source, [&](std::uint64_t at, std::uint64_t checksum) {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       checksums_[at] = checksum;
     });
   }
@@ -147,8 +148,9 @@ class ParkedInFile final : public ParkedBytes {
 
   std::string folder_;
   Descriptor file_;
-  std::mutex mutex_;
-  std::unordered_map<std::uint64_t, std::uint64_t> checksums_;  // By the part's offset.
+  Mutex mutex_;
+  // By the part's offset.
+  std::unordered_map<std::uint64_t, std::uint64_t> checksums_ GUARDED_BY(mutex_);
 };
 
 }  // namespace

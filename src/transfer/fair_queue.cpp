@@ -7,7 +7,7 @@ namespace vramp::detail {
 void FairQueue::push(std::deque<Task> tasks) {
   if (tasks.empty()) return;
   const bool single = tasks.size() == 1;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto turn = std::find_if(turns_.begin(), turns_.end(), [&](const auto& queued) {
     return queued.front().job == tasks.front().job;
   });
@@ -31,12 +31,12 @@ void FairQueue::push(std::deque<Task> tasks) {
 }
 
 std::optional<Task> FairQueue::try_pop() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return take();
 }
 
 std::vector<Task> FairQueue::try_pop_run(const std::function<bool(const Task&)>& accept) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   purge_locked();
   std::vector<Task> run;
   for (auto turn = turns_.begin(); turn != turns_.end(); ++turn) {
@@ -51,12 +51,12 @@ std::vector<Task> FairQueue::try_pop_run(const std::function<bool(const Task&)>&
 }
 
 bool FairQueue::empty() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return turns_.empty();
 }
 
 std::optional<Task> FairQueue::pop() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (;;) {
     if (auto task = take(); task || closed_) return task;
     filled_.wait(lock);
@@ -64,12 +64,12 @@ std::optional<Task> FairQueue::pop() {
 }
 
 void FairQueue::purge() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   purge_locked();
 }
 
 void FairQueue::close() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
   filled_.notify_all();
 }

@@ -4,10 +4,10 @@
 #include <deque>
 #include <functional>
 #include <list>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "transfer/task.hpp"
 
 namespace vramp::detail {
@@ -35,14 +35,14 @@ class FairQueue {
   void close();
 
  private:
-  std::optional<Task> take();
-  void end_turn(std::list<std::deque<Task>>::iterator turn);
-  void purge_locked();
+  std::optional<Task> take() REQUIRES(mutex_);
+  void end_turn(std::list<std::deque<Task>>::iterator turn) REQUIRES(mutex_);
+  void purge_locked() REQUIRES(mutex_);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable filled_;
-  std::list<std::deque<Task>> turns_;  // One for each job, never empty.
-  bool closed_ = false;
+  std::list<std::deque<Task>> turns_ GUARDED_BY(mutex_);  // One for each job, never empty.
+  bool closed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace vramp::detail

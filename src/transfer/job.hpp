@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "vramp/deadline.hpp"
 
 namespace vramp::detail {
@@ -39,12 +39,12 @@ class Job {
   std::atomic<std::uint64_t> bytes_direct{0};  ///< Those that came by O_DIRECT.
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::size_t unsettled_;
-  std::shared_ptr<void> ticket_;
+  std::size_t unsettled_ GUARDED_BY(mutex_);
+  std::shared_ptr<void> ticket_ GUARDED_BY(mutex_);
   const std::atomic<bool>* stop_;
-  std::exception_ptr failure_;
+  std::exception_ptr failure_ GUARDED_BY(mutex_);
   std::atomic<bool> failed_{false};
 };
 

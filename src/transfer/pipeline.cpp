@@ -109,7 +109,7 @@ void Pipeline::run(Job& job, std::deque<Task> tasks, std::uint64_t bytes,
   if (failure) job.fail(std::move(failure));
   if (job.failed()) {
     workers_.queue().purge();
-    const std::scoped_lock lock(disk_mutex_);
+    const MutexLock lock(disk_mutex_);
     if (disk_) disk_->queue().purge();
   }
   job.finish();
@@ -134,7 +134,7 @@ bool Pipeline::divert_to_disk(const Task& task) {
     return false;
   }
   if (chunk->file->direct_descriptor() < 0) return false;
-  const std::scoped_lock lock(disk_mutex_);
+  const MutexLock lock(disk_mutex_);
   if (!disk_) disk_ = start_disk_lane(streams_, options_.disk_depth, options_.chunk_bytes);
   disk_->queue().push({task});
   return true;

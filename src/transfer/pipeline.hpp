@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
 #include "transfer/lane.hpp"
@@ -76,8 +76,9 @@ class Pipeline {
 
   PipelineOptions options_;
   StreamPool streams_;
-  std::mutex disk_mutex_;
-  std::unique_ptr<Lane> disk_;       // Started by the first range that is not cached.
+  Mutex disk_mutex_;
+  std::unique_ptr<Lane> disk_
+      GUARDED_BY(disk_mutex_);       // Started by the first range that is not cached.
   std::optional<StagingRing> ring_;  // The host needs none.
   Lane workers_;
 };

@@ -6,7 +6,7 @@ StreamPool::StreamPool(Device& device, std::size_t per_direction)
     : device_(device), streams_(2 * per_direction) {}
 
 Stream& StreamPool::at(Direction direction, std::size_t slot) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   auto& stream = streams_[((2 * slot) + static_cast<std::size_t>(direction)) % streams_.size()];
   return stream ? *stream : stream.emplace(device_);
 }

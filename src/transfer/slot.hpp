@@ -1,10 +1,10 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "device/pinned_buffer.hpp"
 #include "transfer/task.hpp"
 #include "vramp/stream.hpp"
@@ -21,8 +21,8 @@ class StreamPool {
 
  private:
   Device& device_;
-  std::mutex mutex_;
-  std::vector<std::optional<Stream>> streams_;
+  Mutex mutex_;
+  std::vector<std::optional<Stream>> streams_ GUARDED_BY(mutex_);
 };
 
 /// A piece of the pinned ring, and the tasks whose bytes are in it: all of one job. It takes its

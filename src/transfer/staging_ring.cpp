@@ -13,13 +13,6 @@ std::size_t place_after(std::size_t end, const std::byte* device_end, const Task
   return task.on_device().data() == device_end ? end : round_up(end, 256);
 }
 
-template <class Step>
-void unlocked(std::unique_lock<std::mutex>& lock, Step step) {
-  lock.unlock();
-  step();
-  lock.lock();
-}
-
 }  // namespace
 
 StagingRing::StagingRing(StreamPool& streams, FairQueue& queue, std::size_t workers,
@@ -35,29 +28,29 @@ StagingRing::StagingRing(StreamPool& streams, FairQueue& queue, std::size_t work
 }
 
 void StagingRing::serve() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!closed_) {
-    if (!admit_tasks(lock) && !await_oldest_copy(lock) && !exchange_part(lock)) {
+    if (!admit_tasks() && !await_oldest_copy() && !exchange_part()) {
       work_arrived_.wait(lock);
     }
   }
 }
 
 void StagingRing::wake() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   work_arrived_.notify_one();
 }
 
 void StagingRing::close() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
   work_arrived_.notify_all();
 }
 
-bool StagingRing::admit_tasks(Lock& lock) {
+bool StagingRing::admit_tasks() {
   std::size_t end = 0;
   const std::byte* device_end = nullptr;
-  const std::vector<Task> tasks = queue_.try_pop_run([&](const Task& task) {
+  const std::vector<Task> tasks = queue_.try_pop_run([&](const Task& task) REQUIRES(mutex_) {
     const std::size_t new_end = place_after(end, device_end, task) + task.on_device().size();
     if (way(task.direction()).vacant.empty() || new_end > slot_bytes_) return false;
     end = new_end;
@@ -70,11 +63,14 @@ bool StagingRing::admit_tasks(Lock& lock) {
   Passage& passage = *vacant.back();
   vacant.pop_back();
   if (!vacant.empty() && !queue_.empty()) work_arrived_.notify_one();
-  unlocked(lock, [&] { stage(*passage.slot, tasks); });
+  {
+    const MutexUnlock unlocked(mutex_);
+    stage(*passage.slot, tasks);
+  }
   if (passage.direction == Direction::upload) {
     begin_exchange(passage);
   } else {
-    begin_copies(passage, lock);
+    begin_copies(passage);
   }
   return true;
 }
@@ -95,7 +91,7 @@ void StagingRing::stage(Slot& slot, std::span<const Task> tasks) {
   }
 }
 
-bool StagingRing::await_oldest_copy(Lock& lock) {
+bool StagingRing::await_oldest_copy() {
   // Not sooner, since it costs a worker; not later, or all would run dry together.
   if (parts_untaken_ >= workers_) return false;
   for (Way& one : ways_) {
@@ -104,7 +100,10 @@ bool StagingRing::await_oldest_copy(Lock& lock) {
     one.copying.pop_front();
     one.awaited = true;
     if (parts_untaken_ > 0) work_arrived_.notify_one();
-    unlocked(lock, [&] { passage.slot->await_copies(); });
+    {
+      const MutexUnlock unlocked(mutex_);
+      passage.slot->await_copies();
+    }
     one.awaited = false;
     if (passage.direction == Direction::upload) {
       vacate(passage);
@@ -116,7 +115,7 @@ bool StagingRing::await_oldest_copy(Lock& lock) {
   return false;
 }
 
-bool StagingRing::exchange_part(Lock& lock) {
+bool StagingRing::exchange_part() {
   if (exchanging_.empty()) return false;
   Passage& passage = *exchanging_.front();
   const Slot::Held& held = passage.slot->held()[passage.next_task];
@@ -129,16 +128,16 @@ bool StagingRing::exchange_part(Lock& lock) {
     if (++passage.next_task == passage.slot->held().size()) exchanging_.pop_front();
   }
 
-  unlocked(lock, [&] {
-    Job& job = *held.task.job;
-    if (job.failed()) return;
-    if (auto failure = failure_of([&] { held.task.exchange(staged, from); })) {
-      job.fail(std::move(failure));
+  {
+    const MutexUnlock unlocked(mutex_);
+    if (Job& job = *held.task.job; !job.failed()) {
+      if (auto failure = failure_of([&] { held.task.exchange(staged, from); }))
+        job.fail(std::move(failure));
     }
-  });
+  }
   if (--passage.parts_unfinished > 0) return true;
   if (passage.direction == Direction::upload) {
-    begin_copies(passage, lock);
+    begin_copies(passage);
   } else {
     vacate(passage);
   }
@@ -163,8 +162,11 @@ void StagingRing::begin_exchange(Passage& passage) {
   if (parts > 1) work_arrived_.notify_all();
 }
 
-void StagingRing::begin_copies(Passage& passage, Lock& lock) {
-  unlocked(lock, [&] { passage.slot->start_copies(); });
+void StagingRing::begin_copies(Passage& passage) {
+  {
+    const MutexUnlock unlocked(mutex_);
+    passage.slot->start_copies();
+  }
   way(passage.direction).copying.push_back(&passage);
 }
 

@@ -4,8 +4,8 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "transfer/fair_queue.hpp"
 #include "transfer/slot.hpp"
 
@@ -48,30 +48,31 @@ class StagingRing {
     bool awaited = false;
   };
 
-  using Lock = std::unique_lock<std::mutex>;
-
-  // Each does one step, partly with `lock` released, or returns false at once.
-  bool admit_tasks(Lock& lock);
-  bool await_oldest_copy(Lock& lock);
-  bool exchange_part(Lock& lock);
+  // Each does one step, partly with the mutex released, or returns false at once.
+  bool admit_tasks() REQUIRES(mutex_);
+  bool await_oldest_copy() REQUIRES(mutex_);
+  bool exchange_part() REQUIRES(mutex_);
 
   void stage(Slot& slot, std::span<const Task> tasks);
-  void begin_exchange(Passage& passage);
-  void begin_copies(Passage& passage, Lock& lock);
-  void vacate(Passage& passage);
-  Way& way(Direction direction) { return ways_.at(static_cast<std::size_t>(direction)); }
+  void begin_exchange(Passage& passage) REQUIRES(mutex_);
+  void begin_copies(Passage& passage) REQUIRES(mutex_);
+  void vacate(Passage& passage) REQUIRES(mutex_);
+  Way& way(Direction direction) REQUIRES(mutex_) {
+    return ways_.at(static_cast<std::size_t>(direction));
+  }
 
   FairQueue& queue_;
   std::size_t workers_;
   std::size_t slot_bytes_;
   Divert divert_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable work_arrived_;
-  std::array<Way, 2> ways_;
-  std::deque<Passage*> exchanging_;  // Those with parts that no worker has taken.
-  std::size_t parts_untaken_ = 0;
-  bool closed_ = false;
+  std::array<Way, 2> ways_ GUARDED_BY(mutex_);
+  // Those with parts that no worker has taken.
+  std::deque<Passage*> exchanging_ GUARDED_BY(mutex_);
+  std::size_t parts_untaken_ GUARDED_BY(mutex_) = 0;
+  bool closed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace vramp::detail

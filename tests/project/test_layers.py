@@ -143,6 +143,16 @@ def test_each_kind_of_upward_call_is_caught():
         assert len(upward_calls(files)) == 1, files
 
 
+def test_every_mutex_is_one_that_clang_can_check():
+    users = {
+        str(file.relative_to(ROOT / "src"))
+        for file in (ROOT / "src").rglob("*.[ch]pp")
+        if re.search(r"std::\w*mutex", file.read_text())
+    }
+    # The locks of open files guard what is on the disk, and no member.
+    assert users == {"base/mutex.hpp", "io/open_file.hpp", "io/open_file.cpp"}
+
+
 def parts_imported_by(code):
     """The modules and subpackages of vramp, even those that only a function imports."""
     names = []

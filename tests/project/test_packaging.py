@@ -138,5 +138,7 @@ except vramp.ReadOnlyError:
 @pytest.mark.packaging
 @pytest.mark.timeout(1200)
 def test_an_install_from_git(checkout):
-    output_of("pip", "install", f"git+{checkout.as_uri()}")
+    # The wheel shows that an optimized build works, and this takes half the time without.
+    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    output_of("pip", "install", unoptimized, f"git+{checkout.as_uri()}")
     use_installation(checkout)

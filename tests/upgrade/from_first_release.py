@@ -31,7 +31,10 @@ def test_what_it_suspended_is_resumed(old_program, tmp_path, option):
     suspended = json.loads(run_old("suspend", "old", option.format(tmp_path), "--json"))
     run("keeper", "--stop")
     resumed = report("resume", "old")
-    assert (resumed["bytes"], resumed["driver_bytes"]) == (suspended["bytes"], suspended["driver_bytes"])
+    assert (resumed["bytes"], resumed["driver_bytes"]) == (
+        suspended["bytes"],
+        suspended["driver_bytes"],
+    )
     assert old.is_well()
 
 
@@ -70,6 +73,10 @@ def test_a_tree_that_it_started_keeps_its_options_for_new_children(driver, progr
     # As after an upgrade in place, the variable is the old release's and the library the new one's.
     preload = COMMAND.parent.parent / "lib/vramp/libvramp-preload.so"
     start = (OLD_COMMAND, "run", "--name", "tree", "--idle", "100ms", "--")
-    child = program("allocate 100", command=(*start, "env", f"LD_PRELOAD={preload}", TEST_PROGRAM), preloaded=False)
+    child = program(
+        "allocate 100",
+        command=(*start, "env", f"LD_PRELOAD={preload}", TEST_PROGRAM),
+        preloaded=False,
+    )
     eventually(lambda: states().get("tree") == "asleep")
     assert child.ask("check") == "ok"

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "compat/carma/transfer.hpp"
 #include "device/locate.hpp"
@@ -102,12 +103,12 @@ class Ids {
   [[nodiscard]] std::string name_of(unsigned id) const { return text("carma/{}/{}", word_, id); }
 
   void keep(unsigned id, std::shared_ptr<End> end) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     open_[id].swap(end);
   }
 
   std::shared_ptr<End> at(unsigned id) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto known = open_.find(id); known != open_.end()) {
       if (!known->second->object().is_withdrawn()) return known->second;
       open_.erase(known);
@@ -125,7 +126,7 @@ class Ids {
       end->object().control().withdrawn = 1;
       last_words(*end);
       for (Bell& bell : end->object().control().bells) bell.ring();
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       open_.erase(id);
     });
   }
@@ -137,8 +138,8 @@ class Ids {
  private:
   const char* word_;
   Kind kind_;
-  std::mutex mutex_;
-  std::map<unsigned, std::shared_ptr<End>> open_;
+  Mutex mutex_;
+  std::map<unsigned, std::shared_ptr<End>> open_ GUARDED_BY(mutex_);
 };
 
 // NOLINTEND(misc-use-internal-linkage)

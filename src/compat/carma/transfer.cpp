@@ -41,7 +41,10 @@ std::size_t Transfer::content_bytes() const noexcept {
 
 void Transfer::await_write() {
   const Ring& ring = reader_->ring;
-  const auto is_written = [&] { return ring.body.newest / kMostSlots > last_read_; };
+  const auto is_written = [&] {
+    reading_.assume_held();
+    return ring.body.newest / kMostSlots > last_read_;
+  };
   ring.for_readers().await(
       [&] {
         return is_written() || channel_->is_withdrawn() || ring.control.deaths != seen_deaths_;
@@ -55,7 +58,7 @@ void Transfer::await_write() {
 }
 
 void Transfer::read(void* target, std::size_t capacity) {
-  const std::scoped_lock lock(reading_);
+  const MutexLock lock(reading_);
   if (channel_->traits().is_board) await_write();
   if (reader_->ring.body.newest == 0) return;
   reader_->rewind();

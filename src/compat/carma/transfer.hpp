@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/mutex.hpp"
 #include "ipc/reader_state.hpp"
 
 namespace vramp::compat {
@@ -24,8 +25,8 @@ class Transfer {
 
   std::shared_ptr<detail::NamedObject> channel_;
   std::shared_ptr<detail::ReaderState> reader_;
-  std::mutex reading_;
-  std::uint64_t last_read_ = 0;
+  detail::Mutex reading_;
+  std::uint64_t last_read_ GUARDED_BY(reading_) = 0;
   std::uint64_t seen_deaths_;
 };
 

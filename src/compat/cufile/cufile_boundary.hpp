@@ -4,10 +4,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
-#include <shared_mutex>
 
 #include "base/failure.hpp"
+#include "base/mutex.hpp"
 #include "io/request.hpp"
 
 // What the drop-in's functions have in common. No exception crosses to the caller.
@@ -43,7 +42,7 @@ class Handles {
   /// `conflicts` is asked about each that is there. Null if it says yes.
   template <class Conflicts>
   void* add(std::shared_ptr<T> object, Conflicts conflicts) {
-    const std::scoped_lock lock(mutex_);
+    const vramp::detail::WriterLock lock(mutex_);
     for (const auto& [handle, other] : all_) {
       if (conflicts(*other)) return nullptr;
     }
@@ -51,7 +50,7 @@ class Handles {
   }
 
   std::shared_ptr<T> at(void* handle, OpError unknown) {
-    const std::shared_lock lock(mutex_);
+    const vramp::detail::ReaderLock lock(mutex_);
     const auto found = all_.find(handle);
     if (found == all_.end()) refuse(unknown);
     return found->second;
@@ -59,15 +58,15 @@ class Handles {
 
   /// Whether it was there. It is destroyed without the lock.
   bool remove(void* handle) {
-    std::unique_lock lock(mutex_);
+    vramp::detail::WriterLock lock(mutex_);
     const auto entry = all_.extract(handle);
     lock.unlock();
     return !entry.empty();
   }
 
  private:
-  std::shared_mutex mutex_;
-  std::map<void*, std::shared_ptr<T>> all_;
+  vramp::detail::SharedMutex mutex_;
+  std::map<void*, std::shared_ptr<T>> all_ GUARDED_BY(mutex_);
 };
 
 /// Throws Error (handle_not_registered, invalid_value).

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/mutex.hpp"
 #include "compat/cufile/cufile_boundary.hpp"
 #include "compat/cufile/cufile_statistics.hpp"
 #include "device/discovery.hpp"
@@ -42,8 +43,6 @@ struct Slabs {
 
 /// In the order of their enums, with cuFile's defaults and limits.
 struct Settings {
-  std::mutex mutex;
-  std::atomic<long> users{0};
   std::array<SizeParameter, 12> sizes{{{0, 0, 3},
                                        {128, 1, 256},
                                        {4, 0, 32},
@@ -62,20 +61,23 @@ struct Settings {
   Slabs gpu_slabs;
 };
 
+struct DriverState {
+  detail::Guarded<Settings> settings;
+  std::atomic<long> users{0};  // It changes only under the settings' mutex.
+};
+
+std::atomic<long>& driver_users() { return detail::process_local<DriverState>().users; }
+
 template <class Use>
 CUfileError_t with_settings(Use use) {
-  return guarded([&] {
-    auto& settings = detail::process_local<Settings>();
-    const std::scoped_lock lock(settings.mutex);
-    use(settings);
-  });
+  return guarded([&] { detail::process_local<DriverState>().settings.with(use); });
 }
 
 /// Parameters are set before the driver opens.
 template <class Use>
 CUfileError_t while_closed(Use use) {
   return with_settings([&](Settings& settings) {
-    if (settings.users > 0) refuse(OpError::driver_already_open);
+    if (driver_users() > 0) refuse(OpError::driver_already_open);
     use(settings);
   });
 }
@@ -100,11 +102,11 @@ CUfileError_t set_kibibytes(CUFileSizeTConfigParameter_t name, std::size_t value
   });
 }
 
-void add_user(Settings& settings) {
+void add_user(const Settings& settings) {
   // Whoever forbids it wants DMA, which this library does not do.
   if (!settings.flags[CUFILE_PARAM_PROPERTIES_ALLOW_COMPAT_MODE])
     refuse(OpError::driver_not_initialized);
-  ++settings.users;
+  ++driver_users();
 }
 
 CUfileDrvProps_t properties_of(const Settings& settings) {
@@ -131,12 +133,12 @@ CUfileDrvProps_t properties_of(const Settings& settings) {
 
 }  // namespace
 
-bool driver_is_open() { return detail::process_local<Settings>().users > 0; }
+bool driver_is_open() { return driver_users() > 0; }
 
 void open_driver_if_closed() {
-  auto& settings = detail::process_local<Settings>();
-  const std::scoped_lock lock(settings.mutex);
-  if (settings.users == 0) add_user(settings);
+  detail::process_local<DriverState>().settings.with([](const Settings& settings) {
+    if (driver_users() == 0) add_user(settings);
+  });
 }
 
 }  // namespace vramp::compat
@@ -150,16 +152,16 @@ extern "C" void vramp_cufile_drop_in() {}
 CUfileError_t cuFileDriverOpen() { return with_settings(add_user); }
 
 CUfileError_t cuFileDriverClose_v2() {
-  return with_settings([](Settings& settings) {
-    if (settings.users == 0) refuse(OpError::driver_not_initialized);
-    --settings.users;
+  return with_settings([](Settings& /*settings*/) {
+    if (driver_users() == 0) refuse(OpError::driver_not_initialized);
+    --driver_users();
   });
 }
 
 #undef cuFileDriverClose
 CUfileError_t cuFileDriverClose() { return cuFileDriverClose_v2(); }
 
-long cuFileUseCount() { return detail::process_local<Settings>().users; }
+long cuFileUseCount() { return driver_users(); }
 
 CUfileError_t cuFileGetVersion(int* version) {
   return guarded([&] { required(version) = kCufileVersion; });

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/mutex.hpp"
 #include "compat/cufile/cufile_boundary.hpp"
 #include "device/discovery.hpp"
 
@@ -12,8 +13,8 @@ namespace {
 struct Statistics {
   std::atomic<int> level{0};
   std::atomic<bool> stopped{false};
-  std::mutex mutex;
-  CUfileStatsLevel3_t all{};
+  vramp::detail::Mutex mutex;
+  CUfileStatsLevel3_t all GUARDED_BY(mutex){};
 };
 
 Statistics& statistics() { return detail::process_local<Statistics>(); }
@@ -22,7 +23,7 @@ template <class Change>
 void while_counting(Change change) noexcept {
   Statistics& state = statistics();
   if (state.level == 0 || state.stopped) return;
-  const std::scoped_lock lock(state.mutex);
+  const vramp::detail::MutexLock lock(state.mutex);
   change(state.all);
 }
 
@@ -44,7 +45,7 @@ std::uint64_t each_second(std::uint64_t amount, std::uint64_t microseconds) {
 CUfileStatsLevel3_t statistics_of_level(int level) {
   if (!driver_is_open()) refuse(OpError::driver_not_initialized);
   if (statistics().level < level) refuse(OpError::invalid_value);
-  const std::scoped_lock lock(statistics().mutex);
+  const vramp::detail::MutexLock lock(statistics().mutex);
   CUfileStatsLevel3_t all = statistics().all;
   CUfileStatsLevel1_t& basic = all.detailed.basic;
   basic.read_bw_bytes_per_sec = each_second(basic.read_bytes, basic.read_lat_sum_us);
@@ -157,7 +158,7 @@ CUfileError_t cuFileStatsStop() { return set_stopped(true); }
 CUfileError_t cuFileStatsReset() {
   return guarded([] {
     if (!driver_is_open()) refuse(OpError::driver_not_initialized);
-    const std::scoped_lock lock(statistics().mutex);
+    const vramp::detail::MutexLock lock(statistics().mutex);
     statistics().all = {};
   });
 }

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "compat/cufile/cufile_boundary.hpp"
 #include "compat/cufile/cufile_statistics.hpp"
@@ -18,8 +19,8 @@ struct RegisteredFile {
 };
 
 struct RegisteredStreams {
-  std::mutex mutex;
-  std::map<CUstream, std::pair<std::uint64_t, unsigned>> ids_and_flags;
+  vramp::detail::Mutex mutex;
+  std::map<CUstream, std::pair<std::uint64_t, unsigned>> ids_and_flags GUARDED_BY(mutex);
 };
 
 Handles<RegisteredFile>& files() { return detail::process_local<Handles<RegisteredFile>>(); }
@@ -97,7 +98,7 @@ std::uint64_t id_of(CUstream stream) noexcept {
 
 unsigned flags_of(CUstream stream) {
   auto& streams = detail::process_local<RegisteredStreams>();
-  std::unique_lock lock(streams.mutex);
+  vramp::detail::MutexLock lock(streams.mutex);
   const auto found = streams.ids_and_flags.find(stream);
   if (found == streams.ids_and_flags.end()) return 0;
   const auto [id, flags] = found->second;
@@ -238,7 +239,7 @@ CUfileError_t cuFileStreamRegister(CUstream stream, unsigned flags) {
     if (flags >= 2 * CU_FILE_STREAM_PAGE_ALIGNED_INPUTS) refuse(OpError::invalid_value);
     const std::uint64_t id = id_of(stream);
     auto& streams = detail::process_local<RegisteredStreams>();
-    const std::scoped_lock lock(streams.mutex);
+    const vramp::detail::MutexLock lock(streams.mutex);
     streams.ids_and_flags[stream] = {id, flags};
   });
 }
@@ -246,7 +247,7 @@ CUfileError_t cuFileStreamRegister(CUstream stream, unsigned flags) {
 CUfileError_t cuFileStreamDeregister(CUstream stream) {
   return guarded([&] {
     auto& streams = detail::process_local<RegisteredStreams>();
-    const std::scoped_lock lock(streams.mutex);
+    const vramp::detail::MutexLock lock(streams.mutex);
     if (streams.ids_and_flags.erase(stream) == 0) refuse(OpError::invalid_value);
   });
 }

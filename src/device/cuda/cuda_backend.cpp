@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/log.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_pool.hpp"
 #include "device/cuda/cuda_stream.hpp"
@@ -84,12 +85,12 @@ class CudaBackend final : public Backend {
   }
 
   void add_peer(int ordinal) {
-    const std::scoped_lock lock(peers_mutex_);
+    const MutexLock lock(peers_mutex_);
     peers_.insert(ordinal);
   }
 
   std::set<int> peers() {
-    const std::scoped_lock lock(peers_mutex_);
+    const MutexLock lock(peers_mutex_);
     return peers_;
   }
 
@@ -197,8 +198,9 @@ class CudaBackend final : public Backend {
   Context context_;
   CUmemAllocationProp properties_;
   std::atomic<std::size_t> granularity_{0};
-  std::mutex peers_mutex_;
-  std::set<int> peers_;  // The other GPUs that may reach this one's memory.
+  Mutex peers_mutex_;
+  // The other GPUs that may reach this one's memory.
+  std::set<int> peers_ GUARDED_BY(peers_mutex_);
 };
 
 /// As nvidia-smi prints it.

@@ -4,6 +4,7 @@
 #include <deque>
 #include <thread>
 
+#include "base/mutex.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
@@ -54,7 +55,7 @@ class PauseKernel {
   }
 
   void give_back(PauseMailbox& mailbox) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     used_.push_back(&mailbox);
   }
 
@@ -62,7 +63,7 @@ class PauseKernel {
 
  private:
   PauseMailbox* take() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     PauseMailbox* mailbox = nullptr;
     if (!used_.empty() && read_word(used_.front()->left) != 0) {
       mailbox = used_.front();
@@ -85,9 +86,9 @@ class PauseKernel {
   Device& gpu_;
   KernelModule module_;
   PinnedBuffer memory_;
-  std::mutex mutex_;
-  std::span<PauseMailbox> unused_;
-  std::deque<PauseMailbox*> used_;
+  Mutex mutex_;
+  std::span<PauseMailbox> unused_ GUARDED_BY(mutex_);
+  std::deque<PauseMailbox*> used_ GUARDED_BY(mutex_);
 };
 
 class CudaStreamPause final : public StreamPause {

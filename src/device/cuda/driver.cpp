@@ -150,7 +150,7 @@ bool Context::has_same_generation() const {
 
 CUresult Context::retain() {
   if (has_same_generation()) return CUDA_SUCCESS;
-  const std::scoped_lock lock(start_mutex_);
+  const MutexLock lock(start_mutex_);
   if (has_same_generation()) return CUDA_SUCCESS;
   CUcontext context = nullptr;  // Retained for the life of the process.
   unsigned long long id = 0;
@@ -179,14 +179,14 @@ std::uint64_t Context::generation() noexcept {
 void Context::pin(std::span<std::byte> memory) {
   call("pin host memory", &Driver::cuMemHostRegister, memory.data(), memory.size(),
        unsigned{CU_MEMHOSTREGISTER_PORTABLE});
-  const std::scoped_lock lock(start_mutex_);
+  const MutexLock lock(start_mutex_);
   pinned_.emplace(memory.data(), memory.size());
 }
 
 void Context::unpin(std::span<std::byte> memory) noexcept {
   if (!driver_is_there()) return;
   release(&Driver::cuMemHostUnregister, memory.data());
-  const std::scoped_lock lock(start_mutex_);
+  const MutexLock lock(start_mutex_);
   pinned_.erase(memory.data());
 }
 

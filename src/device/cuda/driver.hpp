@@ -3,13 +3,13 @@
 #include <cuda.h>
 
 #include <map>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 #include <variant>
 
 #include "base/lifetime.hpp"
+#include "base/mutex.hpp"
 #include "device/gate.hpp"
 #include "device/no_gpu.hpp"
 
@@ -196,10 +196,10 @@ class Context {
   CUdevice device_;
   std::string name_;
   ForkGuard guard_;
-  std::mutex start_mutex_;
+  Mutex start_mutex_;
   std::atomic<CUcontext> context_{nullptr};
   std::atomic<std::uint64_t> generation_{0};  // The driver's id for the context.
-  std::map<std::byte*, std::size_t> pinned_;  // Under `start_mutex_`.
+  std::map<std::byte*, std::size_t> pinned_ GUARDED_BY(start_mutex_);  // Under `start_mutex_`.
 };
 
 inline CUdeviceptr device_pointer(const void* address) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "device/cuda/driver.hpp"
 
 namespace vramp::detail {
@@ -34,7 +34,7 @@ class Renewable {
     const std::uint64_t now = context_.generation();
     if (generation_ == now) return handle_;
     const GatePass pass;  // First, so that no thread waits at the gate with the lock.
-    const std::scoped_lock lock(renewing_);
+    const MutexLock lock(renewing_);
     if (generation_ != now) handle_ = make_(context_);
     generation_ = now;
     return handle_;
@@ -44,7 +44,7 @@ class Renewable {
   Context& context_;
   Make make_;
   Destroy destroy_;
-  std::mutex renewing_;
+  Mutex renewing_;  // It lets one thread change the two below, which all read without it.
   std::atomic<Handle> handle_;
   std::atomic<std::uint64_t> generation_;
 };

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/log.hpp"
+#include "base/mutex.hpp"
 #include "base/random.hpp"
 #include "base/socket.hpp"
 #include "base/text.hpp"
@@ -38,9 +39,9 @@ struct PieceRequest {
 };
 
 struct Exporter {
-  std::mutex mutex;
+  Mutex mutex;
   std::atomic<std::uint64_t> number{0};
-  Descriptor listener;
+  Descriptor listener GUARDED_BY(mutex);
 };
 
 std::filesystem::path exporter_address(std::uint64_t number) {
@@ -104,7 +105,7 @@ void unmap_region(Backend& gpu, std::span<std::byte> region, std::size_t mapped)
 
 CUipcMemHandle handle_for(const ProgramBlock& plain) {
   auto& exporter = process_local<Exporter>();
-  if (const std::scoped_lock lock(exporter.mutex); exporter.number == 0) {
+  if (const MutexLock lock(exporter.mutex); exporter.number == 0) {
     const std::uint64_t number = unpredictable_number() | 1U;
     exporter.listener = listen_at(exporter_address(number));
     serve_own_user(exporter.listener, "vramp-exporter", serve_importer);

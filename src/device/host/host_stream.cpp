@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 
+#include "base/mutex.hpp"
 #include "base/thread.hpp"
 #include "device/host/host_backend.hpp"
 #include "device/waiting.hpp"
@@ -16,38 +17,38 @@ namespace vramp::detail {
 class WorkQueue {
  public:
   void push(std::function<void()> step) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     steps_.push_back(std::move(step));
     ++queued_;
     changed_.notify_all();
   }
 
   std::uint64_t end() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return queued_;
   }
 
   bool reached(std::uint64_t position) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return finished_ >= position;
   }
 
   void wait_until(std::uint64_t position) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return finished_ >= position; });
+    MutexLock lock(mutex_);
+    changed_.wait(lock, [&]() REQUIRES(mutex_) { return finished_ >= position; });
   }
 
   /// Lets run() return once nothing is left.
   void close() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
     changed_.notify_all();
   }
 
   void run() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     for (;;) {
-      changed_.wait(lock, [&] { return closed_ || !steps_.empty(); });
+      changed_.wait(lock, [&]() REQUIRES(mutex_) { return closed_ || !steps_.empty(); });
       if (steps_.empty()) return;
       const auto step = std::move(steps_.front());
       steps_.pop_front();
@@ -60,12 +61,12 @@ class WorkQueue {
   }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::function<void()>> steps_;
-  std::uint64_t queued_ = 0;
-  std::uint64_t finished_ = 0;
-  bool closed_ = false;
+  std::deque<std::function<void()>> steps_ GUARDED_BY(mutex_);
+  std::uint64_t queued_ GUARDED_BY(mutex_) = 0;
+  std::uint64_t finished_ GUARDED_BY(mutex_) = 0;
+  bool closed_ GUARDED_BY(mutex_) = false;
 };
 
 namespace {
@@ -87,18 +88,18 @@ class HostEvent final : public BackendEvent {
   void* native_handle() noexcept override { return nullptr; }
 
   QueuePoint point() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return point_;
   }
 
   void move_to(QueuePoint point) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     point_ = std::move(point);
   }
 
  private:
-  std::mutex mutex_;
-  QueuePoint point_;
+  Mutex mutex_;
+  QueuePoint point_ GUARDED_BY(mutex_);
 };
 
 class HostStreamPause final : public StreamPause {
@@ -173,7 +174,7 @@ class HostStream final : public BackendStream {
 
 std::unique_ptr<BackendStream> HostStreams::create() {
   const auto queue = std::make_shared<WorkQueue>();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(queues_, [](const auto& known) { return known.expired(); });
   queues_.push_back(queue);
   return std::make_unique<HostStream>(queue);
@@ -182,7 +183,7 @@ std::unique_ptr<BackendStream> HostStreams::create() {
 void HostStreams::drain() {
   std::vector<QueuePoint> ends;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& known : queues_) {
       if (const auto queue = known.lock()) ends.push_back({queue, queue->end()});
     }

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "device/backend.hpp"
 #include "device/stream_pause.hpp"
 
@@ -20,8 +20,8 @@ class HostStreams {
   void drain();
 
  private:
-  std::mutex mutex_;
-  std::vector<std::weak_ptr<WorkQueue>> queues_;
+  Mutex mutex_;
+  std::vector<std::weak_ptr<WorkQueue>> queues_ GUARDED_BY(mutex_);
 };
 
 std::unique_ptr<BackendEvent> make_host_event();

@@ -13,13 +13,13 @@ class PrivateMemories::Piece final : public BackendMemory {
 
   ~Piece() override {
     if (guard_.inherited()) return;
-    const std::scoped_lock lock(all_.mutex_);
+    const MutexLock lock(all_.mutex_);
     all_.mapped_.erase(mapped_at_);
     if (!aside_.empty()) munmap(aside_.data(), aside_.size());
   }
 
   void map_at(std::span<std::byte> range) override {
-    const std::scoped_lock lock(all_.mutex_);
+    const MutexLock lock(all_.mutex_);
     if (lost_ != 0) throw system_error(lost_, "keep unmapped memory on", "host");
     if (mapped_at_ != nullptr) {
       throw Error(Errc::invalid_argument, "host",
@@ -62,7 +62,7 @@ class PrivateMemories::Piece final : public BackendMemory {
 std::unique_ptr<BackendMemory> PrivateMemories::create() { return std::make_unique<Piece>(*this); }
 
 void PrivateMemories::rescue(std::span<std::byte> range) noexcept {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto entry = mapped_.extract(range.data())) entry.mapped()->move_aside(range);
 }
 

@@ -2,8 +2,8 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "device/backend.hpp"
 
 namespace vramp::detail {
@@ -21,8 +21,8 @@ class PrivateMemories {
  private:
   class Piece;
 
-  std::mutex mutex_;
-  std::map<std::byte*, Piece*> mapped_;
+  Mutex mutex_;
+  std::map<std::byte*, Piece*> mapped_ GUARDED_BY(mutex_);
 };
 
 }  // namespace vramp::detail
