@@ -13,7 +13,7 @@ from harness import COMMAND, ROOT, names, python, run
 from suspension_harness import TEST_PROGRAM
 
 README = (ROOT / "README.md").read_text()
-INSTALL, LOAD, MODEL, SUSPEND = re.findall(r"```\w+\n(.*?)```", README, re.S)
+ENGINES, INSTALL, SUSPEND, LOAD, MODEL = re.findall(r"```\w+\n(.*?)```", README, re.S)
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
@@ -58,6 +58,22 @@ def test_the_readme_suspends_a_server(program):
         subprocess.run(command, check=True)
         states.append(server.state())
     assert states == ["checkpointed", "running"]
+
+
+def test_the_readme_shows_the_run_that_the_guide_records():
+    guide = (ROOT / "docs/serving.md").read_text().replace("localhost:$1", "localhost:8001")
+    assert [line for line in ENGINES.splitlines() if line.removeprefix("$ ") not in guide] == []
+
+
+def test_the_table_of_transitions_is_the_coordinators():
+    source = (ROOT / "src/suspend/coordinator.cpp").read_text()
+    row = r"\{Op::(\w+), +(\w+), +Step::(\w+), +Stage::(\w+), +Stage::(\w+)(?:, +(\w+))?\}"
+    locks = {"": "", "kHostLock": "host", "kGpuLocks": "GPUs", "kBothLocks": "host, GPUs"}
+    coded = [[*cells, locks[lock]] for *cells, lock in re.findall(row, source)]
+    page = (ROOT / "docs/architecture.md").read_text()
+    lines = re.findall(r"^\| (\w+ \| (?:advance|commit|undo) \|.*)\|$", page, re.M)
+    assert coded
+    assert [[cell.strip() for cell in line.split("|")] for line in lines] == coded
 
 
 def test_every_link_leads_somewhere():
