@@ -117,7 +117,7 @@ STEPS = [
     "drain",
     "save",
     "evacuate",
-    "depart",
+    "save_and_evacuate",
     "checkpoint",
     "restore",
     "wake",

@@ -68,10 +68,11 @@ class Conversation {
     }
     if (!has_claim()) throw Error(Errc::refused, "agent", "a step needs a claim");
     if (request.step == Step::save && request.folder.empty() && tenant_ != nullptr)
-      request.folder = tenant_->places().first;
+      request.folder = tenant_->save_folders().preferred;
     suspender_.take(request, until_abandoned(request.step == Step::drain
                                                  ? Deadline::after(patience(request.timeout_ms))
                                                  : Deadline()));
+    if (request.step == Step::drain) suspender_.limit_termination_while_held();
   }
 
   /// Even an idle GPU takes a moment to say so.
@@ -106,7 +107,7 @@ AgentClaim::AgentClaim() : is_held_(!process_local<Agent>().claimed.exchange(tru
 
 AgentClaim::~AgentClaim() {
   if (!is_held_) return;
-  Suspender::of_this_process().settle();
+  Suspender::of_this_process().release_unless_parked();
   process_local<Agent>().claimed = false;
 }
 

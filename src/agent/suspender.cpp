@@ -68,13 +68,13 @@ void Suspender::prepare_for_exit() {
   abi::__cxa_finalize(&handler_group);
   replacing = false;
   const auto handler = [](void* /*unused*/) {
-    if (!replacing) of_this_process().meet_exit();
+    if (!replacing) of_this_process().on_process_exit();
   };
   if (abi::__cxa_atexit(handler, nullptr, &handler_group) == 0) return;
   throw Error(Errc::not_found, std::to_string(getpid()), text("process {} is exiting", getpid()));
 }
 
-void Suspender::meet_exit() noexcept {
+void Suspender::on_process_exit() noexcept {
   turn_this_thread_away();
   exiting_ = true;  // First, since a wake that waits for room has the mutex.
   if (account() != nullptr) account()->stop_waiting();
@@ -143,7 +143,6 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
       failure_of(release_freed_memory);
       break;
     case Step::save:
-      limit_termination();
       save(request, deadline);
       break;
     case Step::evacuate:
@@ -164,16 +163,21 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
     case Step::release:
       release();
       break;
-    case Step::detain:
+    case Step::disable_auto_wake:
       if (state_.wake == WakeRule::on_call) limit_termination();
       break;
-    case Step::let_wake:
+    case Step::enable_auto_wake:
       leave_termination_alone();
       break;
     default:
       throw Error(Errc::refused, std::to_string(getpid()), "only the keeper may ask for that step");
   }
   publish_state(next);
+}
+
+void Suspender::limit_termination_while_held() {
+  const MutexLock lock(step_mutex_);
+  if (state_.stage == Stage::held) limit_termination();
 }
 
 void Suspender::drain(const Deadline& deadline) {
@@ -198,10 +202,10 @@ void Suspender::require_quiet(const Deadline& deadline) {
   if (failure) std::rethrow_exception(failure);
 }
 
-void Suspender::depart(const AgentRequest& request, const std::string& spill,
-                       const std::function<void()>& freed) {
+void Suspender::save_and_evacuate(const AgentRequest& request, const std::string& spill,
+                                  const std::function<void()>& freed) {
   const MutexLock lock(step_mutex_);
-  const MemberState next = destination_of(Step::depart);
+  const MemberState next = destination_of(Step::save_and_evacuate);
   keep_copy_ = request.keep_copy;
   std::uint64_t copied = 0;
   const auto failure = failure_of([&] {
@@ -209,10 +213,10 @@ void Suspender::depart(const AgentRequest& request, const std::string& spill,
     for (const auto& [gpu, mappings] : mappings_to_save()) {
       Image& image = images_.try_emplace(gpu, *gpu).first->second;
       try {
-        copied += image.depart(mappings, request.folder, freed);
+        copied += image.save_and_evacuate(mappings, request.folder, freed);
       } catch (const OutOfMemory&) {
         if (spill.empty() || image.has_mappings()) throw;
-        copied += image.depart(mappings, spill, freed);
+        copied += image.save_and_evacuate(mappings, spill, freed);
       }
     }
   });
@@ -239,10 +243,16 @@ void Suspender::checkpoint(const AgentRequest& request) {
   }
   const ProcessHandle self(getpid());
   checkpoint_this_process(request.timeout_ms);
-  BytesByUuid needs =
-      room_needed(std::array{Checkpointed{footprint, self.private_bytes()}}, {}, usage);
-  const MutexLock lock(status_mutex_);
-  restore_needs_ = std::move(needs);
+  try {
+    BytesByUuid needs =
+        room_needed(std::array{Checkpointed{footprint, self.private_bytes()}}, {}, usage);
+    const MutexLock lock(status_mutex_);
+    restore_needs_ = std::move(needs);
+  } catch (...) {
+    // The checkpoint stands, and without those needs only a command can restore it safely.
+    publish_state({Stage::checkpointed, WakeRule::on_command});
+    throw;
+  }
 }
 
 std::map<Device*, std::vector<Mapping>> Suspender::mappings_to_save() {
@@ -298,7 +308,7 @@ void Suspender::release() noexcept {
   open_gate();
 }
 
-void Suspender::settle() noexcept {
+void Suspender::release_unless_parked() noexcept {
   const MutexLock lock(step_mutex_);
   if (exiting_ || state_.stage >= Stage::parked) return;
   release();

@@ -22,17 +22,20 @@ class Suspender {
   /// stage is refused. `deadline` ends a drain or a save.
   void take(const AgentRequest& request, const Deadline& deadline);
 
-  /// Takes Step::depart, and calls `freed` after each piece. A GPU's bytes go to `spill` if host
-  /// memory is short and that is not empty. If it throws, the process is still held, or else parked
-  /// with part of its memory left on the GPU.
-  void depart(const AgentRequest& request, const std::string& spill,
-              const std::function<void()>& freed);
+  /// Call it after a command's drain, since no call can end that hold. See agent/termination.hpp.
+  void limit_termination_while_held();
+
+  /// Takes Step::save_and_evacuate, and calls `freed` after each piece. A GPU's bytes go to `spill`
+  /// if host memory is short and that is not empty. If it throws, the process is still held, or
+  /// else parked with part of its memory left on the GPU.
+  void save_and_evacuate(const AgentRequest& request, const std::string& spill,
+                         const std::function<void()>& freed);
 
   /// Throws Error (timed_out) if the running process has work in flight, and what a drain would.
   void require_quiet(const Deadline& deadline);
 
   /// Releases the process unless it is parked, and returns host memory that is not to be kept.
-  void settle() noexcept;
+  void release_unless_parked() noexcept;
 
   /// It never waits for a step.
   AgentStatus status();
@@ -58,7 +61,7 @@ class Suspender {
   void checkpoint(const AgentRequest& request) REQUIRES(step_mutex_);
   void wake() REQUIRES(step_mutex_);
   void release() noexcept REQUIRES(step_mutex_);
-  void meet_exit() noexcept;
+  void on_process_exit() noexcept;
 
   void publish_copied_bytes(std::uint64_t bytes);
   void publish_state(MemberState state) REQUIRES(step_mutex_);

@@ -1,11 +1,11 @@
-// What the program's threads and the Mover ask of the Tenant.
+// What the program's threads and the AutoSuspender ask of the Tenant.
 
 #include "agent/tenant.hpp"
 
 #include <algorithm>
 #include <utility>
 
-#include "agent/mover.hpp"
+#include "agent/auto_suspender.hpp"
 #include "agent/suspender.hpp"
 #include "base/random.hpp"
 #include "base/settings.hpp"
@@ -44,7 +44,7 @@ void Tenant::start() {
   tenant.id_ = unpredictable_number() | 1U;
   tenant.account_.prepare();
   if (tenant.settings_.idle_ms != kNever)
-    start_thread("vramp-mover", [&tenant] { move_as_told(tenant); }).detach();
+    start_thread("vramp-sleep", [&tenant] { run_auto_suspender(tenant); }).detach();
   start_thread("vramp-tenant", [&tenant] { tenant.stay_connected(); }).detach();
   tenant.account_.open();
   signal_waiters_to(tenant.account_.event().get());
@@ -62,6 +62,7 @@ void Tenant::note_command(bool is_there) noexcept {
 MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {
   MutexLock lock(mutex_);
   changed_.wait_for(lock, 5s, [&]() REQUIRES(mutex_) { return has_reported_; });
+  if (is_keeper_stopped_) return by_driver;
   const AskHeadroom question{report(), gpu.uuid()};
   lock.unlock();
   const auto headroom = ask_briefly<Headroom>(question);
@@ -86,7 +87,7 @@ MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {
   return {std::min(free, total), total};
 }
 
-Tenant::Places Tenant::places() {
+Tenant::SaveFolders Tenant::save_folders() {
   MutexLock lock(mutex_);
   const std::int64_t bytes =
       total_of(report().own) +
@@ -107,22 +108,22 @@ Tenant::Task Tenant::next_task() {
     const Clock::time_point now = Clock::now();
     if (now < next_task_) continue;
     const MemberState where = Suspender::of_this_process().summary().state;
-    if (where.wake == WakeRule::on_call && (is_summoned_ || gate_has_waiters()))
+    if (where.wake == WakeRule::on_call && (is_asked_to_wake_ || gate_has_waiters()))
       return Task::come_back;
     if (where.stage != Stage::running) continue;
-    is_summoned_ = false;
+    is_asked_to_wake_ = false;
     if (idle_since_ || now - last_activity_ < kQuiet) continue;
-    look_began_ = now;
-    return Task::look_for_work;
+    idle_check_began_ = now;
+    return Task::check_if_idle;
   }
 }
 
-void Tenant::note_look(bool is_finished, std::string obstacle) {
+void Tenant::record_idle_check(bool is_finished, std::string obstacle) {
   const MutexLock lock(mutex_);
   observe();
   if (!obstacle_end_) obstacle_ = std::move(obstacle);
   if (!is_finished) last_activity_ = Clock::now();
-  if (last_activity_ < look_began_) idle_since_ = last_activity_;
+  if (last_activity_ < idle_check_began_) idle_since_ = last_activity_;
   account_.schedule_report();
 }
 
@@ -163,14 +164,19 @@ void Tenant::end_leaving(std::string trouble) {
   account_.schedule_report();
 }
 
-void Tenant::summon() {
+void Tenant::request_wake() {
   const MutexLock lock(mutex_);
-  is_summoned_ = true;
+  is_asked_to_wake_ = true;
+}
+
+bool Tenant::is_asked_to_wake() {
+  const MutexLock lock(mutex_);
+  return is_asked_to_wake_;
 }
 
 bool Tenant::await_return(Want want) {
   MutexLock lock(mutex_);
-  want.is_summoned = std::exchange(is_summoned_, false);
+  want.is_asked_to_wake = std::exchange(is_asked_to_wake_, false);
   account_.ask_to_return(std::move(want));
   while (account_.statement().phase != Phase::returning) {
     if (Suspender::of_this_process().summary().state.wake != WakeRule::on_call) return false;

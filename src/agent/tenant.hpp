@@ -29,21 +29,21 @@ class Tenant {
 
   /// Where a suspension's bytes go: a folder, or for host memory none. Throws OutOfMemory if that
   /// is over its budget and there is no disk.
-  struct Places {
-    std::string first;
+  struct SaveFolders {
+    std::string preferred;
     std::string if_memory_is_short;
   };
-  Places places();
+  SaveFolders save_folders();
 
   [[nodiscard]] const RunSettings& settings() const noexcept { return settings_; }
 
-  // The rest is for the Mover.
+  // The rest is for the AutoSuspender.
 
-  enum class Task { look_for_work, leave, come_back };
+  enum class Task { check_if_idle, leave, come_back };
   Task next_task();
 
-  /// Ends look_for_work. `obstacle` is what keeps the process from being suspended, if anything.
-  void note_look(bool is_finished, std::string obstacle);
+  /// Ends check_if_idle. `obstacle` is what keeps the process from being suspended, if anything.
+  void record_idle_check(bool is_finished, std::string obstacle);
 
   /// The keeper's next order in an eviction. Nothing if a call or a long silence comes first.
   std::optional<Eviction> next_order();
@@ -57,7 +57,8 @@ class Tenant {
   void end_leaving(std::string trouble);
 
   /// Has the sleeping process wake, as a call would.
-  void summon();
+  void request_wake();
+  [[nodiscard]] bool is_asked_to_wake();
 
   /// Waits for the first grant. False if there is no need any more.
   [[nodiscard]] bool await_return(Want want);
@@ -94,7 +95,7 @@ class Tenant {
   Clock::time_point running_since_ GUARDED_BY(mutex_) = Clock::now();
   Clock::time_point next_task_ GUARDED_BY(mutex_);
   std::optional<Clock::time_point> idle_since_ GUARDED_BY(mutex_);
-  Clock::time_point look_began_ GUARDED_BY(mutex_);
+  Clock::time_point idle_check_began_ GUARDED_BY(mutex_);
   std::string obstacle_ GUARDED_BY(mutex_);
   std::optional<Clock::time_point> obstacle_end_ GUARDED_BY(mutex_);
 
@@ -103,11 +104,12 @@ class Tenant {
   OrderResult last_order_ GUARDED_BY(mutex_);
 
   bool was_away_ GUARDED_BY(mutex_) = false;
-  bool is_summoned_ GUARDED_BY(mutex_) = false;
+  bool is_asked_to_wake_ GUARDED_BY(mutex_) = false;
   bool has_reported_ GUARDED_BY(mutex_) = false;
+  bool is_keeper_stopped_ GUARDED_BY(mutex_) = false;
   bool has_lost_a_keeper_ GUARDED_BY(mutex_) = false;
   std::uint64_t grants_seen_ GUARDED_BY(mutex_) = 0;
-  std::uint64_t roll_calls_seen_ GUARDED_BY(mutex_) = 0;
+  std::uint64_t report_requests_seen_ GUARDED_BY(mutex_) = 0;
 };
 
 /// What a restore that needs that much room brings back to each GPU.

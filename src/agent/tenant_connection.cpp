@@ -24,8 +24,8 @@ std::int64_t milliseconds_from(Deadline::Clock::time_point start) {
       .count();
 }
 
-/// The keeper counts the times on by itself.
-std::string gist_of(TenantReport report) {
+/// The timers are left out, so that the mere passing of time does not cause a report.
+std::string encode_without_timers(TenantReport report) {
   report.idle_ms = report.idle_ms == kNever ? kNever : 0;
   report.running_ms = 0;
   return encode_message(report);
@@ -91,7 +91,7 @@ TenantReport Tenant::report() {
                    .has_lost_a_keeper = has_lost_a_keeper_,
                    .obstacle = obstacle_.substr(0, 1024),
                    .phase = statement.phase,
-                   .is_detained = is_away && where.wake == WakeRule::on_command,
+                   .awaits_command = is_away && where.wake == WakeRule::on_command,
                    .is_commanded = is_commanded_,
                    .idle_ms = idle_since_ && where.stage == Stage::running
                                   ? milliseconds_from(*idle_since_)
@@ -101,7 +101,7 @@ TenantReport Tenant::report() {
                    .promised = std::move(statement.promised),
                    .grants_seen = grants_seen_,
                    .last_order = last_order_,
-                   .roll_calls_seen = roll_calls_seen_,
+                   .report_requests_seen = report_requests_seen_,
                    .want = std::move(statement.want)};
   const bool is_checkpointed = where.stage == Stage::checkpointed;
   for (const auto& [gpu, held] : held_bytes()) {
@@ -130,7 +130,7 @@ void Tenant::stay_connected() noexcept {
     const MutexLock lock(mutex_);
     has_lost_a_keeper_ = true;
     grants_seen_ = 0;
-    roll_calls_seen_ = 0;
+    report_requests_seen_ = 0;
   }
 }
 
@@ -148,7 +148,8 @@ void Tenant::converse(KeeperConnection& keeper) {
     MutexLock lock(mutex_);
     const bool was_too_long = silence.is_too_long();
     silence.count(account_.statement().want.serial != 0);
-    if (silence.is_too_long()) grant_without_keeper();
+    is_keeper_stopped_ = silence.is_too_long();
+    if (is_keeper_stopped_) grant_without_keeper();
     observe();
     const TenantReport now = report();
     lock.unlock();
@@ -156,9 +157,9 @@ void Tenant::converse(KeeperConnection& keeper) {
       if (!was_too_long) announce_stopped_keeper(keeper);
       continue;
     }
-    if (std::string gist = gist_of(now); gist != told) {
+    if (std::string current = encode_without_timers(now); current != told) {
       if (!keeper.post(now, {})) return;
-      told = std::move(gist);
+      told = std::move(current);
     }
     lock.lock();
     if (!std::exchange(has_reported_, true)) changed_.notify_all();
@@ -183,11 +184,11 @@ void Tenant::obey(const Message& message) {
     account_.receive(*refusal);
   } else if (const auto* order = std::get_if<Eviction>(&message)) {
     orders_.push_back(*order);
-  } else if (std::holds_alternative<Summons>(message)) {
-    is_summoned_ = true;
-  } else if (std::holds_alternative<RollCall>(message)) {
+  } else if (std::holds_alternative<WakeRequest>(message)) {
+    is_asked_to_wake_ = true;
+  } else if (std::holds_alternative<ReportRequest>(message)) {
     account_.return_spare();
-    ++roll_calls_seen_;
+    ++report_requests_seen_;
   }
   changed_.notify_all();
 }

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
@@ -36,12 +37,12 @@ void close_owned_in_child() {
   pthread_atfork([] { owned_mutex.lock(); }, [] { owned_mutex.unlock(); }, close_owned_in_child);
 }
 
-struct flock one_byte(std::uint64_t byte, ByteLock lock) {
+struct flock lock_request(ByteRange bytes, ByteLock lock) {
   constexpr std::array<short, 3> kTypes{F_UNLCK, F_RDLCK, F_WRLCK};
   struct flock range{};
   range.l_type = kTypes[static_cast<std::size_t>(lock)];
-  range.l_start = static_cast<off_t>(byte);
-  range.l_len = 1;
+  range.l_start = static_cast<off_t>(bytes.start);
+  range.l_len = static_cast<off_t>(bytes.size);
   return range;
 }
 
@@ -171,15 +172,40 @@ void claim_room(int fd, std::uint64_t bytes, const std::string& folder) {
 }
 
 bool try_lock_byte(int fd, std::uint64_t byte, ByteLock lock, const std::string& subject) {
-  auto wanted = one_byte(byte, lock);
+  return try_lock_range(fd, {byte, 1}, lock, subject);
+}
+
+bool try_lock_range(int fd, ByteRange range, ByteLock lock, const std::string& subject) {
+  auto wanted = lock_request(range, lock);
   if (fcntl(fd, F_OFD_SETLK, &wanted) == 0) return true;
   if (errno == EAGAIN) return false;
   throw system_error(errno, "lock", subject);
 }
 
 bool is_byte_locked(int fd, std::uint64_t byte) noexcept {
-  auto found = one_byte(byte, ByteLock::exclusive);
+  auto found = lock_request({byte, 1}, ByteLock::exclusive);
   return fcntl(fd, F_OFD_GETLK, &found) == 0 && found.l_type != F_UNLCK;
+}
+
+// The kernel shows one lock at a time, in no order, so both sides of each are searched again.
+std::uint64_t count_locked_bytes(int fd, ByteRange range) {
+  std::uint64_t count = 0;
+  for (std::vector<ByteRange> unsearched{range}; !unsearched.empty();) {
+    const auto [start, size] = unsearched.back();
+    unsearched.pop_back();
+    auto found = lock_request({start, size}, ByteLock::exclusive);
+    if (size == 0) continue;
+    if (fcntl(fd, F_OFD_GETLK, &found) != 0) throw system_error(errno, "read", "a file's locks");
+    if (found.l_type == F_UNLCK) continue;
+    const std::uint64_t end = start + size;
+    const std::uint64_t from = std::max(start, static_cast<std::uint64_t>(found.l_start));
+    const std::uint64_t to =
+        found.l_len == 0 ? end
+                         : std::min(end, static_cast<std::uint64_t>(found.l_start + found.l_len));
+    count += to - from;
+    unsearched.insert(unsearched.end(), {{start, from - start}, {to, end - to}});
+  }
+  return count;
 }
 
 Descriptor duplicate(int fd, const std::string& subject) {

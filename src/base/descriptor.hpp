@@ -69,6 +69,17 @@ bool try_lock_byte(int fd, std::uint64_t byte, ByteLock lock, const std::string&
 /// Whether another open file has one.
 bool is_byte_locked(int fd, std::uint64_t byte) noexcept;
 
+struct ByteRange {
+  std::uint64_t start = 0;
+  std::uint64_t size = 0;
+};
+
+/// As try_lock_byte(), for a range that is not empty.
+bool try_lock_range(int fd, ByteRange range, ByteLock lock, const std::string& subject);
+
+/// How many bytes of the range other open files have locked.
+std::uint64_t count_locked_bytes(int fd, ByteRange range);
+
 Descriptor duplicate(int fd, const std::string& subject);
 
 /// A file in memory whose size is fixed. `label` shows in /proc.

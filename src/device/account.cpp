@@ -42,8 +42,8 @@ void Account::deduct(const GpuBytes& bytes) {
     unspent_grants_[uuid] = std::max<std::int64_t>(0, unspent_grants_[uuid] - count);
 }
 
-void Account::take_in_hand(const Device& gpu, std::size_t bytes) {
-  deduct(in_hand_[std::this_thread::get_id()] = {{gpu.uuid(), signed_size(bytes)}});
+void Account::note_taken(const Device& gpu, std::size_t bytes) {
+  deduct(taken_but_unmapped_[std::this_thread::get_id()] = {{gpu.uuid(), signed_size(bytes)}});
 }
 
 void Account::post(Want want) {
@@ -62,7 +62,7 @@ std::optional<Refusal> Account::ask(MutexLock& lock, Want want) {
 bool Account::await_room(Device& gpu, std::size_t bytes) {
   const auto is_served = [&] {
     const MutexLock lock(mutex_);
-    last_dealing_ = Deadline::Clock::now();
+    last_grant_activity_ = Deadline::Clock::now();
     const std::int64_t beyond = -lack(gpu, bytes);
     std::int64_t& spare = spare_[gpu.uuid()];
     spare = std::max<std::int64_t>(0, std::min(spare, beyond));
@@ -80,7 +80,7 @@ bool Account::await_room(Device& gpu, std::size_t bytes) {
     // Two processes that capture graphs could wait for each other for ever.
     want.is_urgent = gate_has_captures();
     if (want.is_urgent) want.patience_ms = 30'000;
-    if (const auto refusal = ask(lock, std::move(want))) return !refusal->binds;
+    if (const auto refusal = ask(lock, std::move(want))) return !refusal->is_final;
   }
   return true;
 }
@@ -96,14 +96,14 @@ void Account::take(Device& gpu, std::size_t bytes) {
       throw no_room_from_keeper({0, gpu.uuid(), 0}, signed_size(bytes));
     if (lack(gpu, bytes) <= 0) break;
     const auto refusal = ask(lock, {.bytes = {{gpu.uuid(), lack(gpu, bytes)}}, .patience_ms = 0});
-    if (refusal && refusal->binds) throw no_room_from_keeper(*refusal, signed_size(bytes));
+    if (refusal && refusal->is_final) throw no_room_from_keeper(*refusal, signed_size(bytes));
     if (refusal) return;
   }
-  take_in_hand(gpu, bytes);
-  last_dealing_ = Deadline::Clock::now();
+  note_taken(gpu, bytes);
+  last_grant_activity_ = Deadline::Clock::now();
 }
 
-void Account::take_again(Device& gpu, std::size_t bytes) {
+void Account::take_for_wake(Device& gpu, std::size_t bytes) {
   MutexLock lock(mutex_);
   if (move_ != Phase::returning) return;  // A command is resuming it, and has claimed the room.
   const std::uint64_t serial = last_serial_;
@@ -115,18 +115,18 @@ void Account::take_again(Device& gpu, std::size_t bytes) {
   }
   want_.is_stalled = false;
   if (refusal_ && refusal_->serial == serial) throw OutOfMemory(gpu.name(), bytes, 0);
-  take_in_hand(gpu, bytes);
+  note_taken(gpu, bytes);
 }
 
-void Account::settle() noexcept {
+void Account::finish_allocation() noexcept {
   const MutexLock lock(mutex_);
-  if (in_hand_.erase(std::this_thread::get_id()) > 0) schedule_report();
+  if (taken_but_unmapped_.erase(std::this_thread::get_id()) > 0) schedule_report();
 }
 
 Account::Statement Account::statement() {
   const MutexLock lock(mutex_);
   Statement now{move_.value_or(is_away_ ? Phase::away : Phase::running), unspent_grants_, want_};
-  for (const auto& [thread, bytes] : in_hand_) add_to(now.promised, bytes);
+  for (const auto& [thread, bytes] : taken_but_unmapped_) add_to(now.promised, bytes);
   return now;
 }
 
@@ -134,12 +134,12 @@ bool Account::receive(const Grant& grant) {
   const MutexLock lock(mutex_);
   if (!is_wanting() || grant.serial != want_.serial) return false;
   add_to(unspent_grants_, grant.bytes);
-  last_dealing_ = Deadline::Clock::now();
+  last_grant_activity_ = Deadline::Clock::now();
   if (want_.resumes) move_ = Phase::returning;
   add_to(want_.bytes, grant.bytes, -1);
   for (const auto& [uuid, bytes] : want_.bytes) spare_[uuid] = std::max<std::int64_t>(0, -bytes);
   std::erase_if(want_.bytes, [](const auto& on) { return on.second <= 0; });
-  want_.first.clear();
+  want_.minimum_to_start.clear();
   want_.margin.clear();
   want_.is_stalled = false;
   if (want_.bytes.empty()) want_ = {};
@@ -162,9 +162,10 @@ void Account::return_spare() {
 void Account::observe(bool is_away) {
   const MutexLock lock(mutex_);
   is_away_ = is_away;
-  if (!move_ && (is_away || (!is_wanting() && Deadline::Clock::now() - last_dealing_ > 500ms))) {
+  if (!move_ &&
+      (is_away || (!is_wanting() && Deadline::Clock::now() - last_grant_activity_ > 500ms))) {
     unspent_grants_.clear();
-    in_hand_.clear();
+    taken_but_unmapped_.clear();
   }
   if (is_away && !want_.resumes) want_ = {};  // A command has suspended it meanwhile.
   changed_.notify_all();
@@ -193,7 +194,7 @@ void Account::end_move() {
   if (want_.resumes) want_ = {};
   if (std::exchange(move_, std::nullopt) == Phase::returning) {
     unspent_grants_.clear();
-    in_hand_.clear();
+    taken_but_unmapped_.clear();
   }
   changed_.notify_all();
 }

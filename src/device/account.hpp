@@ -30,10 +30,10 @@ class Account {
   void take(Device& gpu, std::size_t bytes);
 
   /// Call it before memory comes back from a suspension.
-  void take_again(Device& gpu, std::size_t bytes);
+  void take_for_wake(Device& gpu, std::size_t bytes);
 
   /// Notes that what this thread took is now mapped, or was not made.
-  void settle() noexcept;
+  void finish_allocation() noexcept;
 
   // The rest is for the agent.
 
@@ -74,7 +74,7 @@ class Account {
   /// Ends leaving or returning.
   void end_move();
 
-  /// Makes take_again() throw, since the process is exiting.
+  /// Makes take_for_wake() throw, since the process is exiting.
   void stop_waiting() noexcept { is_exiting_ = true; }
 
  private:
@@ -84,7 +84,7 @@ class Account {
   [[nodiscard]] std::int64_t lack(const Device& gpu, std::size_t bytes) const REQUIRES(mutex_);
   [[nodiscard]] bool is_wanting() const noexcept REQUIRES(mutex_) { return want_.serial != 0; }
   void deduct(const GpuBytes& bytes) REQUIRES(mutex_);
-  void take_in_hand(const Device& gpu, std::size_t bytes) REQUIRES(mutex_);
+  void note_taken(const Device& gpu, std::size_t bytes) REQUIRES(mutex_);
 
   Descriptor event_;
   std::atomic<bool> is_exiting_{false};
@@ -93,8 +93,9 @@ class Account {
   std::condition_variable changed_;
   GpuBytes unspent_grants_ GUARDED_BY(mutex_);
   GpuBytes spare_ GUARDED_BY(mutex_);  // The part of those that no thread awaits.
-  std::map<std::thread::id, GpuBytes> in_hand_ GUARDED_BY(mutex_);  // Taken, and not mapped yet.
-  Deadline::Clock::time_point last_dealing_ GUARDED_BY(mutex_);
+  std::map<std::thread::id, GpuBytes> taken_but_unmapped_
+      GUARDED_BY(mutex_);  // Taken, and not mapped yet.
+  Deadline::Clock::time_point last_grant_activity_ GUARDED_BY(mutex_);
   Want want_ GUARDED_BY(mutex_);
   std::uint64_t last_serial_ GUARDED_BY(mutex_) = 0;
   std::optional<Refusal> refusal_ GUARDED_BY(mutex_);

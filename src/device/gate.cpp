@@ -82,13 +82,13 @@ bool wait_at_gate(Seat& seat, PassKind kind) {
   Gate& gate = process_local<Gate>();
   seat.passes = 0;
   MutexLock lock(gate.mutex);
-  const std::size_t knocks = kind == PassKind::work ? 1 : 0;
+  const std::size_t as_waiter = kind == PassKind::work ? 1 : 0;
   while (gate.closed && gate.captures == 0) {
     if (this_visitor.turned_away || (kind == PassKind::query && gate.answers_queries)) return false;
-    gate.waiters += knocks;
-    if (const int event = gate.waiter_event; event >= 0 && knocks > 0) eventfd_write(event, 1);
+    gate.waiters += as_waiter;
+    if (const int event = gate.waiter_event; event >= 0 && as_waiter > 0) eventfd_write(event, 1);
     gate.changed.wait(lock);
-    gate.waiters -= knocks;
+    gate.waiters -= as_waiter;
   }
   seat.passes = static_cast<std::uint32_t>(kind);
   return true;

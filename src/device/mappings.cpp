@@ -34,7 +34,7 @@ void Mapping::evacuate() const noexcept {
 
 void Mapping::reinstate() const {
   Backend& backend = device->backend();
-  if (!shared && account() != nullptr) account()->take_again(*device, addresses.size());
+  if (!shared && account() != nullptr) account()->take_for_wake(*device, addresses.size());
   if (foreign) {
     foreign->map_anew(*device, addresses);
   } else {
@@ -44,7 +44,7 @@ void Mapping::reinstate() const {
     if (const auto backing = hold.lock()) *backing = std::move(memory);
   }
   count_evacuated(*this, false);
-  if (account() != nullptr) account()->settle();
+  if (account() != nullptr) account()->finish_allocation();
   try {
     backend.set_access(addresses, shared ? access.value_or(Access::read) : Access::read_write);
   } catch (...) {
@@ -59,7 +59,7 @@ void register_mapping(Mapping mapping) {
   std::byte* const start = mapping.addresses.data();
   registry.by_address.insert_or_assign(start, std::move(mapping));
   lock.unlock();
-  if (account() != nullptr) account()->settle();
+  if (account() != nullptr) account()->finish_allocation();
 }
 
 void register_access(std::span<std::byte> addresses, Access access) {

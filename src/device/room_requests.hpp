@@ -38,19 +38,18 @@ struct Want {
   GpuBytes bytes{};          ///< What the grants that it has seen still lack.
   GpuBytes margin{};         ///< Has to be free beside the first grant.
 
-  /// Only a resume has this, the least with which it can begin.
-  GpuBytes first{};
+  GpuBytes minimum_to_start{};  ///< Only a resume has this.
   bool resumes = false;
-  bool is_summoned = false;
+  bool is_asked_to_wake = false;
   bool is_urgent = false;             ///< It cannot be suspended while it waits.
   bool is_stalled = false;            ///< It has begun, and has used all that it got.
   std::int64_t patience_ms = kNever;  ///< For a busy process to become idle.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.serial), field(2, self.bytes), field(3, self.margin),
-                      field(4, self.first), field(5, self.resumes), field(6, self.is_summoned),
-                      field(7, self.is_urgent), field(8, self.is_stalled),
-                      field(9, self.patience_ms));
+                      field(4, self.minimum_to_start), field(5, self.resumes),
+                      field(6, self.is_asked_to_wake), field(7, self.is_urgent),
+                      field(8, self.is_stalled), field(9, self.patience_ms));
   }
 };
 
@@ -67,12 +66,12 @@ struct Refusal {
   std::string uuid;
   std::int64_t available = 0;
 
-  /// Else the GPU is only full, which the driver may as well say.
-  bool binds = false;
+  /// If false, the GPU is merely full, and the caller may still try the driver.
+  bool is_final = false;
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.serial), field(2, self.uuid), field(3, self.available),
-                      field(4, self.binds));
+                      field(4, self.is_final));
   }
 };
 

@@ -7,6 +7,7 @@
 #include "interpose/hook.hpp"
 #include "program/captures.hpp"
 #include "program/frees.hpp"
+#include "suspend/footprint.hpp"
 #include "suspend/locks.hpp"
 
 namespace vramp::detail {
@@ -16,7 +17,6 @@ namespace {
 /// process, so it starts under the GPU's lock. Its size is not known beforehand, so room is asked
 /// for only once it has not fit.
 CUresult start_context(const DriverCall& call, unsigned ordinal) {
-  constexpr std::size_t kLargeContext = std::size_t{768} << 20U;
   if (account() == nullptr || ordinal >= survey_gpus().gpus.size()) return call.proceed();
   Device& gpu = *survey_gpus().gpus[ordinal];
   const auto start = [&] {

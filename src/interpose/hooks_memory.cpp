@@ -102,7 +102,7 @@ CUresult with_admission(CUdevice device, std::size_t bytes,
   if (!account()->await_room(gpu, bytes) || failure_of([&] { account()->take(gpu, bytes); }))
     return CUDA_ERROR_OUT_OF_MEMORY;
   const CUresult result = allocate();
-  account()->settle();
+  account()->finish_allocation();
   return result;
 }
 

@@ -136,8 +136,8 @@ class StreamWatcher {
   }
 
   /// The streams go on without their transfers, or the driver could wait for them for ever.
-  void meet_exit() {
-    pool_.meet_exit();
+  void on_process_exit() {
+    pool_.on_process_exit();
     const MutexLock lock(mutex_);
     waiting_.clear();
   }
@@ -225,7 +225,7 @@ void perform_in_order(StreamView stream, const BufferExtent& buffer,
   try {
     pause_stream(device, stream, [&](std::unique_ptr<StreamPause> pause) {
       static std::atomic<int> handled{0};
-      run_at_exit([] { process_local<StreamWatcher>().meet_exit(); },
+      run_at_exit([] { process_local<StreamWatcher>().on_process_exit(); },
                   device.kind() == DeviceKind::cuda, handled);
       ordered->pause = std::move(pause);
       watcher.add(ordered);

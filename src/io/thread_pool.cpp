@@ -11,7 +11,7 @@ namespace vramp::detail {
 
 ThreadPool& ThreadPool::general(bool uses_gpu) {
   static std::atomic<int> handled{0};
-  run_at_exit([] { process_local<ThreadPool>().meet_exit(); }, uses_gpu, handled);
+  run_at_exit([] { process_local<ThreadPool>().on_process_exit(); }, uses_gpu, handled);
   return process_local<ThreadPool>();
 }
 
@@ -61,7 +61,7 @@ Deadline ThreadPool::until_exit() {
   return Deadline().or_when([this] { return exiting(); });
 }
 
-void ThreadPool::meet_exit() {
+void ThreadPool::on_process_exit() {
   MutexLock lock(mutex_);
   exiting_ = true;
   auto abandoned = std::exchange(tasks_, {});

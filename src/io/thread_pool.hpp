@@ -27,7 +27,7 @@ class ThreadPool {
   [[nodiscard]] bool exiting() const noexcept { return exiting_; }
 
   /// Waits a few seconds at most for the tasks that are running.
-  void meet_exit();
+  void on_process_exit();
 
  private:
   void serve();

@@ -34,7 +34,7 @@ void require_plausible(const TenantReport& report) {
                    (report.want.serial == 0 || !report.want.bytes.empty());
   for (const GpuBytes* all :
        {&report.own, &report.context, &report.shared, &report.promised, &report.absent,
-        &report.want.bytes, &report.want.first, &report.want.margin}) {
+        &report.want.bytes, &report.want.minimum_to_start, &report.want.margin}) {
     plausible = plausible && all->size() <= 64 && std::ranges::all_of(*all, [&](const auto& on) {
                   return is_size(on.second) && on.first.size() <= 64;
                 });
@@ -144,35 +144,35 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
     if (auto want = tenancy.open_want(now)) found.queue.push_back({occupant.id, std::move(*want)});
     found.has_one_offs = found.has_one_offs || tenancy.report.role == Role::one_off;
     if (tenancy.report.role == Role::one_off && now < tenancy.granted_at + kLongestOneOff)
-      add_to(found.doubtful, occupant.promised);
+      add_to(found.possibly_counted_twice, occupant.promised);
     if (tenancy.report.role != Role::reservation) continue;
     // It goes only with its tree's processes, and they say whether that is idle.
     occupant.idle_ms = kLargestSize;
     occupant.busy_ms = 0;
     if (std::ranges::count_if(groups,
                               [&](const auto& one) { return one.second == occupant.group; }) == 1)
-      occupant.may_go = false;
+      occupant.is_evictable = false;
   }
   bundle_evictions_.add_occupants(found.occupants);
   return found;
 }
 
-bool Admissions::call_the_roll(Time moment, std::uint64_t excused) {
+bool Admissions::request_fresh_reports(Time moment, std::uint64_t excused) {
   bool is_complete = true;
   for (Session* session : tenants()) {
     TenancyRecord& tenancy = *session->tenancy;
     if (tenancy.report.id == excused || !tenancy.is_behind(moment, time_now())) continue;
     is_complete = false;
     if (tenancy.owes_a_report()) continue;
-    ++tenancy.roll_calls_sent;
-    tenancy.roll_called_at = time_now();
-    session->send(RollCall{});
+    ++tenancy.report_requests_sent;
+    tenancy.report_requested_at = time_now();
+    session->send(ReportRequest{});
   }
   return is_complete;
 }
 
 // A report may lack a recent free or attachment, and so show less room than there is.
-bool Admissions::is_sure_of(std::span<const Decision> decisions) {
+bool Admissions::has_fresh_reports_for(std::span<const Decision> decisions) {
   const auto is_grant = [](const Decision& one) { return one.kind == Decision::Kind::grant; };
   if (!std::ranges::all_of(decisions, is_grant)) {
     Time moment = doubt_since_.value_or(time_now());
@@ -181,7 +181,7 @@ bool Admissions::is_sure_of(std::span<const Decision> decisions) {
         moment = std::max(moment, session->tenancy->wanting_since);
     }
     doubt_since_ = moment;
-    if (!call_the_roll(moment)) return false;
+    if (!request_fresh_reports(moment)) return false;
   }
   doubt_since_.reset();
   return true;
@@ -207,21 +207,21 @@ void Admissions::answer(Session& session, const TenantReport& report) {
              report.phase == Phase::running ? "running" : "off the GPU"));
   advance_evictions();
   if (wants_anew && !report.want.resumes) draw_on_reservation(session);
-  if (wants_anew && report.want.resumes && !report.want.is_summoned) summon_group_of(tenancy);
+  if (wants_anew && report.want.resumes && !report.want.is_asked_to_wake) wake_group_of(tenancy);
 }
 
-void Admissions::summon_group_of(const TenancyRecord& caller) {
+void Admissions::wake_group_of(const TenancyRecord& caller) {
   const auto groups = groups_by_tenant();
   for (Session* session : tenants()) {
     TenancyRecord& other = *session->tenancy;
     if (groups.at(other.report.id) != groups.at(caller.report.id) ||
         other.report.role != Role::process ||
-        other.as_occupant({}, {}, time_now()).phase == Phase::running || other.report.is_detained ||
-        other.open_want(time_now()))
+        other.as_occupant({}, {}, time_now()).phase == Phase::running ||
+        other.report.awaits_command || other.open_want(time_now()))
       continue;
-    other.is_summoned = true;
+    other.is_asked_to_wake = true;
     other.place_in_queue = caller.place_in_queue;
-    session->send(Summons{});
+    session->send(WakeRequest{});
   }
 }
 
@@ -265,7 +265,7 @@ void Admissions::answer(Session& session, const AskHeadroom& question) {
   for (const Occupant& one : now.occupants) {
     if (one.id == question.report.id) {
       headroom.used = bytes_on(one.held, question.uuid) - bytes_on(one.promised, question.uuid);
-    } else if (one.may_go || total_of(one.absent) > 0 || one.phase != Phase::running) {
+    } else if (one.is_evictable || total_of(one.absent) > 0 || one.phase != Phase::running) {
       headroom.is_alone = false;
     }
     const Session* const neighbour = one.id != question.report.id ? tenant(one.id) : nullptr;
@@ -321,7 +321,7 @@ void Admissions::answer(Session& session, const AskOverview& /*question*/) {
   session.send(overview);
 }
 
-bool Admissions::is_restless() const {
+bool Admissions::needs_timer() const {
   return process_evictions_.is_under_way() ||
          std::ranges::any_of(tenants(), [](const Session* session) {
            const TenancyRecord& tenancy = *session->tenancy;
@@ -371,7 +371,7 @@ void Admissions::serve() {
 void Admissions::decide_and_act() {
   const std::vector<Decision> decisions =
       decide(situation(needs_gpu_usage() ? gpu_usage() : std::vector<GpuUsage>()));
-  if (!is_sure_of(decisions) || decisions.empty()) return;
+  if (!has_fresh_reports_for(decisions) || decisions.empty()) return;
   const auto groups = groups_by_tenant();
   std::map<std::uint64_t, std::vector<std::uint64_t>> evicted_by_group;
   for (const Decision& decision : decisions) {
@@ -418,7 +418,7 @@ void Admissions::refuse(Session& session, const Decision& decision) {
   ++counts_.decisions["refuse"];
   log(text("{} is refused {}: there can be room for {} only", name_of(decision.occupant),
            shown_bytes(tenancy.report.want.bytes), shown_bytes(decision.bytes)));
-  session.send(Refusal{tenancy.last_answered, uuid, available, decision.binds});
+  session.send(Refusal{tenancy.last_answered, uuid, available, decision.is_final});
 }
 
 bool Admissions::evict(const Decision& decision) {

@@ -12,14 +12,15 @@ namespace vramp::detail {
 /// decides.
 class Admissions {
  public:
-  /// How often it has to be served while is_restless().
+  /// How often it has to be served while needs_timer().
   static constexpr std::chrono::milliseconds kTick{20};
 
   Admissions(const KeeperDirectory& directory, Catalog& catalog, Sessions& sessions);
 
   /// Whether the tenants' reports show all that they did before `moment`. If not, those that are
   /// behind are asked to report. One that is `excused` counts as having done so.
-  [[nodiscard]] bool call_the_roll(Deadline::Clock::time_point moment, std::uint64_t excused = 0);
+  [[nodiscard]] bool request_fresh_reports(Deadline::Clock::time_point moment,
+                                           std::uint64_t excused = 0);
 
   void answer(Session& session, const TenantReport& report);
   void answer(Session& session, const AskHeadroom& question);
@@ -32,7 +33,7 @@ class Admissions {
   void forget(Session& session);
 
   /// Whether time alone may change what it decides.
-  [[nodiscard]] bool is_restless() const;
+  [[nodiscard]] bool needs_timer() const;
 
  private:
   using Time = Deadline::Clock::time_point;
@@ -48,8 +49,8 @@ class Admissions {
   std::vector<GpuUsage> gpu_usage();
   const Budget& budget();
 
-  [[nodiscard]] bool is_sure_of(std::span<const Decision> decisions);
-  void summon_group_of(const TenancyRecord& caller);
+  [[nodiscard]] bool has_fresh_reports_for(std::span<const Decision> decisions);
+  void wake_group_of(const TenancyRecord& caller);
   void draw_on_reservation(Session& asker);
   void grant(Session& session, const GpuBytes& bytes);
   void refuse(Session& session, const Decision& decision);
@@ -69,7 +70,7 @@ class Admissions {
   Time started_ = Deadline::Clock::now();
   Time pause_end_;                   // While the last keeper's tenants report.
   Time settling_end_;                // While a dead tenant's memory comes free.
-  std::optional<Time> doubt_since_;  // While a refusal or an eviction waits for a roll call.
+  std::optional<Time> doubt_since_;  // While a refusal or an eviction waits for fresh reports.
   std::string last_trouble_;
   Overview counts_;
 };

@@ -30,13 +30,13 @@ void BundleEvictions::add_occupants(std::vector<Occupant>& occupants) const {
     add_to(staying, bytes, -1);
     occupants.push_back({.id = storage->record.id,
                          .group = storage->record.id,
-                         .may_go = true,
+                         .is_evictable = true,
                          .is_bundle = true,
                          .phase = is_tried ? Phase::leaving : Phase::running,
                          .idle_ms = unused_ms,
                          .running_ms = unused_ms,
                          .held = bytes,
-                         .frees = bytes});
+                         .freed_by_eviction = bytes});
   }
   std::erase_if(staying, [](const auto& on) { return on.second == 0; });
   occupants.push_back(

@@ -107,7 +107,7 @@ Dispatcher::Wait Dispatcher::answer(Session& session, const Other& message, Requ
 
 Dispatcher::Wait Dispatcher::answer(Session& session, const AskHeadroom& question,
                                     Request& request) {
-  if (!admissions_.call_the_roll(request.received_at, question.report.id))
+  if (!admissions_.request_fresh_reports(request.received_at, question.report.id))
     return "the other processes to report their memory";
   admissions_.answer(session, question);
   return kAnswered;

@@ -9,7 +9,7 @@
 namespace vramp::detail {
 
 /// Answers requests, or leaves them waiting: for another client's load, a handover, a check of
-/// files or a roll call. Each request takes effect in one step, when it is answered.
+/// files or for fresh reports. Each request takes effect in one step, when it is answered.
 class Dispatcher {
  public:
   /// After a keeper's death, how long a request waits for the holders of what it asks about.

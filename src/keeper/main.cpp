@@ -17,6 +17,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "keeper/server.hpp"
+#include "suspend/first_release.hpp"
 #include "suspend/usage_elsewhere.hpp"
 
 namespace vramp::detail {
@@ -67,25 +68,29 @@ void run_keeper(const std::filesystem::path& path, bool in_foreground) {
   log("the keeper exits");
 }
 
+/// False if `argument` does not ask for that.
+bool print_gpu_usage(std::string_view argument) {
+  if (argument != kGpuUsageArgument && argument != first_release::kGpuUsageArgument) return false;
+  const std::string usage =
+      argument == kGpuUsageArgument ? encoded_gpu_usage() : first_release::encode(read_gpu_usage());
+  write_all(STDOUT_FILENO, bytes_of(usage), "standard output");
+  return true;
+}
+
 }  // namespace
 }  // namespace vramp::detail
 
 int main(int argc, char** argv) {
   const std::span arguments(argv, static_cast<std::size_t>(argc));
-  const bool measures = arguments.size() == 2 && arguments[1] == vramp::detail::kGpuUsageArgument;
   const bool in_foreground =
       arguments.size() == 3 && arguments[2] == std::string_view("--foreground");
-  if (!measures && (arguments.size() != (in_foreground ? 3 : 2) || arguments[1][0] != '/')) {
-    std::fputs("vramp-keeper is started by vramp itself, when it is needed.\n", stderr);
-    return 2;
-  }
   try {
-    if (measures) {
-      using namespace vramp::detail;
-      write_all(STDOUT_FILENO, bytes_of(encoded_gpu_usage()), "standard output");
-    } else {
-      vramp::detail::run_keeper(arguments[1], in_foreground);
+    if (arguments.size() == 2 && vramp::detail::print_gpu_usage(arguments[1])) return 0;
+    if (arguments.size() != (in_foreground ? 3 : 2) || arguments[1][0] != '/') {
+      std::fputs("vramp-keeper is started by vramp itself, when it is needed.\n", stderr);
+      return 2;
     }
+    vramp::detail::run_keeper(arguments[1], in_foreground);
     return 0;
   } catch (const std::exception& error) {
     vramp::detail::log(error.what());

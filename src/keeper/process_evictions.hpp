@@ -22,17 +22,17 @@ class ProcessEvictions {
   /// Takes the replies, deaths and silences since the last call, and sends the orders that follow.
   void advance(const FindTenant& find_tenant);
 
-  [[nodiscard]] bool is_under_way() const noexcept { return !walks_.empty(); }
+  [[nodiscard]] bool is_under_way() const noexcept { return !evictions_.empty(); }
 
  private:
-  struct Walk {
+  struct GroupEviction {
     Coordinator coordinator;
     std::vector<std::uint64_t> members;
   };
 
-  void send(Walk& walk, const Coordinator::Order& order, Session* session);
+  void send(GroupEviction& eviction, const Coordinator::Order& order, Session* session);
 
-  std::list<Walk> walks_;
+  std::list<GroupEviction> evictions_;
 
   // A tenant may still report the last keeper's order, so the serials begin at random.
   std::uint64_t last_serial_ = unpredictable_number() >> 8U;

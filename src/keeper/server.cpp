@@ -43,10 +43,10 @@ void Server::run(Stay stay) {
 
 // Neither the death of a holder nor the removal of a file ends the sleep.
 std::chrono::milliseconds Server::longest_sleep() const {
-  const bool is_restless = !catalog_.awaited().empty() ||
+  const bool needs_timer = !catalog_.awaited().empty() ||
                            (sessions_.empty() && catalog_.entries().empty()) ||
-                           admissions_.is_restless();
-  return is_restless ? Admissions::kTick : std::chrono::seconds(1);
+                           admissions_.needs_timer();
+  return needs_timer ? Admissions::kTick : std::chrono::seconds(1);
 }
 
 // Sending can find that a client has gone, and what that client held can free another's request.

@@ -22,30 +22,31 @@ bool TenancyRecord::update(TenantReport newer, Time now) {
     busy_since = now;
   // What it allocates just after a resume keeps that place, or it could be evicted again and again
   // while it waits.
-  const bool keeps_place = is_summoned || (!newer.want.resumes && newer.running_ms < kLeastRunMs &&
-                                           place_in_queue != Time());
+  const bool keeps_place =
+      is_asked_to_wake ||
+      (!newer.want.resumes && newer.running_ms < kLeastRunMs && place_in_queue != Time());
   if (wants_anew && !keeps_place) place_in_queue = now;
-  if (wants_anew || newer.phase != Phase::away) is_summoned = false;
+  if (wants_anew || newer.phase != Phase::away) is_asked_to_wake = false;
   if (newer.host_bytes != report.host_bytes) expected_on_host = 0;
   while (!unseen_grants.empty() && grants_sent - unseen_grants.size() < newer.grants_seen)
     unseen_grants.pop_front();
   report = std::move(newer);
   reported_at = now;
-  if (!owes_a_report()) complete_until = roll_called_at;
+  if (!owes_a_report()) complete_until = report_requested_at;
   return wants_anew;
 }
 
 bool TenancyRecord::is_awaited(Time now) const {
   constexpr std::int64_t kPatienceMs = 1000;
   return is_running(report) && owes_a_report() &&
-         milliseconds_between(roll_called_at, now) <= kPatienceMs;
+         milliseconds_between(report_requested_at, now) <= kPatienceMs;
 }
 
 bool TenancyRecord::is_behind(Time moment, Time now) const {
   return complete_until < moment && (owes_a_report() ? is_awaited(now) : is_running(report));
 }
 
-bool TenancyRecord::is_silent(Time now) const { return owes_an_order() && now > order_due; }
+bool TenancyRecord::is_silent(Time now) const { return has_unanswered_order() && now > order_due; }
 
 void TenancyRecord::note_grant(const Grant& grant) {
   ++grants_sent;
@@ -57,11 +58,11 @@ void TenancyRecord::note_grant(const Grant& grant) {
 
 std::optional<Want> TenancyRecord::open_want(Time now) const {
   Want want = report.want;
-  if (want.serial <= last_answered || owes_an_order()) return std::nullopt;
+  if (want.serial <= last_answered || has_unanswered_order()) return std::nullopt;
   for (const Grant& grant : unseen_grants) {
     if (grant.serial != want.serial) continue;
     add_to(want.bytes, grant.bytes, -1);
-    want.first.clear();
+    want.minimum_to_start.clear();
     want.margin.clear();
     want.is_stalled = false;
   }
@@ -76,7 +77,7 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& l
                                     Time now) const {
   const std::int64_t since = milliseconds_between(reported_at, now);
   Occupant occupant{.id = report.id,
-                    .may_go = report.idle_limit_ms != kNever && report.obstacle.empty(),
+                    .is_evictable = report.idle_limit_ms != kNever && report.obstacle.empty(),
                     .phase = report.phase,
                     .idle_ms = report.idle_ms == kNever || !unseen_grants.empty()
                                    ? kNever
@@ -90,12 +91,12 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& l
   if (report.phase == Phase::away && !unseen_grants.empty()) occupant.phase = Phase::returning;
   if (occupant.phase == Phase::running && report.idle_ms == kNever)
     occupant.busy_ms = milliseconds_between(busy_since, now);
-  if (owes_an_order()) {
-    occupant.may_go = !is_silent(now);
+  if (has_unanswered_order()) {
+    occupant.is_evictable = !is_silent(now);
     occupant.phase = is_silent(now) ? Phase::running : Phase::leaving;
   }
   add_to(occupant.held, occupant.promised);
-  occupant.frees = occupant.held;
+  occupant.freed_by_eviction = occupant.held;
 
   // The driver also sees contexts and what else vramp does not manage. But it may count what is
   // shared, and is ahead of the reports by as much as was promised or leased.
@@ -110,7 +111,7 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& l
     others[uuid] = std::max(least, unshared - bytes_on(occupant.promised, uuid));
   }
   add_to(occupant.held, others);
-  if (!report.keeps_context) occupant.frees = occupant.held;
+  if (!report.keeps_context) occupant.freed_by_eviction = occupant.held;
   return occupant;
 }
 
@@ -122,7 +123,7 @@ std::string TenancyRecord::state(Time now) const {
   if (report.phase == Phase::leaving) return "suspending";
   if (report.phase == Phase::returning) return "resuming";
   if (open_want(now)) return "waiting";
-  if (report.phase == Phase::away) return report.is_detained ? "suspended" : "asleep";
+  if (report.phase == Phase::away) return report.awaits_command ? "suspended" : "asleep";
   if (report.role != Role::process) return "reserved";
   return report.idle_ms != kNever ? "idle" : "running";
 }

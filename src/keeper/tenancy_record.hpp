@@ -15,14 +15,16 @@ struct TenancyRecord {
   bool update(TenantReport newer, Time now);
   void note_grant(const Grant& grant);
 
-  /// Whether its answer to a roll call is still waited for. One that has been silent for a while
+  /// Whether a requested report is still waited for. One that has been silent for a while
   /// may be stopped, and its last report has to do.
   [[nodiscard]] bool is_awaited(Time now) const;
   /// Whether its report may lack what it did before `moment`, and a newer one can be had.
   [[nodiscard]] bool is_behind(Time moment, Time now) const;
-  [[nodiscard]] bool owes_a_report() const { return roll_calls_sent > report.roll_calls_seen; }
+  [[nodiscard]] bool owes_a_report() const {
+    return report_requests_sent > report.report_requests_seen;
+  }
 
-  [[nodiscard]] bool owes_an_order() const {
+  [[nodiscard]] bool has_unanswered_order() const {
     return last_order != 0 && last_order != report.last_order.serial;
   }
 
@@ -48,15 +50,15 @@ struct TenancyRecord {
   Time granted_at;
   std::uint64_t last_order = 0;  ///< The serial of the last Eviction that it was sent.
   Time order_due;
-  std::uint64_t roll_calls_sent = 0;
-  Time roll_called_at;
-  Time complete_until;  ///< When the last roll call that it has answered was sent.
+  std::uint64_t report_requests_sent = 0;
+  Time report_requested_at;
+  Time complete_until;  ///< When the last request for a report that it has answered was sent.
   Time busy_since;
   std::uint64_t last_answered = 0;  ///< A want's serial.
 
   Time wanting_since;
   Time place_in_queue;
-  bool is_summoned = false;
+  bool is_asked_to_wake = false;
 
   std::int64_t expected_on_host = 0;  ///< Until it reports that.
   Time expected_until;

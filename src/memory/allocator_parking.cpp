@@ -35,7 +35,7 @@ std::unique_ptr<Snapshot> save(Device& device, std::span<const Extent> blocks,
   std::vector<Snapshot::Range> ranges;
   for (const Extent& block : blocks) ranges.push_back({block.span()});
   auto snapshot = std::make_unique<Snapshot>(folder);
-  const std::vector<CopyRange> downloads = snapshot->renew(ranges);
+  const std::vector<CopyRange> downloads = snapshot->plan_save(ranges);
   Pipeline::of(device).copy(Direction::download, *snapshot, downloads, {.deadline = deadline});
   snapshot->commit();
   return snapshot;

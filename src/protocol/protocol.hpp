@@ -151,10 +151,10 @@ using Park = AboutName<struct ParkTag>;
 using AskOverview = Signal<struct AskOverviewTag>;
 
 /// Tells a tenant to wake, since the rest of its group runs or is about to.
-using Summons = Signal<struct SummonsTag>;
+using WakeRequest = Signal<struct WakeRequestTag>;
 
 /// Tells a tenant to report now.
-using RollCall = Signal<struct RollCallTag>;
+using ReportRequest = Signal<struct ReportRequestTag>;
 
 /// Found for each name, Dropped for each storage that has only users left, then Done.
 using List = Signal<struct ListTag>;
@@ -193,9 +193,9 @@ using UnknownMessage = Signal<struct UnknownTag>;
 /// A new message goes just before the last, so that the others keep their kinds.
 using Message =
     std::variant<Failure, Claim, Publish, Attach, StorageHandover, Drop, List, Found, Done, Retired,
-                 AwaitName, Offer, Park, TenantReport, Grant, Refusal, Eviction, Summons,
+                 AwaitName, Offer, Park, TenantReport, Grant, Refusal, Eviction, WakeRequest,
                  AskHeadroom, Headroom, AskPlace, Place, AskOverview, TenantView, Overview,
-                 RollCall, AttachContent, Describe, Dropped, StillWaiting, UnknownMessage>;
+                 ReportRequest, AttachContent, Describe, Dropped, StillWaiting, UnknownMessage>;
 
 std::string encode_message(const Message& message);
 

@@ -19,7 +19,7 @@ RoomClaim::RoomClaim(TenantReport claimant, StartKeeper start, const Deadline& d
   const auto reply = connection_.request(report_, {}, deadline);
   if (!reply) return;
   if (const auto* refusal = std::get_if<Refusal>(&reply->message)) refusal_ = *refusal;
-  if (refusal_ && refusal_->binds) require_granted();
+  if (refusal_ && refusal_->is_final) require_granted();
   if (std::holds_alternative<Grant>(reply->message)) report_.grants_seen = 1;
 }
 

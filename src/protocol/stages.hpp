@@ -36,14 +36,15 @@ enum class Step : std::uint8_t {
   drain = 3,
   save = 4,
   evacuate = 5,
-  depart = 6,  ///< Saves and evacuates piece by piece, and sets the wake rule to on_call.
+  save_and_evacuate =
+      6,  ///< Saves and evacuates piece by piece, and sets the wake rule to on_call.
   checkpoint = 7,
   restore = 8,
   wake = 9,
   release = 10,
-  detain = 11,    ///< Sets the wake rule to on_command.
-  let_wake = 12,  ///< Sets it to on_call.
-  summon = 13,    ///< Has a sleeping process wake itself, as a call would.
+  disable_auto_wake = 11,  ///< Sets the wake rule to on_command.
+  enable_auto_wake = 12,   ///< Sets it to on_call.
+  request_wake = 13,       ///< Has a sleeping process wake itself, as a call would.
 };
 
 }  // namespace vramp::detail

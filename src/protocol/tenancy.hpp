@@ -47,8 +47,8 @@ struct TenantReport {
   std::string obstacle{};
 
   Phase phase = Phase::running;
-  bool is_detained = false;   ///< By a command, until another resumes it.
-  bool is_commanded = false;  ///< A command is taking steps on it.
+  bool awaits_command = false;  ///< By a command, until another resumes it.
+  bool is_commanded = false;    ///< A command is taking steps on it.
   std::int64_t idle_ms = kNever;
   std::int64_t running_ms = 0;
   std::vector<std::uint64_t> storages{};  ///< Those that it has leases on.
@@ -61,9 +61,9 @@ struct TenantReport {
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
 
-  std::uint64_t grants_seen = 0;  ///< This and the roll calls count on one connection.
+  std::uint64_t grants_seen = 0;  ///< This and the requests for a report count on one connection.
   OrderResult last_order{};
-  std::uint64_t roll_calls_seen = 0;
+  std::uint64_t report_requests_seen = 0;
   Want want{};
 
   static auto fields(auto& self) {
@@ -71,12 +71,12 @@ struct TenantReport {
         field(1, self.id), field(2, self.tree), field(3, self.name), field(4, self.role),
         field(5, self.idle_limit_ms), field(6, self.keeps_context),
         field(7, self.has_lost_a_keeper), field(8, self.obstacle), field(9, self.phase),
-        field(10, self.is_detained), field(11, self.is_commanded), field(12, self.idle_ms),
+        field(10, self.awaits_command), field(11, self.is_commanded), field(12, self.idle_ms),
         field(13, self.running_ms), field(14, self.storages), field(15, self.own),
         field(16, self.context), field(17, self.shared), field(18, self.promised),
         field(19, self.absent), field(20, self.host_bytes), field(21, self.disk_bytes),
-        field(22, self.grants_seen), field(23, self.last_order), field(24, self.roll_calls_seen),
-        field(25, self.want));
+        field(22, self.grants_seen), field(23, self.last_order),
+        field(24, self.report_requests_seen), field(25, self.want));
   }
 };
 

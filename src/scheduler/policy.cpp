@@ -10,9 +10,16 @@ constexpr std::int64_t kUnlimited = std::int64_t{1} << 60U;
 /// Granted beyond an allocation where there is plenty, so that the next ones need not ask.
 constexpr std::int64_t kSlack = std::int64_t{256} << 20U;
 
+/// What remains of `lack` on each GPU once `gain` has come.
+GpuBytes less(GpuBytes lack, const GpuBytes& gain) {
+  add_to(lack, gain, -1);
+  std::erase_if(lack, [](const auto& on) { return on.second <= 0; });
+  return lack;
+}
+
 struct Group {
   std::vector<const Occupant*> running;
-  bool may_go = true;
+  bool is_evictable = true;
   bool is_bundle = false;
   bool is_idle = true;
   bool is_due = true;
@@ -20,15 +27,17 @@ struct Group {
   bool is_evicted = false;
   bool is_long_busy = false;
   std::int64_t idle_ms = INT64_MAX;
-  GpuBytes frees;  // Without what is on its way already.
+  GpuBytes freed_by_eviction;  // Without what is on its way already.
   GpuBytes absent;
 
   void add(const Occupant& member) {
-    may_go = may_go && member.may_go;
+    is_evictable = is_evictable && member.is_evictable;
     is_bundle = member.is_bundle;
     add_to(absent, member.absent);
+    // The rest of a group waits for the end of an eviction that is under way.
+    if (member.phase == Phase::leaving) is_idle = false;
     if (member.phase == Phase::away || member.phase == Phase::leaving) return;
-    add_to(frees, member.frees);
+    add_to(freed_by_eviction, member.freed_by_eviction);
     running.push_back(&member);
     is_idle = is_idle && member.phase == Phase::running && member.idle_ms != kNever;
     is_due = is_due && member.idle_limit_ms != kNever && member.idle_ms >= member.idle_limit_ms;
@@ -37,7 +46,7 @@ struct Group {
     idle_ms = std::min(idle_ms, member.idle_ms);
   }
 
-  [[nodiscard]] bool can_go_now() const { return may_go && is_idle && !running.empty(); }
+  [[nodiscard]] bool can_evict_now() const { return is_evictable && is_idle && !running.empty(); }
 };
 
 class Round {
@@ -48,7 +57,7 @@ class Round {
       by_id_[occupant.id] = &occupant;
       add_to(held_, occupant.held);
       add_to(promised_, occupant.promised);
-      if (occupant.phase == Phase::leaving) add_to(coming_, occupant.frees);
+      if (occupant.phase == Phase::leaving) add_to(coming_, occupant.freed_by_eviction);
     }
   }
 
@@ -62,7 +71,7 @@ class Round {
       const auto waits = [&, id = id](const RoomRequest& one) {
         return by_id_.at(one.occupant)->group == id;
       };
-      if (group.can_go_now() && group.is_due && std::ranges::none_of(queue, waits))
+      if (group.can_evict_now() && group.is_due && std::ranges::none_of(queue, waits))
         evict(group, Decision::Kind::evict_as_idle, 0);
     }
     if (!situation_.has_one_offs) keep_to_the_budget();
@@ -74,7 +83,7 @@ class Round {
     std::int64_t most =
         available(uuid, 0) + reclaimable(asker.group, uuid) + bytes_on(asker.held, uuid);
     for (const auto& [group_id, group] : groups_) {
-      if (!group.may_go || group_id == asker.group) most -= bytes_on(group.absent, uuid);
+      if (!group.is_evictable || group_id == asker.group) most -= bytes_on(group.absent, uuid);
     }
     return most + bytes_on(asker.absent, uuid);
   }
@@ -98,17 +107,18 @@ class Round {
                                          const std::string& uuid) const {
     std::int64_t bytes = bytes_on(coming_, uuid);
     for (const auto& [id, group] : groups_) {
-      if (group.may_go && id != asking_group) bytes += bytes_on(group.frees, uuid);
+      if (group.is_evictable && id != asking_group)
+        bytes += bytes_on(group.freed_by_eviction, uuid);
     }
     return bytes;
   }
 
-  [[nodiscard]] std::int64_t with_the_long_busy(std::uint64_t asking_group,
-                                                const std::string& uuid) const {
+  [[nodiscard]] std::int64_t bytes_of_long_busy_groups(std::uint64_t asking_group,
+                                                       const std::string& uuid) const {
     std::int64_t bytes = 0;
     for (const auto& [id, group] : groups_) {
-      if (group.may_go && id != asking_group && group.is_long_busy)
-        bytes += bytes_on(group.frees, uuid);
+      if (group.is_evictable && id != asking_group && group.is_long_busy)
+        bytes += bytes_on(group.freed_by_eviction, uuid);
     }
     return bytes;
   }
@@ -120,7 +130,7 @@ class Round {
     for (const auto& [uuid, bytes] : want.bytes) {
       // The margin is needed only beside the first part.
       const std::int64_t beside = bytes_on(want.margin, uuid);
-      const std::int64_t first = want.resumes ? bytes_on(want.first, uuid) : bytes;
+      const std::int64_t first = want.resumes ? bytes_on(want.minimum_to_start, uuid) : bytes;
       const std::int64_t missing =
           std::max(bytes - available(uuid, 0), first - available(uuid, beside)) - more(uuid);
       if (missing > 0 && bytes > 0) lack[uuid] = missing;
@@ -151,11 +161,11 @@ class Round {
       if (!want.resumes || has_begun(request)) refuse(request, hopeless);
       return;
     }
-    const GpuBytes far_off = lack_of(want, [&](const std::string& uuid) {
-      return reclaimable(group, uuid) - with_the_long_busy(group, uuid);
+    const GpuBytes lack_without_busy_groups = lack_of(want, [&](const std::string& uuid) {
+      return reclaimable(group, uuid) - bytes_of_long_busy_groups(group, uuid);
     });
-    if (!far_off.empty() && !is_under_way) {
-      if (want.patience_ms == 0 || has_begun(request)) refuse(request, far_off);
+    if (!lack_without_busy_groups.empty() && !is_under_way) {
+      if (want.patience_ms == 0 || has_begun(request)) refuse(request, lack_without_busy_groups);
       return;
     }
     make_room_for(request, is_under_way);
@@ -166,11 +176,11 @@ class Round {
     const std::uint64_t group = by_id_.at(request.occupant)->group;
     const bool is_first = !has_head_;
     GpuBytes lack = lack_of(want, [&](const std::string& uuid) { return bytes_on(coming_, uuid); });
-    // What a one-off claim has taken by now is counted twice, so the lack may not be real.
-    const bool may_evict = is_first && !is_under_way && !is_doubtful(lack);
+    GpuBytes certain_lack = less(lack, situation_.possibly_counted_twice);
     const std::vector<Group*> victims =
-        may_evict ? choose_victims(group, lack) : std::vector<Group*>();
-    if (want.patience_ms == 0 && (!is_first || !lack.empty())) {
+        is_first && !is_under_way ? choose_victims(group, certain_lack) : std::vector<Group*>();
+    for (const Group* victim : victims) lack = less(lack, victim->freed_by_eviction);
+    if (want.patience_ms == 0 && (!is_first || !certain_lack.empty())) {
       refuse(request, lack_of(want, [](const std::string& /*uuid*/) { return 0; }));
       return;
     }
@@ -188,18 +198,19 @@ class Round {
   std::vector<Group*> choose_victims(std::uint64_t asking_group, GpuBytes& lack) {
     std::vector<Group*> candidates;
     for (auto& [id, group] : groups_) {
-      if (id != asking_group && group.can_go_now() && group.has_run) candidates.push_back(&group);
+      if (id != asking_group && group.can_evict_now() && group.has_run)
+        candidates.push_back(&group);
     }
     std::ranges::stable_sort(candidates, std::greater(), [](const Group* group) {
       return std::pair(group->is_bundle, group->idle_ms);
     });
     std::vector<Group*> chosen;
     for (Group* group : candidates) {
-      if (std::ranges::none_of(
-              lack, [&](const auto& on) { return bytes_on(group->frees, on.first) > 0; }))
+      if (std::ranges::none_of(lack, [&](const auto& on) {
+            return bytes_on(group->freed_by_eviction, on.first) > 0;
+          }))
         continue;
-      add_to(lack, group->frees, -1);
-      std::erase_if(lack, [](const auto& on) { return on.second <= 0; });
+      lack = less(lack, group->freed_by_eviction);
       chosen.push_back(group);
     }
     return chosen;
@@ -218,9 +229,9 @@ class Round {
 
   void evict(Group& group, Decision::Kind kind, std::uint64_t for_whom) {
     for (const Occupant* member : group.running)
-      decisions_.push_back({kind, member->id, member->frees, for_whom});
-    add_to(coming_, group.frees);
-    group.frees.clear();
+      decisions_.push_back({kind, member->id, member->freed_by_eviction, for_whom});
+    add_to(coming_, group.freed_by_eviction);
+    group.freed_by_eviction.clear();
     group.running.clear();
     group.is_evicted = true;
   }
@@ -229,7 +240,7 @@ class Round {
     add_to(held_, bytes);
     add_to(promised_, bytes);
     Group& group = groups_[by_id_.at(request.occupant)->group];
-    add_to(group.frees, bytes);
+    add_to(group.freed_by_eviction, bytes);
     group.is_idle = false;
     decisions_.push_back({Decision::Kind::grant, request.occupant, bytes});
   }
@@ -247,7 +258,7 @@ class Round {
   void grant_part(const RoomRequest& request) {
     GpuBytes part;
     for (const auto& [uuid, bytes] : request.want.bytes) {
-      const std::int64_t first = bytes_on(request.want.first, uuid);
+      const std::int64_t first = bytes_on(request.want.minimum_to_start, uuid);
       if (first > 0 && available(uuid, bytes_on(request.want.margin, uuid)) < first) return;
       part[uuid] = std::clamp<std::int64_t>(available(uuid, 0), 0, bytes);
     }
@@ -256,24 +267,20 @@ class Round {
     add_to(kept_for_head_, part, -1);
   }
 
-  [[nodiscard]] bool is_doubtful(const GpuBytes& lack) const {
-    return !lack.empty() && std::ranges::all_of(lack, [&](const auto& on) {
-      return on.second <= bytes_on(situation_.doubtful, on.first);
-    });
-  }
-
   void refuse(const RoomRequest& request, const GpuBytes& lack) {
-    if (!request.want.resumes && is_doubtful(lack)) return;
+    if (!request.want.resumes && !lack.empty() &&
+        less(lack, situation_.possibly_counted_twice).empty())
+      return;
     const auto& [uuid, missing] = lack.empty() ? *request.want.bytes.begin() : *lack.begin();
     const std::int64_t wanted = request.want.bytes.at(uuid);
-    const bool binds =
+    const bool is_final =
         left_of(situation_.budget, held_, uuid) < wanted || has_head_ ||
         bytes_on(promised_, uuid) > bytes_on(by_id_.at(request.occupant)->promised, uuid);
     decisions_.push_back({Decision::Kind::refuse,
                           request.occupant,
                           {{uuid, std::max<std::int64_t>(0, wanted - missing)}},
                           0,
-                          binds});
+                          is_final});
   }
 
   const Situation& situation_;

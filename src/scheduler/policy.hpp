@@ -17,8 +17,8 @@ inline constexpr std::int64_t kLongBusyMs = 10'000;
 /// A process, a reservation, or memory that the keeper holds.
 struct Occupant {
   std::uint64_t id = 0;
-  std::uint64_t group = 0;  ///< A group goes as one, and only if all of it may.
-  bool may_go = false;
+  std::uint64_t group = 0;  ///< A group is evicted as one, and only if all of it may be.
+  bool is_evictable = false;
   bool is_bundle = false;
   Phase phase = Phase::running;
   std::int64_t idle_ms = kNever;
@@ -26,7 +26,7 @@ struct Occupant {
   std::int64_t running_ms = 0;
   GpuBytes held{};  ///< With what it was promised.
   GpuBytes promised{};
-  GpuBytes frees{};  ///< By going.
+  GpuBytes freed_by_eviction{};
   GpuBytes absent{};
   std::int64_t busy_ms = 0;
 };
@@ -48,9 +48,9 @@ struct Situation {
   /// The room of a load or a command may be counted twice for now.
   bool has_one_offs = false;
 
-  /// Promised to one-off claims, which may have taken it by now. A request that lacks no more
-  /// than this waits for them to end, and nobody is evicted for it.
-  GpuBytes doubtful{};
+  /// Promised to one-off claims, which may have taken it by now. Nobody is refused or evicted
+  /// for that part of a lack; the request waits for those claims to end.
+  GpuBytes possibly_counted_twice{};
 };
 
 struct Decision {
@@ -60,7 +60,7 @@ struct Decision {
   std::uint64_t occupant = 0;
   GpuBytes bytes{};            ///< Granted; or for a refusal, the most that one GPU could give.
   std::uint64_t for_whom = 0;  ///< Of an eviction for room.
-  bool binds = false;          ///< See Refusal.
+  bool is_final = false;       ///< See Refusal.
 };
 
 /// The oldest request that can be met has all the room that comes free, except that an allocation

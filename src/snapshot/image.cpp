@@ -103,7 +103,7 @@ std::vector<CopyRange> Image::plan(std::span<const Mapping> mappings,
   for (std::size_t i = 0; i < chunks.size(); ++i)
     ranges.push_back(
         {{chunks[i], chunk_bytes}, prints ? std::optional((*prints)[i]) : std::nullopt});
-  return snapshot_->renew(ranges);
+  return snapshot_->plan_save(ranges);
 }
 
 std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
@@ -119,8 +119,9 @@ std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::
   return downloads.size() * gpu_.backend().granularity();
 }
 
-std::uint64_t Image::depart(std::vector<Mapping> mappings, const std::filesystem::path& folder,
-                            const std::function<void()>& freed) {
+std::uint64_t Image::save_and_evacuate(std::vector<Mapping> mappings,
+                                       const std::filesystem::path& folder,
+                                       const std::function<void()>& freed) {
   constexpr std::size_t kParts = 16;
   const std::vector<CopyRange> downloads = plan(mappings, folder);
   std::size_t total = 0;

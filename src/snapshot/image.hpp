@@ -28,8 +28,9 @@ class Image {
 
   /// Both in one, a part at a time, and calls `freed` after each. If it throws, wake() brings back
   /// what has left, if anything has.
-  std::uint64_t depart(std::vector<Mapping> mappings, const std::filesystem::path& folder,
-                       const std::function<void()>& freed);
+  std::uint64_t save_and_evacuate(std::vector<Mapping> mappings,
+                                  const std::filesystem::path& folder,
+                                  const std::function<void()>& freed);
   [[nodiscard]] bool has_mappings() const noexcept { return !mappings_.empty(); }
 
   /// Returns the bytes that it copied. If it throws, all is off the GPU again and nothing is lost.

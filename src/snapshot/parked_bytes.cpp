@@ -23,9 +23,6 @@
 namespace vramp::detail {
 namespace {
 
-/// Filling host memory to the brim would call the kernel's killer.
-constexpr std::uint64_t kHostHeadroom = 256 * kMiB;
-
 struct Releases {
   std::atomic<int> under_way{0};
 };

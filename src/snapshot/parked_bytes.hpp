@@ -7,6 +7,9 @@
 
 namespace vramp::detail {
 
+/// Parking leaves this much host memory free, so that the kernel has no reason to kill a process.
+inline constexpr std::uint64_t kHostHeadroom = std::uint64_t{256} << 20U;
+
 /// Where bytes wait while they are off the device. Each range is read back as it was put.
 /// Destruction returns the room.
 class ParkedBytes : public HostBytes {

@@ -4,13 +4,14 @@
 
 namespace vramp::detail {
 
-std::vector<CopyRange> Snapshot::renew(std::span<const Range> ranges) {
+std::vector<CopyRange> Snapshot::plan_save(std::span<const Range> ranges) {
   auto earlier = std::exchange(copies_, {});
   std::vector<const Range*> changed;
   for (const Range& range : ranges) {
-    if (range.print && range.print->any_bit == 0) continue;
+    if (range.fingerprint && range.fingerprint->any_bit == 0) continue;
     const auto found = earlier.find(range.device.data());
-    if (range.print && found != earlier.end() && found->second.print == range.print) {
+    if (range.fingerprint && found != earlier.end() &&
+        found->second.fingerprint == range.fingerprint) {
       copies_.insert(earlier.extract(found));
     } else {
       changed.push_back(&range);
@@ -27,7 +28,7 @@ std::vector<CopyRange> Snapshot::renew(std::span<const Range> ranges) {
     const std::uint64_t offset = place != vacant_.end() && place->first == bytes
                                      ? vacant_.extract(place).value().second
                                      : std::exchange(end, end + bytes);
-    copies_[range->device.data()] = {offset, bytes, range->print};
+    copies_[range->device.data()] = {offset, bytes, range->fingerprint};
     downloads.push_back({range->device, offset});
   }
   if (end > room_) {

@@ -22,7 +22,7 @@ class Snapshot final : public HostBytes {
  public:
   struct Range {
     std::span<std::byte> device;
-    std::optional<Fingerprint> print{};
+    std::optional<Fingerprint> fingerprint{};
   };
 
   /// An empty `folder` means host memory.
@@ -31,7 +31,7 @@ class Snapshot final : public HostBytes {
   /// Makes these the table's ranges, and returns those that have to be downloaded. A fingerprint
   /// spares a range that is all zero, or whose copy is still the same. If this throws, or the
   /// download fails, destroy the object.
-  std::vector<CopyRange> renew(std::span<const Range> ranges);
+  std::vector<CopyRange> plan_save(std::span<const Range> ranges);
 
   /// Call it after that download. Once it returns, the originals can go.
   void commit();
@@ -51,7 +51,7 @@ class Snapshot final : public HostBytes {
   struct Copy {
     std::uint64_t offset = 0;
     std::size_t bytes = 0;
-    std::optional<Fingerprint> print;
+    std::optional<Fingerprint> fingerprint;
   };
 
   std::filesystem::path folder_;

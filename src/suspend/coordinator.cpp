@@ -25,10 +25,10 @@ constexpr auto kTransitions = std::to_array<Transition>({
     {Op::suspend, advance, Step::save,       Stage::held,         Stage::saved,        kHostLock},
     {Op::suspend, advance, Step::evacuate,   Stage::saved,        Stage::parked,       kBothLocks},
     {Op::suspend, advance, Step::checkpoint, Stage::parked,       Stage::checkpointed, kBothLocks},
-    {Op::suspend, advance, Step::detain,     Stage::parked,       Stage::parked,       kGpuLocks},
-    {Op::suspend, advance, Step::detain,     Stage::checkpointed, Stage::checkpointed, kGpuLocks},
-    {Op::suspend, undo,    Step::let_wake,   Stage::checkpointed, Stage::checkpointed, kGpuLocks},
-    {Op::suspend, undo,    Step::let_wake,   Stage::parked,       Stage::parked,       kGpuLocks},
+    {Op::suspend, advance, Step::disable_auto_wake,     Stage::parked,       Stage::parked,       kGpuLocks},
+    {Op::suspend, advance, Step::disable_auto_wake,     Stage::checkpointed, Stage::checkpointed, kGpuLocks},
+    {Op::suspend, undo,    Step::enable_auto_wake,   Stage::checkpointed, Stage::checkpointed, kGpuLocks},
+    {Op::suspend, undo,    Step::enable_auto_wake,   Stage::parked,       Stage::parked,       kGpuLocks},
     {Op::suspend, undo,    Step::restore,    Stage::checkpointed, Stage::parked,       kGpuLocks},
     {Op::suspend, undo,    Step::wake,       Stage::parked,       Stage::saved,        kGpuLocks},
     {Op::suspend, undo,    Step::release,    Stage::saved,        Stage::running},
@@ -43,11 +43,11 @@ constexpr auto kTransitions = std::to_array<Transition>({
 
     {Op::sleep,   advance, Step::close,      Stage::running,      Stage::closed},
     {Op::sleep,   advance, Step::drain,      Stage::closed,       Stage::held},
-    {Op::sleep,   advance, Step::depart,     Stage::held,         Stage::parked,       kHostLock},
+    {Op::sleep,   advance, Step::save_and_evacuate,     Stage::held,         Stage::parked,       kHostLock},
     {Op::sleep,   commit,  Step::checkpoint, Stage::parked,       Stage::checkpointed, kHostLock},
     {Op::sleep,   undo,    Step::release,    Stage::held,         Stage::running},
     {Op::sleep,   undo,    Step::release,    Stage::closed,       Stage::running},
-    {Op::sleep,   undo,    Step::summon,     Stage::parked,       Stage::running},
+    {Op::sleep,   undo,    Step::request_wake,     Stage::parked,       Stage::running},
 
     {Op::wake,    advance, Step::restore,    Stage::checkpointed, Stage::parked,       kGpuLocks},
     {Op::wake,    advance, Step::wake,       Stage::parked,       Stage::saved},
@@ -56,8 +56,10 @@ constexpr auto kTransitions = std::to_array<Transition>({
 // clang-format on
 
 MemberState follow(const Transition& row, MemberState state) {
-  if (row.step == Step::depart || row.step == Step::let_wake) return {row.to, WakeRule::on_call};
-  if (row.step == Step::detain || row.to == Stage::running) return {row.to, WakeRule::on_command};
+  if (row.step == Step::save_and_evacuate || row.step == Step::enable_auto_wake)
+    return {row.to, WakeRule::on_call};
+  if (row.step == Step::disable_auto_wake || row.to == Stage::running)
+    return {row.to, WakeRule::on_command};
   return {row.to, state.wake};
 }
 

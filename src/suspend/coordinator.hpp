@@ -55,9 +55,9 @@ class Coordinator {
 
   enum class Reply {
     done,
-    failed,     ///< The member is where it was.
-    withdrawn,  ///< It failed or is silent, takes no more orders, and will run again by itself.
-    died,       ///< That is no reason to hold up the others.
+    failed,       ///< The member is where it was.
+    dropped_out,  ///< It failed or is silent, takes no more orders, and will run again by itself.
+    died,         ///< That is no reason to hold up the others.
   };
 
   enum class Outcome {

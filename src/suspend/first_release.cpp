@@ -51,6 +51,10 @@ std::string bytes_of_number(T number) {
   return {reinterpret_cast<const char*>(&number), sizeof number};
 }
 
+std::string counted(const std::string& bytes) {
+  return bytes_of_number(static_cast<std::uint32_t>(bytes.size())) + bytes;
+}
+
 }  // namespace
 
 bool decode(std::string_view bytes, AgentReply& reply) {
@@ -97,16 +101,23 @@ bool decode(std::string_view bytes, RunSettings& settings) {
 
 std::string encode(const AgentRequest& request) {
   // That release closed the gate and drained in one step.
-  constexpr std::array kSteps{Step::status,   Step::claim,      Step::drain,   Step::save,
-                              Step::evacuate, Step::checkpoint, Step::restore, Step::wake,
-                              Step::release,  Step::detain};
+  constexpr std::array kSteps{
+      Step::status,     Step::claim,   Step::drain, Step::save,    Step::evacuate,
+      Step::checkpoint, Step::restore, Step::wake,  Step::release, Step::disable_auto_wake};
   constexpr std::size_t kBytesOfNoError = 28;
   const Step step = request.step == Step::close ? Step::status : request.step;
   const auto position = static_cast<std::uint8_t>(std::ranges::find(kSteps, step) - kSteps.begin());
   return bytes_of_number(kVersion) + std::string(kBytesOfNoError, '\0') +
-         bytes_of_number(position) + bytes_of_number(request.timeout_ms) +
-         bytes_of_number(static_cast<std::uint32_t>(request.folder.size())) + request.folder +
+         bytes_of_number(position) + bytes_of_number(request.timeout_ms) + counted(request.folder) +
          bytes_of_number(request.keep_copy);
+}
+
+std::string encode(std::span<const GpuUsage> usage) {
+  std::string bytes = bytes_of_number(static_cast<std::uint32_t>(usage.size()));
+  for (const GpuUsage& gpu : usage)
+    bytes +=
+        counted(gpu.uuid) + bytes_of_number(gpu.memory.free) + bytes_of_number(gpu.memory.total);
+  return bytes;
 }
 
 }  // namespace vramp::detail::first_release

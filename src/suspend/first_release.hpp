@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/record.hpp"
+#include "device/gpu_usage.hpp"
 #include "suspend/agent_protocol.hpp"
 #include "suspend/roster.hpp"
 #include "suspend/run_settings.hpp"
@@ -27,5 +28,10 @@ std::optional<T> decode_either(std::string_view bytes) {
 
 /// For an agent of that release. A step that it lacks is one that it refuses.
 std::string encode(const AgentRequest& request);
+
+/// A sleeper of that release runs the keeper's program with this argument before it restores
+/// itself. After an upgrade in place the program is this version's, and prints encode(usage).
+inline constexpr std::string_view kGpuUsageArgument = "--gpu-usage";
+std::string encode(std::span<const GpuUsage> usage);
 
 }  // namespace vramp::detail::first_release

@@ -12,6 +12,9 @@
 
 namespace vramp::detail {
 
+/// It stands in for the size of a context that cannot be measured.
+inline constexpr std::uint64_t kLargeContext = std::uint64_t{768} << 20U;
+
 using BytesByUuid = std::map<std::string, std::uint64_t>;
 
 inline constexpr std::uint64_t kRestoreMargin = std::uint64_t{256} << 20U;

@@ -3,17 +3,25 @@
 #include <fcntl.h>
 #include <xxhash.h>
 
-#include <thread>
-
 #include "base/resources.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
+#include "device/waiting.hpp"
+#include "snapshot/parked_bytes.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
+namespace {
+
+// A claim is a lock on as many bytes of the file as it claims of memory, at the start of a slot. So
+// the kernel keeps the sum, and forgets a claim whose holder dies.
+constexpr ByteRange kHostClaims{std::uint64_t{1} << 60U, std::uint64_t{1} << 54U};
+constexpr std::uint64_t kHostClaimSlot = std::uint64_t{1} << 44U;
+
+}  // namespace
 
 FileLocks::FileLocks(const KeeperDirectory& directory)
-    : file_(Descriptor::open(directory.turns(), O_RDWR | O_CREAT)) {}
+    : file_(Descriptor::open(directory.lock_file(), O_RDWR | O_CREAT)) {}
 
 void FileLocks::take_process(pid_t pid, const Deadline& deadline) {
   take(((own_pid_namespace() & UINT32_MAX) << 24U) + static_cast<std::uint64_t>(pid),
@@ -25,8 +33,24 @@ void FileLocks::take_gpu(const std::string& uuid, const Deadline& deadline) {
        text("another command on {}", uuid), deadline);
 }
 
-void FileLocks::take_host(const Deadline& deadline) {
-  take(std::uint64_t{1} << 60U, "another suspension that is filling host memory", deadline);
+// Each claims before it counts the others, so of two that overlap, at least one sees the other.
+void FileLocks::take_host(const HostClaim& claim, const Deadline& deadline) {
+  const std::uint64_t bytes = std::min(claim.bytes, kHostClaimSlot);
+  poll_until(
+      [&] {
+        ByteRange own{kHostClaims.start, bytes};
+        while (!try_lock_range(file_.get(), own, ByteLock::exclusive, "turns")) {
+          own.start += kHostClaimSlot;
+          if (own.start == kHostClaims.start + kHostClaims.size) return false;
+        }
+        const std::uint64_t others = count_locked_bytes(file_.get(), kHostClaims);
+        if (others == 0 ||
+            others + bytes + kHostHeadroom <= host_memory("/", std::to_string(claim.pid)).available)
+          return true;
+        try_lock_range(file_.get(), own, ByteLock::none, "turns");
+        return false;
+      },
+      "another suspension that is filling host memory", deadline);
 }
 
 void FileLocks::take_names() {
@@ -34,10 +58,8 @@ void FileLocks::take_names() {
 }
 
 void FileLocks::take(std::uint64_t byte, std::string_view subject, const Deadline& deadline) {
-  while (!try_lock_byte(file_.get(), byte, ByteLock::exclusive, "turns")) {
-    deadline.check(subject);
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  }
+  poll_until([&] { return try_lock_byte(file_.get(), byte, ByteLock::exclusive, "turns"); },
+             subject, deadline);
 }
 
 std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Deadline& deadline) {
@@ -57,13 +79,13 @@ std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Dea
   return locks;
 }
 
-void StepLocks::hold(NeededLocks needed, const std::set<std::string>& gpus,
+void StepLocks::hold(NeededLocks needed, const HostClaim& claim, const std::set<std::string>& gpus,
                      const Deadline& deadline) {
   if (!needed.host) host_.reset();
   if (!needed.gpus) gpus_.reset();
-  if (needed.host && !host_) {
+  if (needed.host && !host_ && claim.bytes > 0) {
     FileLocks host(KeeperDirectory::create(keeper_directory_setting()));
-    host.take_host(deadline);
+    host.take_host(claim, deadline);
     host_ = std::move(host);
   }
   if (needed.gpus && !gpus_) gpus_ = lock_gpus(gpus, deadline);

@@ -12,6 +12,11 @@
 
 namespace vramp::detail {
 
+struct HostClaim {
+  pid_t pid = 0;            ///< The process whose cgroup limits the memory.
+  std::uint64_t bytes = 0;  ///< The most that will be filled.
+};
+
 /// Locks that all of the user's processes share, held until destruction or death. Take processes,
 /// then the host, then GPUs, and each kind in ascending order.
 class FileLocks {
@@ -20,10 +25,13 @@ class FileLocks {
 
   void take_process(pid_t pid, const Deadline& deadline);
 
-  /// Its holder checks for free host memory and fills it, so no two count on the same room.
-  void take_host(const Deadline& deadline);
+  /// Claims host memory that a suspension is about to fill, so that no two count on the same room.
+  /// It waits until all claims together fit, or this is the only one. In that case the caller still
+  /// has to check that the room is there.
+  void take_host(const HostClaim& claim, const Deadline& deadline);
 
-  /// While it is held no context starts on that GPU, and no other process is restored there.
+  /// While it is held no other process is restored on that GPU, and no program under `vramp run`
+  /// starts a context there.
   void take_gpu(const std::string& uuid, const Deadline& deadline);
   void take_names();
 
@@ -43,8 +51,10 @@ std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Dea
 /// The locks that the steps of one operation declare.
 class StepLocks {
  public:
-  /// Gives up the locks that are not needed, and waits for those that are missing.
-  void hold(NeededLocks needed, const std::set<std::string>& gpus, const Deadline& deadline);
+  /// Gives up the locks that are not needed, and waits for those that are missing. A claim that is
+  /// held keeps its size, and one of no bytes is not taken.
+  void hold(NeededLocks needed, const HostClaim& claim, const std::set<std::string>& gpus,
+            const Deadline& deadline);
 
   /// Copies of the descriptors that hold them.
   [[nodiscard]] std::vector<Descriptor> descriptors() const;

@@ -89,16 +89,19 @@ SuspensionReport Transaction::suspend(const SuspendOptions& options) {
                           options.keep_context ? Stage::parked : Stage::checkpointed, initial);
   const auto start = Clock::now();
   const Transition* prepared = nullptr;
+  std::optional<HostClaim> claim;
   const auto failure = failure_of([&] {
     drive(coordinator, [&](const Coordinator::Order& order) {
       const Transition& row = *order.transition;
       const Member& member = family_[order.member];
       const bool is_undo = row.role == Transition::Role::undo;
-      if (!is_undo) deadline_.check("the suspension");
       const bool is_first = !is_undo && std::exchange(prepared, &row) != &row;
+      if (is_undo) deadline_ = {};
+      // A late interrupt is ignored where finishing is quicker than going back.
+      if (is_first && row.from != row.to) deadline_.check("the suspension");
       if (is_first && row.locks.gpus && gpus_.empty()) gpus_ = gpus_to_leave(options.keep_context);
-      const bool fills_memory = row.step != Step::save || folder.empty();
-      locks_.hold({row.locks.host && fills_memory, row.locks.gpus}, gpus_, deadline_);
+      if (row.locks.host && !claim) claim = host_claim(folder, options.keep_context);
+      locks_.hold(row.locks, claim.value_or(HostClaim()), gpus_, deadline_);
       if (is_first) prepare_for(row.step);
       if (row.step == Step::restore) {
         const std::vector<GpuUsage> usage = gpu_usage();
@@ -171,6 +174,25 @@ std::set<std::string> Transaction::gpus_to_leave(bool keep_context) const {
   return uuids;
 }
 
+HostClaim Transaction::host_claim(const std::string& folder, bool keep_context) const {
+  HostClaim claim{root_.pid()};
+  const std::vector<GpuUsage> usage = keep_context ? std::vector<GpuUsage>() : gpu_usage();
+  for (const Member& member : family_) {
+    if (member.stage() == Stage::checkpointed) continue;
+    std::uint64_t to_park = 0;
+    if (member.agent() != nullptr && member.stage() < Stage::parked) {
+      for (const auto& [uuid, bytes] : member.agent()->regions) to_park += bytes;
+    }
+    if (folder.empty()) claim.bytes += to_park;
+    if (keep_context) continue;
+    const std::uint64_t listed =
+        Footprint::measure(member.process().handle(), usage, {}).gpu_bytes();
+    const std::uint64_t if_unlisted = member.agent() != nullptr ? kLargeContext : kLargestSize;
+    claim.bytes += listed > to_park ? listed - to_park : if_unlisted;
+  }
+  return claim;
+}
+
 void Transaction::record_footprints() {
   const std::vector<GpuUsage> usage = gpu_usage();
   const BytesByUuid parked = regions_from(Stage::parked);
@@ -241,14 +263,14 @@ void Transaction::secure_room(std::chrono::milliseconds wait) {
   const BytesByUuid needed = ask_nvml ? room_needed(waiting, parked, gpu_usage()) : parked;
   claim_room(needed, waiting, wait);
   for (const auto& [uuid, bytes] : needed) gpus_.insert(uuid);
-  locks_.hold({.gpus = true}, gpus_, deadline_);
+  locks_.hold({.gpus = true}, {}, gpus_, deadline_);
   if (ask_nvml) require_room(needed, gpu_usage());
 }
 
 void Transaction::take_resume_step(const Coordinator::Order& order) {
   const Transition& row = *order.transition;
   const Member& member = family_[order.member];
-  locks_.hold(row.locks, gpus_, deadline_);
+  locks_.hold(row.locks, {}, gpus_, deadline_);
   const std::uint64_t by_driver =
       row.step == Step::restore ? checkpointed(member).footprint.gpu_bytes() : 0;
   take(order, {row.step});

@@ -28,6 +28,10 @@ class Transaction {
   void prepare_for(Step step);
   void refuse_ties() const;
   [[nodiscard]] std::set<std::string> gpus_to_leave(bool keep_context) const;
+
+  /// What the save and the checkpoint will fill together. It is claimed once, since a command that
+  /// has a GPU's lock must not wait for host memory.
+  [[nodiscard]] HostClaim host_claim(const std::string& folder, bool keep_context) const;
   void record_footprints();
 
   void claim_room(const BytesByUuid& needed, std::span<const Checkpointed> waiting,

@@ -12,7 +12,7 @@
 namespace vramp::detail {
 
 /// With this argument, the keeper's program prints encoded_gpu_usage() and exits.
-inline constexpr std::string_view kGpuUsageArgument = "--gpu-usage";
+inline constexpr std::string_view kGpuUsageArgument = "--gpu-usage-record";
 std::string encoded_gpu_usage();
 
 /// As read_gpu_usage(), without the processes.

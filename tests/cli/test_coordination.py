@@ -21,7 +21,7 @@ from suspension_harness import (
     states,
 )
 
-HOST_LOCK = 1 << 60
+ALL_HOST_MEMORY = {"byte": 1 << 60, "length": 1 << 44}
 EVERY_GPUS_LOCK = {"byte": 1 << 61, "length": 1 << 61}
 TWO_PROGRAMS = f"{TEST_PROGRAM} < <(echo allocate 100; sleep 600) >&2 & {TEST_PROGRAM}; true"
 
@@ -32,7 +32,7 @@ def process_states():
 
 @pytest.mark.parametrize("to_disk", [False, True])
 def test_a_sleep_waits_for_the_host_lock(fake, server, keeper_directory, tmp_path, to_disk):
-    with holding_lock(keeper_directory, HOST_LOCK):
+    with holding_lock(keeper_directory, **ALL_HOST_MEMORY):
         one = server("one", 4 * MIB, *(["--to", tmp_path] if to_disk else []), idle="100ms")
         eventually(lambda: states()["one"] == "suspending")
         time.sleep(0.5)
@@ -42,15 +42,47 @@ def test_a_sleep_waits_for_the_host_lock(fake, server, keeper_directory, tmp_pat
     assert one.ask("check") == "ok"
 
 
+def test_claims_on_host_memory_that_fit_do_not_wait_for_each_other(fake, server, keeper_directory):
+    with holding_lock(keeper_directory, ALL_HOST_MEMORY["byte"], 64 * MIB):
+        sleeper = server("sleeper", idle="100ms")
+        other = server("other", idle=None)
+        run("suspend", "other")
+        eventually(lambda: [sleeper.state(), other.state()] == ["checkpointed"] * 2)
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_a_sleep_outlasts_its_timeout_while_it_waits_for_host_memory(
+    fake, server, keeper_directory, tmp_path, to_disk
+):
+    options = ["--timeout", "20ms", *(["--to", tmp_path] if to_disk else [])]
+    with holding_lock(keeper_directory, **ALL_HOST_MEMORY):
+        one = server("one", 4 * MIB, *options, idle="100ms")
+        eventually(lambda: states()["one"] == "suspending")
+        time.sleep(1)
+    eventually(lambda: one.state() == "checkpointed")
+    assert decisions()["suspend_idle"] == 1
+
+
 def test_a_command_holds_the_host_lock_for_its_checkpoint(fake, server, keeper_directory, tmp_path):
     one = server("one", idle=None)
-    with holding_lock(keeper_directory, HOST_LOCK):
+    with holding_lock(keeper_directory, **ALL_HOST_MEMORY):
         command = start("suspend", "one", "--to", tmp_path)
         with pytest.raises(subprocess.TimeoutExpired):
             command.wait(1)
         assert "checkpoint" not in fake.steps()
     command.communicate()
     assert one.state() == "checkpointed"
+
+
+def test_sigterm_ends_a_process_that_a_command_holds(fake, program, keeper_directory):
+    running = program("allocate 100", "handle-sigterm")
+    with holding_lock(keeper_directory, **ALL_HOST_MEMORY):
+        command = start("suspend", running.pid)
+        eventually(lambda: running.state() == "locked")
+        time.sleep(0.5)
+        running.process.terminate()
+        assert running.process.wait(20) == -signal.SIGKILL
+    command.communicate()
 
 
 @pytest.mark.parametrize("line", ["create-context", "gpu 1"])

@@ -204,7 +204,7 @@ def test_a_file_that_cannot_grow(driver, program, tmp_path):
 
 def test_a_command_that_vanishes_during_any_step(driver, program):
     running = program(*HOLDS)
-    steps = [step for step in STEPS[1:] if step != "depart"]
+    steps = [step for step in STEPS[1:] if step != "save_and_evacuate"]
     for last, step in enumerate(steps):
         agent = Agent(running)
         with agent.socket:

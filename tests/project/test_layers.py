@@ -84,7 +84,7 @@ def violations(path, code):
 
 
 def upward_calls(files):
-    """Function pointers that a folder offers to others, and its interfaces that others implement."""
+    """Function pointers that a folder offers, and its interfaces that other folders implement."""
     found, home = [], {}
     for path, code in files.items():
         if not path.startswith("vramp/"):

@@ -15,12 +15,12 @@ GpuBytes on_gpu(std::int64_t bytes) { return {{"gpu", bytes}}; }
 Occupant tenant(std::uint64_t id, std::int64_t bytes, std::int64_t idle_ms = kNever) {
   return {.id = id,
           .group = id,
-          .may_go = true,
+          .is_evictable = true,
           .idle_ms = idle_ms,
           .idle_limit_ms = 60'000,
           .running_ms = kLeastRunMs,
           .held = on_gpu(bytes),
-          .frees = on_gpu(bytes)};
+          .freed_by_eviction = on_gpu(bytes)};
 }
 
 Occupant asleep(std::uint64_t id, std::int64_t bytes) {
@@ -35,7 +35,9 @@ RoomRequest allocation(std::uint64_t id, std::int64_t bytes, std::int64_t patien
 }
 
 RoomRequest resumption(std::uint64_t id, std::int64_t bytes, std::int64_t first = 0) {
-  return {id, {.serial = 1, .bytes = on_gpu(bytes), .first = on_gpu(first), .resumes = true}};
+  return {
+      id,
+      {.serial = 1, .bytes = on_gpu(bytes), .minimum_to_start = on_gpu(first), .resumes = true}};
 }
 
 /// With a budget of 100: "evict 2, grant 1 40".
@@ -76,7 +78,7 @@ TEST(Policy, SparesThePinnedTheNewlyWokenAndAGroupWithABusyMember) {
   EXPECT_EQ(verdicts(occupants, {allocation(1, 50)}), "");
   occupants.back().idle_ms = 0;
   EXPECT_EQ(verdicts(occupants, {allocation(1, 50)}), "evict 2, evict 4");
-  occupants.back().may_go = false;
+  occupants.back().is_evictable = false;
   EXPECT_EQ(verdicts(occupants, {resumption(3, 50), allocation(1, 50)}), "refuse 1");
 }
 
@@ -108,8 +110,8 @@ TEST(Policy, GivesAResumeThePiecesAsTheyComeButNeverLessThanItsContext) {
 
 TEST(Policy, RefusesNothingForWantOfRoomThatMayBeCountedTwice) {
   Situation now{{}, on_gpu(100), {tenant(1, 10), tenant(2, 40), tenant(3, 40)}, {}};
-  for (Occupant& one : now.occupants) one.may_go = false;
-  now.doubtful = on_gpu(40);
+  for (Occupant& one : now.occupants) one.is_evictable = false;
+  now.possibly_counted_twice = on_gpu(40);
   now.queue = {allocation(1, 50)};
   EXPECT_TRUE(decide(now).empty());
   now.queue = {allocation(1, 51)};
@@ -120,8 +122,8 @@ TEST(Policy, EvictsNobodyForWantOfRoomThatMayBeCountedTwice) {
   // A command is resuming tenant 2, whose 40 are also still promised to the command's claim, 4.
   Situation now{
       {}, on_gpu(120), {tenant(1, 0), tenant(2, 40), tenant(3, 30, 500), tenant(4, 40)}, {}};
-  now.occupants[3].may_go = false;
-  now.doubtful = on_gpu(40);
+  now.occupants[3].is_evictable = false;
+  now.possibly_counted_twice = on_gpu(40);
   now.has_one_offs = true;
   now.queue = {allocation(1, 30)};
   EXPECT_TRUE(decide(now).empty());
@@ -129,13 +131,36 @@ TEST(Policy, EvictsNobodyForWantOfRoomThatMayBeCountedTwice) {
   EXPECT_EQ(decide(now).at(0).occupant, 3U);
 }
 
+TEST(Policy, EvictsOnlyForThePartOfALackThatIsCertain) {
+  Situation now{
+      {},
+      on_gpu(120),
+      {tenant(1, 0), tenant(2, 40), tenant(3, 20, 900), tenant(4, 40), tenant(5, 20, 500)},
+      {allocation(1, 41)}};
+  now.occupants[3].is_evictable = false;
+  now.possibly_counted_twice = on_gpu(40);
+  now.has_one_offs = true;
+  const std::vector<Decision> decisions = decide(now);
+  ASSERT_EQ(decisions.size(), 1U);
+  EXPECT_EQ(decisions[0].occupant, 3U);
+}
+
+TEST(Policy, EvictsNoPartOfAGroupWhoseEvictionIsUnderWay) {
+  Situation now{{}, on_gpu(100), {tenant(1, 0), tenant(2, 50, 500), tenant(3, 50, 500)}, {}};
+  now.occupants[2].group = now.occupants[1].group;
+  now.queue = {allocation(1, 100)};
+  EXPECT_EQ(decide(now).size(), 2U);
+  now.occupants[1].phase = Phase::leaving;
+  EXPECT_TRUE(decide(now).empty());
+}
+
 TEST(Policy, ANeighboursSuspensionDoesNotRaiseTheCeiling) {
-  for (const bool may_go : {false, true}) {
+  for (const bool is_evictable : {false, true}) {
     Situation there{on_gpu(50), {}, {tenant(1, 10), tenant(2, 40)}, {}};
     Situation away{on_gpu(90), {}, {tenant(1, 10), asleep(2, 40)}, {}};
-    there.occupants[1].may_go = away.occupants[1].may_go = may_go;
-    EXPECT_EQ(ceiling_for(there, 1, "gpu"), may_go ? 100 : 60);
-    EXPECT_EQ(ceiling_for(away, 1, "gpu"), may_go ? 100 : 60);
+    there.occupants[1].is_evictable = away.occupants[1].is_evictable = is_evictable;
+    EXPECT_EQ(ceiling_for(there, 1, "gpu"), is_evictable ? 100 : 60);
+    EXPECT_EQ(ceiling_for(away, 1, "gpu"), is_evictable ? 100 : 60);
   }
 }
 

@@ -125,7 +125,7 @@ class Simulation {
       made.queue.push_back({id,
                             {.serial = 1,
                              .bytes = on_gpu(server.lack()),
-                             .first = on_gpu(restores ? kContext : 0),
+                             .minimum_to_start = on_gpu(restores ? kContext : 0),
                              .resumes = server.is_away(),
                              .is_stalled = true}});
     }
@@ -177,7 +177,7 @@ class Simulation {
 
   Reply reply_to(const Transition& row, Server& server) {
     require(server.state.stage == row.from, "an order starts from the member's real stage");
-    if (row.step == Step::summon) {
+    if (row.step == Step::request_wake) {
       ask(server);
       return Reply::done;
     }
@@ -189,8 +189,8 @@ class Simulation {
           .group = server.group, .size = server.size, .wants_since = now_, .life = server.life + 1};
       return Reply::died;
     }
-    if (fate < 10) return fate < 5 ? Reply::failed : Reply::withdrawn;
-    if (row.step == Step::depart) server.has = std::min(server.has, kContext);
+    if (fate < 10) return fate < 5 ? Reply::failed : Reply::dropped_out;
+    if (row.step == Step::save_and_evacuate) server.has = std::min(server.has, kContext);
     if (row.step == Step::checkpoint) server.has = 0;
     if (row.step == Step::restore) take(server, kContext);
     if (row.step == Step::wake) take(server, server.size - server.has);
@@ -215,7 +215,7 @@ class Simulation {
     return walks_.erase(walk);
   }
 
-  /// As when the mover's claim ends.
+  /// As when the AutoSuspender's claim ends.
   void end_move(Server& server) const {
     if (!server.is_away()) server.state = {};
     if (server.move == Phase::returning) server.running_since = server.active_at = now_;

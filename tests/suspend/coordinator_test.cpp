@@ -41,7 +41,7 @@ std::optional<MemberState> real_effect(Step step, MemberState state) {
       return move(Stage::held, Stage::saved);
     case Step::evacuate:
       return move(Stage::saved, Stage::parked);
-    case Step::depart:
+    case Step::save_and_evacuate:
       return only_if(state.stage == Stage::held, kAsleep);
     case Step::checkpoint:
       return move(Stage::parked, Stage::checkpointed);
@@ -51,11 +51,11 @@ std::optional<MemberState> real_effect(Step step, MemberState state) {
       return move(Stage::parked, Stage::saved);
     case Step::release:
       return only_if(!is_away && state.stage != Stage::running, {});
-    case Step::detain:
+    case Step::disable_auto_wake:
       return only_if(is_away, {state.stage, WakeRule::on_command});
-    case Step::let_wake:
+    case Step::enable_auto_wake:
       return only_if(is_away, {state.stage, WakeRule::on_call});
-    case Step::summon:
+    case Step::request_wake:
       return only_if(is_away && state.wake == WakeRule::on_call, {});
     default:
       return std::nullopt;
@@ -126,7 +126,7 @@ class Exploration {
     for (std::size_t i = 0; i < world.members.size(); ++i) {
       if (world.members[i].is_alive) reply(world, i, Said::died);
       if (world.members[i].order == nullptr) continue;
-      for (const Said said : {Said::done, Said::failed, Said::withdrawn}) reply(world, i, said);
+      for (const Said said : {Said::done, Said::failed, Said::dropped_out}) reply(world, i, said);
       can_go_on = true;
     }
     ASSERT_NE(can_go_on, world.coordinator.is_finished()) << "it waits for nothing, or ends early";
@@ -143,9 +143,9 @@ class Exploration {
       one.state = real_effect(row->step, one.state).value_or(one.state);
     } else {
       one.has_failed = one.has_failed || row->role == Transition::Role::advance;
-      one.has_dropped_out = said == Said::withdrawn || row->role != Transition::Role::advance;
+      one.has_dropped_out = said == Said::dropped_out || row->role != Transition::Role::advance;
       // The two ways of dropping out end differently, so the key has to tell them apart.
-      if (said == Said::withdrawn && row->role == Transition::Role::advance)
+      if (said == Said::dropped_out && row->role == Transition::Role::advance)
         one.state = {Stage{}, {}};
     }
     world.coordinator.note(index, said);
@@ -159,8 +159,8 @@ class Exploration {
     const Process& member = world.members[order.member];
     ASSERT_TRUE(takes_part(member) && member.order == nullptr);
     ASSERT_TRUE(real_effect(row.step, member.state)) << "the step would be refused";
-    const bool fills_host =
-        row.step == Step::save || row.step == Step::depart || row.step == Step::checkpoint;
+    const bool fills_host = row.step == Step::save || row.step == Step::save_and_evacuate ||
+                            row.step == Step::checkpoint;
     EXPECT_TRUE(row.locks.host || !fills_host);
     EXPECT_TRUE(row.locks.gpus || row.step != Step::restore);
     EXPECT_FALSE(row.locks.host && !world.held.host && world.held.gpus) << "the locks' order";

@@ -1,6 +1,7 @@
 """An upgrade strands nothing. `make test-upgrade` builds the first release and runs these."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -56,6 +57,18 @@ def test_its_sleeper_is_resumed_and_suspended_again(old_program):
     assert not old.has_answered(0.5)
     run("resume", "old")
     assert old.answer() == "ok"
+
+
+def test_its_sleeper_wakes_on_a_call_after_an_upgrade_in_place(driver, program, tmp_path):
+    installed = shutil.copytree(OLD / "vramp", tmp_path / "vramp", symlinks=True)
+    executable = shutil.copy(OLD / "vramp-test-program", tmp_path)
+    command = (installed / "bin/vramp", "run", "--idle", "100ms", "--", executable)
+    old = program(f"allocate {40 * MIB}", command=command, preloaded=False)
+    eventually(lambda: old.state() == "checkpointed")
+    shutil.rmtree(installed)
+    shutil.copytree(COMMAND.parent.parent, installed, symlinks=True)
+    run("keeper", "--stop")
+    assert old.ask("check") == "ok"
 
 
 def test_its_keeper_is_replaced_and_its_budget_stays(tmp_path):

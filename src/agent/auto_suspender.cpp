@@ -1,4 +1,4 @@
-#include "agent/mover.hpp"
+#include "agent/auto_suspender.hpp"
 
 #include <unistd.h>
 
@@ -31,22 +31,23 @@ std::string first_sentence(const std::exception& error) {
   return message.substr(0, std::min(message.find(".\n"), message.size() - 1));
 }
 
-class Mover {
+class AutoSuspender {
  public:
-  explicit Mover(Tenant& tenant) : tenant_(tenant), settings_(tenant.settings()) {}
+  explicit AutoSuspender(Tenant& tenant) : tenant_(tenant), settings_(tenant.settings()) {}
 
   void do_next_task() {
     const Tenant::Task task = tenant_.next_task();
     std::string trouble;
     try {
-      if (task == Tenant::Task::look_for_work) look_for_work();
+      if (task == Tenant::Task::check_if_idle) check_if_idle();
       if (task == Tenant::Task::leave) leave();
       if (task == Tenant::Task::come_back) come_back();
     } catch (const std::exception& error) {
       trouble = first_sentence(error);
       log(trouble);
     }
-    if (task == Tenant::Task::look_for_work && !trouble.empty()) tenant_.note_look(true, trouble);
+    if (task == Tenant::Task::check_if_idle && !trouble.empty())
+      tenant_.record_idle_check(true, trouble);
     if (task == Tenant::Task::leave) tenant_.end_leaving(trouble);
     if (task == Tenant::Task::come_back) tenant_.end_returning(!trouble.empty());
   }
@@ -73,11 +74,12 @@ class Mover {
     }
   }
 
-  void look_for_work() {
+  void check_if_idle() {
     const AgentClaim claim;
-    tenant_.note_look(is_free_to_move(claim) &&
-                          unless_busy([&] { suspender_.require_quiet(Deadline::after(5ms)); }),
-                      "");
+    tenant_.record_idle_check(is_free_to_move(claim) && unless_busy([&] {
+                                suspender_.require_quiet(Deadline::after(5ms));
+                              }),
+                              "");
   }
 
   /// The keeper drives the process's group until all of it is parked. Each member then goes on
@@ -89,9 +91,9 @@ class Mover {
     for (; order && obey(order->step); order = tenant_.next_order()) {
       tenant_.note_order_done(*order);
       if (order->step == Step::release) return;
-      if (order->step != Step::depart) continue;
-      if (!settings_.keep_context)
-        unless_busy([&] { walk(Operation::sleep, Stage::checkpointed); });
+      if (order->step != Step::save_and_evacuate) continue;
+      if (!settings_.keep_context && !is_wanted_back())
+        unless_busy([&] { run_operation(Operation::sleep, Stage::checkpointed); });
       return;
     }
   }
@@ -113,47 +115,57 @@ class Mover {
     for (const auto& [gpu, held] : held_bytes())
       want.bytes[gpu->uuid()] = static_cast<std::int64_t>(held.evacuated);
     if (summary.state.stage == Stage::checkpointed) {
-      want.first = without_margin(summary.restore_needs);
-      add_to(want.bytes, want.first);
-      for (const auto& [uuid, bytes] : want.first) want.margin[uuid] = kRestoreMargin;
+      want.minimum_to_start = without_margin(summary.restore_needs);
+      add_to(want.bytes, want.minimum_to_start);
+      for (const auto& [uuid, bytes] : want.minimum_to_start) want.margin[uuid] = kRestoreMargin;
     }
     if (want.bytes.empty()) want.bytes["none"] = 0;
     if (!tenant_.await_return(std::move(want))) return;
     const AgentClaim claim;
     if (!claim.is_held()) throw Error(Errc::refused, "agent", "a command has this process");
-    if (state().wake == WakeRule::on_call) walk(Operation::wake, Stage::running);
+    if (state().wake == WakeRule::on_call) run_operation(Operation::wake, Stage::running);
   }
 
-  void walk(Operation operation, Stage goal) {
+  void run_operation(Operation operation, Stage goal) {
     Coordinator coordinator(operation, goal, std::array{state()});
     StepLocks locks;
     drive(coordinator, [&](const Coordinator::Order& order) { take(*order.transition, locks); });
   }
 
   void take(const Transition& row, StepLocks& locks) {
-    if (row.step == Step::depart) {
-      depart(row, locks);
-      return;
-    }
-    std::set<std::string> gpus;
-    for (const auto& [uuid, bytes] : suspender_.summary().restore_needs) gpus.insert(uuid);
-    locks.hold(row.locks, gpus, row.locks.host ? patience_for_host() : Deadline());
-    if (row.step == Step::checkpoint) {
-      checkpoint();
-    } else if (row.step == Step::restore) {
-      restore();
+    if (row.step == Step::save_and_evacuate) {
+      save_and_evacuate(row, locks);
+    } else if (row.step == Step::checkpoint) {
+      checkpoint(row, locks);
     } else {
-      suspender_.take({row.step}, Deadline::after(50ms));
+      std::set<std::string> gpus;
+      for (const auto& [uuid, bytes] : suspender_.summary().restore_needs) gpus.insert(uuid);
+      locks.hold(row.locks, {}, gpus, {});
+      if (row.step == Step::restore) {
+        restore();
+      } else {
+        suspender_.take({row.step}, Deadline::after(50ms));
+      }
     }
   }
 
-  /// A call that arrives should not have to wait for other processes' suspensions too.
-  [[nodiscard]] Deadline patience_for_host() const {
-    return Deadline::after(std::chrono::milliseconds(settings_.timeout_ms))
-        .or_when(gate_has_waiters);
+  [[nodiscard]] bool is_wanted_back() const {
+    return gate_has_waiters() || tenant_.is_asked_to_wake();
   }
 
-  void depart(const Transition& row, StepLocks& locks) {
+  /// A call that arrives does not wait for other processes' suspensions too. A claim that never
+  /// comes is an error, and not a sign that this process is busy.
+  void claim_host(const Transition& row, StepLocks& locks, std::uint64_t bytes) const {
+    try {
+      locks.hold(row.locks, {getpid(), bytes}, {},
+                 Deadline::after(5min).or_when([this] { return is_wanted_back(); }));
+    } catch (const Error& error) {
+      if (error.code() != Errc::timed_out) throw;
+      throw Error(Errc::refused, "host", "other suspensions have claimed the host's free memory");
+    }
+  }
+
+  void save_and_evacuate(const Transition& row, StepLocks& locks) {
     prepare_answers([&](Device& gpu) { return tenant_.memory(gpu, gpu.memory()); });
     answer_queries_at_gate();
     // A restore without room is fatal, so the room has to be readable.
@@ -161,24 +173,31 @@ class Mover {
       const std::vector<GpuUsage> usage = read_gpu_usage();
       for (const Device* gpu : gpus_in_use()) require_readable(gpu->uuid(), usage);
     }
-    const Tenant::Places places =
-        settings_.folder.empty() ? tenant_.places() : Tenant::Places{settings_.folder, ""};
-    locks.hold({.host = row.locks.host && places.first.empty()}, {}, patience_for_host());
+    const Tenant::SaveFolders save_folders = settings_.folder.empty()
+                                                 ? tenant_.save_folders()
+                                                 : Tenant::SaveFolders{settings_.folder, ""};
+    std::uint64_t bytes = 0;
+    for (const auto& [gpu, held] : held_bytes()) bytes += held.own;
+    claim_host(row, locks, save_folders.preferred.empty() ? bytes : 0);
     try {
-      suspender_.depart({Step::depart, 0, places.first, settings_.keep_copy},
-                        places.if_memory_is_short, [] { account()->schedule_report(); });
+      suspender_.save_and_evacuate(
+          {Step::save_and_evacuate, 0, save_folders.preferred, settings_.keep_copy},
+          save_folders.if_memory_is_short, [] { account()->schedule_report(); });
     } catch (...) {
-      if (state().stage == Stage::parked) tenant_.summon();  // It must not stay half on the GPU.
+      if (state().stage == Stage::parked)
+        tenant_.request_wake();  // It must not stay half on the GPU.
       throw;
     }
   }
 
-  void checkpoint() {
+  void checkpoint(const Transition& row, StepLocks& locks) {
     const ProcessHandle self(getpid());
     Footprint footprint = Footprint::measure(self, read_gpu_usage(), {});
     for (Footprint::OnGpu& gpu : footprint.gpus) gpu.margin_limit = kRestoreMargin;
+    claim_host(row, locks, footprint.gpus.empty() ? kLargeContext : footprint.gpu_bytes());
     require_host_room(getpid(), footprint.gpu_bytes());
-    ProcessFiles(directory().footprints()).save(self, footprint);
+    // Only a command reads the file, and one that does not find it makes an estimate.
+    failure_of([&] { ProcessFiles(directory().footprints()).save(self, footprint); });
     suspender_.take(
         {.step = Step::checkpoint, .timeout_ms = settings_.timeout_ms, .footprint = footprint}, {});
   }
@@ -217,9 +236,9 @@ class Mover {
 
 }  // namespace
 
-void move_as_told(Tenant& tenant) noexcept {
+void run_auto_suspender(Tenant& tenant) noexcept {
   exempt_this_thread();
-  for (Mover mover(tenant);;) failure_of([&] { mover.do_next_task(); });
+  for (AutoSuspender suspender(tenant);;) failure_of([&] { suspender.do_next_task(); });
 }
 
 }  // namespace vramp::detail
