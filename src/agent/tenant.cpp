@@ -78,7 +78,7 @@ MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {
   const std::int64_t rise = headroom->ceiling - known->second;
   const bool is_alone = headroom->is_alone;
   if (is_alone ||
-      (headroom->is_moving == 0 &&
+      (!headroom->is_moving &&
        (rise < 0 || rise > std::min(static_cast<std::int64_t>(kGiB), known->second / 16))))
     known->second = headroom->ceiling;
   const auto free =
@@ -94,7 +94,7 @@ Tenant::SaveFolders Tenant::save_folders() {
       total_of(without_margin(Suspender::of_this_process().summary().restore_needs));
   lock.unlock();
   const Place place =
-      ask_briefly<Place>(AskPlace{id_, bytes}).value_or(Place{1, Budget().spill_folder()});
+      ask_briefly<Place>(AskPlace{id_, bytes}).value_or(Place{true, Budget().spill_folder()});
   if (place.fits_in_memory) return {"", place.spill};
   if (!place.spill.empty()) return {place.spill, ""};
   throw OutOfMemory("host", static_cast<std::uint64_t>(bytes), 0, Limit::device,

@@ -93,7 +93,7 @@ void print_bundles(std::span<const BundleInfo> bundles, std::span<const std::str
 void print_dropped(std::span<const detail::BundleRecord> all) {
   print("These were dropped or replaced, and their memory stays while they are attached:\n");
   Table table("lllrrl");
-  table.add({"NAME", "KIND", "DEVICE", "SIZE", "GENERATION", "USERS"});
+  table.add({"NAME", "KIND", "DEVICE", "SIZE", "GENERATION", "PIDS"});
   for (const detail::BundleRecord& dropped : all) {
     const detail::StorageRecord& record = dropped.storage;
     table.add({dropped.name, std::string(to_string(record.traits.kind)),

@@ -26,7 +26,7 @@ class RoomCommands : CommonOptions {
 
     command = app.add_subcommand("keeper", "Run the keeper for systemd and containers, or stop it");
     const CLI::Option* stop = command->add_flag("--stop")->description(
-        "End the keeper, of any version; bundles that nobody has attached have to be loaded again");
+        "End the keeper, of any version; bundles that are neither attached nor parked are lost");
     command->add_flag("--foreground")
         ->description("It stays until it is ended, and logs to stderr too");
     command->require_option(1);

@@ -183,7 +183,7 @@ Bundle load_and_attach(const std::filesystem::path& path, Device& device,
   return naming_the_model(path, [&] {
     OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
     const BundleRecord wanted = record_for(checkpoint, path, {}, device);
-    LoadClaim claim({wanted, Naming::choose, 1}, deadline);
+    LoadClaim claim({wanted, Naming::choose, true}, deadline);
     complete_load(claim, std::move(checkpoint), wanted.name, device, {.deadline = deadline});
     return bundle_of(std::move(claim).outcome());
   });

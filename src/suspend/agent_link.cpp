@@ -53,6 +53,22 @@ void AgentLink::greet(const Deadline& deadline) {
 
 void AgentLink::ask(const AgentRequest& request, const Deadline& deadline,
                     std::span<const Descriptor> lent) {
+  std::string answer = exchange(request, deadline, lent);
+  if (!is_of_first_release_ && !answer.starts_with(kEnvelopePrefix)) {
+    is_of_first_release_ = true;  // It could not read the request, so it has done nothing.
+    answer = exchange(request, deadline, lent);
+  }
+  auto reply = first_release::decode_either<AgentReply>(answer);
+  if (!reply) {
+    throw Error(Errc::refused, std::to_string(pid_),
+                text("the answer of process {} is malformed", pid_));
+  }
+  status_ = std::move(reply->status);
+  reply->error.rethrow();
+}
+
+std::string AgentLink::exchange(const AgentRequest& request, const Deadline& deadline,
+                                std::span<const Descriptor> lent) {
   const std::string pid = std::to_string(pid_);
   Packet packet;
   SocketStatus outcome = send_packet(
@@ -69,15 +85,7 @@ void AgentLink::ask(const AgentRequest& request, const Deadline& deadline,
   }
   if (outcome != SocketStatus::done)
     throw Error(Errc::not_found, pid, text("process {} has ended", pid));
-  auto reply = first_release::decode_either<AgentReply>(packet.bytes);
-  if (!reply) throw Error(Errc::refused, pid, text("the answer of process {} is malformed", pid));
-  status_ = std::move(reply->status);
-  if (!is_of_first_release_ && !packet.bytes.starts_with(kEnvelopePrefix)) {
-    is_of_first_release_ = true;  // It could not read the request, so it has done nothing.
-    ask(request, deadline, lent);
-    return;
-  }
-  reply->error.rethrow();
+  return std::move(packet.bytes);
 }
 
 void AgentLink::abandon(Step step) {

@@ -30,6 +30,8 @@ class AgentLink {
 
  private:
   AgentLink(pid_t pid, Descriptor socket) : pid_(pid), socket_(std::move(socket)) {}
+  std::string exchange(const AgentRequest& request, const Deadline& deadline,
+                       std::span<const Descriptor> lent);
   void abandon(Step step);
 
   pid_t pid_;

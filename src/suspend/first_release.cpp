@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 // A number was its bytes in memory. A string or a list was a 32-bit count, and then its items.
 
@@ -19,7 +18,7 @@ class Cursor {
   T number() {
     T value{};
     const std::string_view bytes = take(sizeof value);
-    if (is_whole_) std::memcpy(&value, bytes.data(), sizeof value);
+    bytes.copy(reinterpret_cast<char*>(&value), bytes.size());
     return value;
   }
 

@@ -30,7 +30,7 @@ std::vector<std::string> notes_about(const Member& member, const std::string& fo
   }
   std::string kinds;
   for (const std::string& kind : agent->unmanaged) kinds += (kinds.empty() ? "" : "; ") + kind;
-  if (agent->gated == 0) kinds = "all that it did not get from vramp";
+  if (!agent->gated) kinds = "all that it did not get from vramp";
   if (kinds.empty()) return notes;
   notes.push_back(
       text("process {} has memory that {}: {}", member.pid(),

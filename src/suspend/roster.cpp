@@ -47,7 +47,7 @@ void enroll_while_suspended(const KeeperDirectory& directory, const ProcessHandl
 
 void unenroll_if_only_suspended(const KeeperDirectory& directory, const ProcessHandle& process) {
   const ProcessFiles roster(directory.roster());
-  if (const auto entry = roster.load<Enrolment>(process); entry && entry->for_life == 0)
+  if (const auto entry = roster.load<Enrolment>(process); entry && !entry->for_life)
     roster.remove(process);
 }
 

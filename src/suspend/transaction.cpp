@@ -84,42 +84,25 @@ std::vector<MemberState> Transaction::states() const {
 SuspensionReport Transaction::suspend(const SuspendOptions& options) {
   const std::string folder = existing_folder(options.to);
   check_options(options, folder);
-  const std::vector<MemberState> initial = states();
   Coordinator coordinator(Operation::suspend,
-                          options.keep_context ? Stage::parked : Stage::checkpointed, initial);
+                          options.keep_context ? Stage::parked : Stage::checkpointed, states());
   const auto start = Clock::now();
-  const Transition* prepared = nullptr;
-  std::optional<HostClaim> claim;
-  const auto failure = failure_of([&] {
-    drive(coordinator, [&](const Coordinator::Order& order) {
-      const Transition& row = *order.transition;
-      const Member& member = family_[order.member];
-      const bool is_undo = row.role == Transition::Role::undo;
-      const bool is_first = !is_undo && std::exchange(prepared, &row) != &row;
-      if (is_undo) deadline_ = {};
-      // A late interrupt is ignored where finishing is quicker than going back.
-      if (is_first && row.from != row.to) deadline_.check("the suspension");
-      if (is_first && row.locks.gpus && gpus_.empty()) gpus_ = gpus_to_leave(options.keep_context);
-      if (row.locks.host && !claim) claim = host_claim(folder, options.keep_context);
-      locks_.hold(row.locks, claim.value_or(HostClaim()), gpus_, deadline_);
-      if (is_first) prepare_for(row.step);
-      if (row.step == Step::restore) {
-        const std::vector<GpuUsage> usage = gpu_usage();
-        require_room(room_needed(std::array{checkpointed(member)}, {}, usage), usage);
-      }
-      const auto timeout =
-          row.step == Step::drain ? options.timeout - since(start) : options.timeout;
-      take(order, {row.step, timeout.count(), folder, options.keep_copy,
-                   row.step == Step::checkpoint ? checkpointed(member).footprint : Footprint()});
-      if (row.step == Step::save) count_regions(member);
-    });
-  });
-  if (failure) {
-    for (const Member& member : family_) {
-      if (member.stage() != Stage::checkpointed) footprints_.remove(member.process().handle());
+  const Transition* present_row = nullptr;
+  const auto take_order = [&](const Coordinator::Order& order) {
+    const Transition& row = *order.transition;
+    const Member& member = family_[order.member];
+    if (std::exchange(present_row, &row) != &row) begin_row(row, folder, options.keep_context);
+    if (row.step == Step::restore) {
+      const std::vector<GpuUsage> usage = gpu_usage();
+      require_room(room_needed(std::array{checkpointed(member)}, {}, usage), usage);
     }
-    const auto runs = [](const Member& member) { return member.stage() == Stage::running; };
-    if (std::ranges::all_of(family_, runs)) failure_of([&] { unenroll(); });
+    const auto timeout = row.step == Step::drain ? options.timeout - since(start) : options.timeout;
+    take(order, {row.step, timeout.count(), folder, options.keep_copy,
+                 row.step == Step::checkpoint ? checkpointed(member).footprint : Footprint()});
+    if (row.step == Step::save) count_regions(member);
+  };
+  if (const auto failure = failure_of([&] { drive(coordinator, take_order); })) {
+    forget_what_was_undone();
     if (coordinator.outcome() != Coordinator::Outcome::incomplete) std::rethrow_exception(failure);
     while_trying("part of it stays suspended until it is resumed",
                  [&] { std::rethrow_exception(failure); });
@@ -141,14 +124,32 @@ void Transaction::check_options(const SuspendOptions& options, const std::string
   }
 }
 
-void Transaction::prepare_for(Step step) {
-  if (step == Step::save) refuse_ties();
-  if (step != Step::evacuate && step != Step::checkpoint) return;
+void Transaction::begin_row(const Transition& row, const std::string& folder, bool keep_context) {
+  if (row.role == Transition::Role::undo) {
+    deadline_ = {};
+    locks_.hold(row.locks, {}, gpus_, deadline_);
+    return;
+  }
+  // Once all have left the GPU, finishing is quicker than going back for a late interrupt.
+  if (row.from != row.to) deadline_.check("the suspension");
+  if (row.locks.gpus && gpus_.empty()) gpus_ = gpus_to_leave(keep_context);
+  if (row.locks.host && !host_claim_) host_claim_ = host_claim(folder, keep_context);
+  locks_.hold(row.locks, host_claim_.value_or(HostClaim()), gpus_, deadline_);
+  if (row.step == Step::save) refuse_ties();
+  if (row.step != Step::evacuate && row.step != Step::checkpoint) return;
   // Each member is enrolled, so that it is not lost from sight if its parent ends.
   enroll_while_suspended(directory_, root_.handle());
   for (const Member& member : family_)
     enroll_while_suspended(directory_, member.process().handle());
-  if (step == Step::checkpoint) record_footprints();
+  if (row.step == Step::checkpoint) record_footprints();
+}
+
+void Transaction::forget_what_was_undone() const {
+  for (const Member& member : family_) {
+    if (member.stage() != Stage::checkpointed) footprints_.remove(member.process().handle());
+  }
+  const auto runs = [](const Member& member) { return member.stage() == Stage::running; };
+  if (std::ranges::all_of(family_, runs)) failure_of([&] { unenroll(); });
 }
 
 // The members are held, so what this finds stays true.

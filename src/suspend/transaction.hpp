@@ -24,8 +24,10 @@ class Transaction {
   [[nodiscard]] std::vector<MemberState> states() const;
   void check_options(const SuspendOptions& options, const std::string& folder);
 
-  /// Call it once, before the first member takes that step of a suspension.
-  void prepare_for(Step step);
+  /// Takes the locks and makes the checks that come before the first member takes that step of a
+  /// suspension.
+  void begin_row(const Transition& row, const std::string& folder, bool keep_context);
+  void forget_what_was_undone() const;
   void refuse_ties() const;
   [[nodiscard]] std::set<std::string> gpus_to_leave(bool keep_context) const;
 
@@ -56,6 +58,7 @@ class Transaction {
   std::vector<Member> family_;
   std::optional<RoomClaim> room_;
   std::set<std::string> gpus_;  // Those whose locks a step may need.
+  std::optional<HostClaim> host_claim_;
   StepLocks locks_;
   SuspensionReport report_;
 };

@@ -67,6 +67,7 @@ MemberState settled(MemberState state) {
   return state.stage < Stage::parked ? MemberState() : state;
 }
 
+// NOLINTBEGIN(misc-no-recursion): a search in depth, whose paths have a few dozen steps.
 class Exploration {
  public:
   Exploration(Operation operation, Stage goal, std::vector<MemberState> initial)
@@ -87,6 +88,7 @@ class Exploration {
     bool is_alive = true;
     bool has_dropped_out = false;  // It was silent, or failed in a step that has no undo.
     bool has_failed = false;
+    bool has_left_an_advance = false;
   };
 
   struct World {
@@ -103,7 +105,8 @@ class Exploration {
               static_cast<char>(one.order != nullptr ? one.order - transitions().data() : -1),
               static_cast<char>(one.is_alive),
               static_cast<char>(one.has_dropped_out),
-              static_cast<char>(one.has_failed)};
+              static_cast<char>(one.has_failed),
+              static_cast<char>(one.has_left_an_advance)};
     }
     return key;
   }
@@ -145,8 +148,7 @@ class Exploration {
       one.has_failed = one.has_failed || row->role == Transition::Role::advance;
       one.has_dropped_out = said == Said::dropped_out || row->role != Transition::Role::advance;
       // The two ways of dropping out end differently, so the key has to tell them apart.
-      if (said == Said::dropped_out && row->role == Transition::Role::advance)
-        one.state = {Stage{}, {}};
+      one.has_left_an_advance = said == Said::dropped_out && row->role == Transition::Role::advance;
     }
     world.coordinator.note(index, said);
     visit(world);
@@ -229,6 +231,7 @@ std::size_t explore(Operation operation, Stage goal, const std::vector<MemberSta
   }
   return seen;
 }
+// NOLINTEND(misc-no-recursion)
 
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
 constexpr std::size_t kLargestGroup = 2;  // The code is pure, and takes many times as long there.
