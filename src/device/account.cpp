@@ -73,14 +73,16 @@ bool Account::await_room(Device& gpu, std::size_t bytes) {
     const StepOutside outside;
     if (!outside.is_outside()) return true;
     MutexLock lock(mutex_);
-    if (!changed_.wait_for(lock, 100ms, [&]() REQUIRES(mutex_) { return !is_wanting(); }) ||
-        move_ || is_away_ || lack(gpu, bytes) <= 0)
-      continue;
-    Want want{.bytes = {{gpu.uuid(), lack(gpu, bytes)}}};
-    // Two processes that capture graphs could wait for each other for ever.
-    want.is_urgent = gate_has_captures();
-    if (want.is_urgent) want.patience_ms = 30'000;
-    if (const auto refusal = ask(lock, std::move(want))) return !refusal->is_final;
+    if (changed_.wait_for(lock, 100ms, [&]() REQUIRES(mutex_) { return !is_wanting(); }) &&
+        !move_ && !is_away_ && lack(gpu, bytes) > 0) {
+      Want want{.bytes = {{gpu.uuid(), lack(gpu, bytes)}}};
+      // Two processes that capture graphs could wait for each other for ever.
+      want.is_urgent = gate_has_captures();
+      if (want.is_urgent) want.patience_ms = 30'000;
+      if (const auto refusal = ask(lock, std::move(want))) return !refusal->is_final;
+    }
+    // At the gate this thread would look like a new call, which cancels the eviction.
+    changed_.wait(lock, [&]() REQUIRES(mutex_) { return move_ != Phase::leaving; });
   }
   return true;
 }

@@ -133,6 +133,7 @@ def test_a_busy_process_is_waited_for_and_two_that_wait_do_not_deadlock(fake, se
     busy.tell(f"allocate {40 * MIB}")
     assert busy.answer().isdigit()
     assert other.answer().isdigit()
+    assert decisions()["suspend_for_room"] <= 5  # A thread that waits for room cancels none.
     assert busy.ask("check") == other.ask("check") == "ok"
 
 
