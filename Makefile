@@ -63,14 +63,18 @@ format: $(VENV)/lint.installed
 	clang-format-$(LLVM) -i $(CXX_FILES)
 	$(VENV)/bin/ruff format
 
+# Clang builds these in half of GCC's time. The sanitizers' runtime is a shared library, since tests
+# load instrumented libraries into Python.
 sanitize: $(VENV)/test.installed
+	sh scripts/install-missing.sh clang $(LLVM)
+	export LDFLAGS="-shared-libsan -Wl,-rpath,$$(clang++-$(LLVM) -print-runtime-dir)"; \
 	for preset in asan tsan; do \
-	  $(CONFIGURE) $$preset >/dev/null && cmake --build build/$$preset && \
+	  CXX=clang++-$(LLVM) $(CONFIGURE) $$preset >/dev/null && cmake --build build/$$preset && \
 	  sh scripts/sanitized-tests.sh build/$$preset $(JOBS) || exit 1; \
 	done
 
 fuzz: $(VENV)/build.installed
-	sh scripts/install-missing.sh fuzz $(LLVM)
+	sh scripts/install-missing.sh clang $(LLVM)
 	CXX=clang++-$(LLVM) $(CONFIGURE) fuzz >/dev/null
 	cmake --build build/fuzz --target vramp-fuzzer
 	mkdir -p build/fuzz/corpus

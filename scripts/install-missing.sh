@@ -1,5 +1,5 @@
 #!/bin/sh
-# install-missing.sh build | bench | lint LLVM_VERSION | fuzz LLVM_VERSION
+# install-missing.sh build | bench | lint LLVM_VERSION | clang LLVM_VERSION
 # Installs the Debian or Ubuntu packages of those tools that this machine lacks.
 set -eu
 missing=""
@@ -29,7 +29,7 @@ case $1 in
     need "clang-format-$2" "clang-format-$2" --version
     need "clang-tidy-$2" "clang-tidy-$2" --version
     ;;
-  fuzz)
+  clang)
     need "clang-$2" "clang++-$2" --version
     need "libclang-rt-$2-dev" dpkg -s "libclang-rt-$2-dev"
     ;;

@@ -6,16 +6,16 @@ set -eu
 reports=$PWD/$1/reports
 rm -rf "$reports"
 mkdir "$reports"
-# `vramp run` puts its library before the sanitizer's. GCC 12's leak check can misjudge the extent of
-# a loaded library's thread-local memory, and crash; it scans that memory without the interception too.
-export ASAN_OPTIONS="log_path='$reports/asan':verify_asan_link_order=0:intercept_tls_get_addr=0"
+# `vramp run` puts its library before the sanitizer's.
+export ASAN_OPTIONS="log_path='$reports/asan':verify_asan_link_order=0"
 export UBSAN_OPTIONS="log_path='$reports/ubsan':print_stacktrace=1"
 export TSAN_OPTIONS="log_path='$reports/tsan':atexit_sleep_ms=0"
 export CUDA_VISIBLE_DEVICES=  # NVIDIA's driver does not run under sanitizers; the fake one does.
 
+workers=$((2 * $2))  # These tests spend half of their time waiting.
 status=0
-ctest --output-on-failure --no-tests=error --test-dir "$1" -j "$2" || status=1
-VRAMP_BUILD=$1 build/venv/bin/pytest --quiet -n "$2" tests/cli -k 'not bench' || status=1
+ctest --output-on-failure --no-tests=error --test-dir "$1" -j "$workers" || status=1
+VRAMP_BUILD=$1 build/venv/bin/pytest --quiet -n "$workers" tests/cli -k 'not bench' || status=1
 for report in "$reports"/*; do
   [ -e "$report" ] || break
   cat "$report"

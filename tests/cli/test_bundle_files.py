@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from harness import MIB, eventually, failure, keepers, report, run, start, write_model
+from harness import MIB, SANITIZED, eventually, failure, keepers, report, run, start, write_model
 
 
 def model_in(folder, weights=b"weights"):
@@ -95,6 +95,7 @@ def test_a_file_that_blocks_holds_up_only_its_own_park(tmp_path):
     comes_back("stuck")
 
 
+@pytest.mark.skipif(SANITIZED, reason="UBSan needs spare descriptors to check an object's type")
 def test_an_error_that_passes_is_named_and_does_not_end_eviction(fake, keeper_directory, tmp_path):
     run("load", model_in(tmp_path / "m", bytes(8 * MIB)))
     [keeper] = keepers()

@@ -169,12 +169,13 @@ def test_host_memory_that_runs_out_at_a_second_gpu(cgroup, fake, program, tmp_pa
     one = program(*lines, options=["--name", "one", "--idle", "100ms", "--keep-context"])
     (folder / "cgroup.procs").write_text(one.pid)
     limit.write_text(str(440 * MIB))  # vramp leaves 256 MiB of it free.
+    resumes = decisions()["resume"]  # It may have slept between its first calls.
     one.ask("rest")
     if can_spill:
         eventually(lambda: states()["one"] == "asleep")
         assert [holders(place)["one"]["bytes"] for place in ("host", "disk")] == [100 * MIB] * 2
     else:
-        eventually(lambda: decisions()["resume"] == 1 and one.state() == "running")
+        eventually(lambda: decisions()["resume"] > resumes and one.state() == "running")
     limit.write_text(str(8 * GIB))
     assert one.ask("check") == "ok"
 

@@ -202,6 +202,9 @@ CUresult cuDevicePrimaryCtxReset(CUdevice device) {
     std::erase_if(driver.pinned, [&](const auto& range) {
       return driver.pinned_by[range.first] == gpu_of(device);
     });
+    for (const auto& entry : driver.streams_and_events) {
+      if (is_its(entry)) driver.lost_at_a_reset.push_back(entry.first);
+    }
     std::erase_if(driver.streams_and_events, is_its);
     std::erase_if(driver.modules, is_its);
     forget_default_streams(gpu_of(device));

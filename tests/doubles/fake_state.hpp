@@ -73,6 +73,7 @@ struct State {
   std::set<CUdevice> active_contexts;
   std::chrono::steady_clock::time_point busy_until;
   std::map<const void*, int> streams_and_events;  // With their GPUs.
+  std::vector<const void*> lost_at_a_reset;       // Their handles are never given out again.
   std::map<const void*, int> modules;
   std::size_t pools_and_user_objects = 0;
   int captures = 0;
