@@ -2,6 +2,8 @@
 
 LLVM ?= 22
 JOBS ?= $(shell nproc)
+# The Python tests spend half of their time waiting.
+WORKERS ?= $(shell expr 2 \* $(JOBS))
 FUZZ_SECONDS ?= 30
 BENCHES ?=
 PYTHONS ?= 3.10 3.11 3.12
@@ -30,12 +32,12 @@ test: configure build/headers/installed
 	$(MAKE) $(VENV)/test.installed & installing=$$!; \
 	  cmake --build build/release; built=$$?; wait $$installing && exit $$built
 	$(CTEST) build/release -j $(JOBS)
-	$(WITH_PACKAGE) $(VENV)/bin/pytest -n $(JOBS)
+	$(WITH_PACKAGE) $(VENV)/bin/pytest -n $(WORKERS)
 
 # One test at a time, since some of them watch the GPU's free memory.
 test-gpu: build
 	@build/release/vramp/bin/vramp doctor | grep '^ok  *cuda:0' || { echo "make test-gpu needs a working GPU; see vramp doctor." >&2; exit 1; }
-	VRAMP_REQUIRE_GPU=1 $(MAKE) test JOBS=1
+	VRAMP_REQUIRE_GPU=1 $(MAKE) test JOBS=1 WORKERS=1
 
 # It needs the repository's history.
 test-upgrade: configure $(VENV)/test.installed build/first-release/built
@@ -63,14 +65,12 @@ format: $(VENV)/lint.installed
 	clang-format-$(LLVM) -i $(CXX_FILES)
 	$(VENV)/bin/ruff format
 
-# Clang builds these in half of GCC's time. The sanitizers' runtime is a shared library, since tests
-# load instrumented libraries into Python.
+# Clang builds these in half of GCC's time.
 sanitize: $(VENV)/test.installed
 	sh scripts/install-missing.sh clang $(LLVM)
-	export LDFLAGS="-shared-libsan -Wl,-rpath,$$(clang++-$(LLVM) -print-runtime-dir)"; \
 	for preset in asan tsan; do \
 	  CXX=clang++-$(LLVM) $(CONFIGURE) $$preset >/dev/null && cmake --build build/$$preset && \
-	  sh scripts/sanitized-tests.sh build/$$preset $(JOBS) || exit 1; \
+	  sh scripts/sanitized-tests.sh build/$$preset $(WORKERS) || exit 1; \
 	done
 
 fuzz: $(VENV)/build.installed

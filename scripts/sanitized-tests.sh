@@ -1,5 +1,5 @@
 #!/bin/sh
-# sanitized-tests.sh BUILD JOBS
+# sanitized-tests.sh BUILD WORKERS
 # Runs the C++ tests and the command's tests on a sanitized build. Reports go to files, since the
 # keeper has no stderr and nobody sees its exit status; any report fails the run.
 set -eu
@@ -12,10 +12,9 @@ export UBSAN_OPTIONS="log_path='$reports/ubsan':print_stacktrace=1"
 export TSAN_OPTIONS="log_path='$reports/tsan':atexit_sleep_ms=0"
 export CUDA_VISIBLE_DEVICES=  # NVIDIA's driver does not run under sanitizers; the fake one does.
 
-workers=$((2 * $2))  # These tests spend half of their time waiting.
 status=0
-ctest --output-on-failure --no-tests=error --test-dir "$1" -j "$workers" || status=1
-VRAMP_BUILD=$1 build/venv/bin/pytest --quiet -n "$workers" tests/cli -k 'not bench' || status=1
+ctest --output-on-failure --no-tests=error --test-dir "$1" -j "$2" || status=1
+VRAMP_BUILD=$1 build/venv/bin/pytest --quiet -n "$2" tests/cli -k 'not bench' || status=1
 for report in "$reports"/*; do
   [ -e "$report" ] || break
   cat "$report"

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import GIB, MIB, ROOT, eventually, failure, report, run, start
+from harness import GIB, MIB, ROOT, SANITIZED, eventually, failure, report, run, start
 from suspension_harness import (
     ENVELOPE,
     GPU_UUID,
@@ -80,6 +80,7 @@ def test_sigterm_ends_a_process_that_a_command_holds(fake, program, keeper_direc
         command = start("suspend", running.pid)
         eventually(lambda: running.state() == "locked")
         time.sleep(0.5)
+        running.tell("check")
         running.process.terminate()
         assert running.process.wait(20) == -signal.SIGKILL
     command.communicate()
@@ -157,6 +158,7 @@ def test_no_member_sleeps_unless_all_do(fake, program):
         eventually(lambda: process_states() == ["asleep", "asleep", "running"])
 
 
+@pytest.mark.skipif(SANITIZED, reason="sanitizers take memory beyond what vramp counts")
 @pytest.mark.parametrize("can_spill", [True, False])
 def test_host_memory_that_runs_out_at_a_second_gpu(cgroup, fake, program, tmp_path, can_spill):
     folder, limit = cgroup

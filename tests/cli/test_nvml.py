@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import MIB, failure, report, run
+from harness import MIB, SANITIZED, failure, report, run
 from suspension_harness import TEST_PROGRAM
 
 # As vLLM's API server does, it asks NVML, and leaves the GPU to a child.
@@ -15,6 +15,7 @@ subprocess.run(sys.argv[1:])
 """
 
 
+@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized NVML")
 @pytest.mark.parametrize("options", [[], ["--keep-copy"], ["--keep-context"]])
 def test_a_parent_that_only_uses_nvml_is_left_running(driver, program, options):
     child = program("allocate 4096", command=[sys.executable, "-c", PARENT, TEST_PROGRAM])
