@@ -245,6 +245,10 @@ void Transaction::claim_room(const BytesByUuid& needed, std::span<const Checkpoi
                                    deadline_);
   } catch (const OutOfMemory& full) {
     throw no_room_from_keeper(full.subject(), full.needed(), full.available(), kStillSuspended);
+  } catch (const Error& error) {
+    // A keeper of the first release, for one, must not strand a process. NVML shows the room too.
+    if (error.code() != Errc::keeper_failure) throw;
+    report_.notes = {"the keeper could not be used, so the resume went by the GPU's free memory"};
   }
 }
 

@@ -43,7 +43,8 @@ def test_it_is_resumed_while_its_own_keeper_runs(old_program):
     old = old_program()
     run_old("suspend", "old")
     assert keepers()
-    run("resume", "old")
+    [note] = report("resume", "old")["notes"]
+    assert "the keeper could not be used" in note
     assert old.is_well()
 
 
