@@ -5,7 +5,7 @@
 set -u
 results=$1 work=$2 here=$(dirname "$0")
 shift 2
-[ $# -gt 0 ] || set -- load peers models io io_peers alloc suspend ipc rotation
+[ $# -gt 0 ] || set -- load peers models copies io io_peers alloc suspend ipc rotation
 model=$work/bench-model
 mkdir -p "$results"
 
@@ -25,14 +25,14 @@ measure() {
       kill $roudi
       return $status ;;
     engines) python3 "$here/engines.py" ${ENGINES:?set it to the arguments of engines.py} --json "$2" ;;
-    io_peers | rotation) python3 "$here/$1.py" >"$2" ;;
+    copies | io_peers | rotation) python3 "$here/$1.py" >"$2" ;;
     *) echo "there is no benchmark $1" >&2; return 1 ;;
   esac
 }
 
 failed=
 for name; do
-  case $name in io_peers | rotation) report=$name.txt ;; *) report=$name.json ;; esac
+  case $name in copies | io_peers | rotation) report=$name.txt ;; *) report=$name.json ;; esac
   echo "== $name, $(date +%T)"
   # A failure leaves the earlier report as it was.
   if measure "$name" "$work/new-$report"; then mv "$work/new-$report" "$results/$report"; else failed="$failed $name"; fi

@@ -68,7 +68,7 @@ class Conversation {
     }
     if (!has_claim()) throw Error(Errc::refused, "agent", "a step needs a claim");
     if (request.step == Step::save && request.folder.empty() && tenant_ != nullptr)
-      request.folder = tenant_->save_folders().preferred;
+      request.folder = tenant_->save_folders(suspender_.survey(until_abandoned({}))).preferred;
     suspender_.take(request, until_abandoned(request.step == Step::drain
                                                  ? Deadline::after(patience(request.timeout_ms))
                                                  : Deadline()));

@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <utility>
 
 #include "agent/agent.hpp"
 #include "agent/suspender.hpp"
 #include "agent/tenant.hpp"
+#include "agent/visible_memory.hpp"
 #include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/settings.hpp"
@@ -31,6 +34,13 @@ std::string first_sentence(const std::exception& error) {
   return message.substr(0, std::min(message.find(".\n"), message.size() - 1));
 }
 
+/// Trying again soon would not help, and each try may evict a neighbour.
+bool is_about_a_file(const std::exception& failure) {
+  const auto* const error = dynamic_cast<const Error*>(&failure);
+  return error != nullptr &&
+         (error->code() == Errc::file_changed || error->code() == Errc::invalid_file);
+}
+
 class AutoSuspender {
  public:
   explicit AutoSuspender(Tenant& tenant) : tenant_(tenant), settings_(tenant.settings()) {}
@@ -38,6 +48,7 @@ class AutoSuspender {
   void do_next_task() {
     const Tenant::Task task = tenant_.next_task();
     std::string trouble;
+    std::chrono::milliseconds pause = 0ms;
     try {
       if (task == Tenant::Task::check_if_idle) check_if_idle();
       if (task == Tenant::Task::leave) leave();
@@ -45,11 +56,17 @@ class AutoSuspender {
     } catch (const std::exception& error) {
       trouble = first_sentence(error);
       log(trouble);
+      const bool needs_user = task == Tenant::Task::come_back && is_about_a_file(error);
+      pause = needs_user ? 5s : 500ms;
+      if (needs_user && std::exchange(announced_, trouble).empty())
+        std::fputs(text("vramp: process {} cannot wake: {}\n", getpid(), error.what()).c_str(),
+                   stderr);
     }
+    if (task == Tenant::Task::come_back && trouble.empty()) announced_.clear();
     if (task == Tenant::Task::check_if_idle && !trouble.empty())
       tenant_.record_idle_check(true, trouble);
     if (task == Tenant::Task::leave) tenant_.end_leaving(trouble);
-    if (task == Tenant::Task::come_back) tenant_.end_returning(!trouble.empty());
+    if (task == Tenant::Task::come_back) tenant_.end_returning(pause);
   }
 
  private:
@@ -166,18 +183,17 @@ class AutoSuspender {
   }
 
   void save_and_evacuate(const Transition& row, StepLocks& locks) {
-    prepare_answers([&](Device& gpu) { return tenant_.memory(gpu, gpu.memory()); });
+    prepare_answers([](Device& gpu) { return visible_memory(gpu.uuid(), gpu.memory()); });
     answer_queries_at_gate();
     // A restore without room is fatal, so the room has to be readable.
     if (!settings_.keep_context) {
       const std::vector<GpuUsage> usage = read_gpu_usage();
       for (const Device* gpu : gpus_in_use()) require_readable(gpu->uuid(), usage);
     }
+    const std::uint64_t bytes = suspender_.survey({});
     const Tenant::SaveFolders save_folders = settings_.folder.empty()
-                                                 ? tenant_.save_folders()
+                                                 ? tenant_.save_folders(bytes)
                                                  : Tenant::SaveFolders{settings_.folder, ""};
-    std::uint64_t bytes = 0;
-    for (const auto& [gpu, held] : held_bytes()) bytes += held.own;
     claim_host(row, locks, save_folders.preferred.empty() ? bytes : 0);
     try {
       suspender_.save_and_evacuate(
@@ -230,6 +246,7 @@ class AutoSuspender {
   static KeeperDirectory directory() { return KeeperDirectory::create(keeper_directory_setting()); }
 
   Tenant& tenant_;
+  std::string announced_;  // Why the process cannot wake, once its user has been told.
   const RunSettings& settings_;
   Suspender& suspender_ = Suspender::of_this_process();
 };

@@ -92,9 +92,11 @@ void Suspender::publish_stored_bytes() {
   const MutexLock lock(status_mutex_);
   status_.host_bytes = status_.disk_bytes = 0;
   status_.folder.clear();
+  status_.savings = {};
   for (const auto& [gpu, image] : images_) {
     (image.folder().empty() ? status_.host_bytes : status_.disk_bytes) += image.stored_bytes();
     if (!image.folder().empty()) status_.folder = image.folder();
+    status_.savings.add(image.savings());
   }
 }
 
@@ -105,7 +107,7 @@ void Suspender::publish_copied_bytes(std::uint64_t bytes) {
 
 Suspender::Summary Suspender::summary() {
   const MutexLock lock(status_mutex_);
-  return {status_.state, status_.host_bytes, status_.disk_bytes, restore_needs_};
+  return {status_.state, status_.host_bytes, status_.disk_bytes, status_.savings, restore_needs_};
 }
 
 AgentStatus Suspender::status() {
@@ -200,6 +202,15 @@ void Suspender::require_quiet(const Deadline& deadline) {
   const auto failure = failure_of([&] { drain(deadline); });
   open_gate();
   if (failure) std::rethrow_exception(failure);
+}
+
+std::uint64_t Suspender::survey(const Deadline& deadline) {
+  const MutexLock lock(step_mutex_);
+  std::ignore = destination_of(Step::save);
+  std::uint64_t bytes = 0;
+  for (const auto& [gpu, mappings] : mappings_to_save())
+    bytes += images_.try_emplace(gpu, *gpu).first->second.survey(mappings, deadline);
+  return bytes;
 }
 
 void Suspender::save_and_evacuate(const AgentRequest& request, const std::string& spill,
@@ -312,7 +323,9 @@ void Suspender::release_unless_parked() noexcept {
   const MutexLock lock(step_mutex_);
   if (exiting_ || state_.stage >= Stage::parked) return;
   release();
-  if (!keep_copy_) images_.clear();
+  for (auto& [gpu, image] : images_) {
+    if (!keep_copy_) image.drop_copy();
+  }
   publish_stored_bytes();
 }
 

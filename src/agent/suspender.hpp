@@ -25,6 +25,9 @@ class Suspender {
   /// Call it after a command's drain, since no call can end that hold. See agent/termination.hpp.
   void limit_termination_while_held();
 
+  /// How many bytes a save of the held process will need room for. That save reuses the work.
+  std::uint64_t survey(const Deadline& deadline);
+
   /// Takes Step::save_and_evacuate, and calls `freed` after each piece. A GPU's bytes go to `spill`
   /// if host memory is short and that is not empty. If it throws, the process is still held, or
   /// else parked with part of its memory left on the GPU.
@@ -44,6 +47,7 @@ class Suspender {
     MemberState state;
     std::uint64_t host_bytes = 0;
     std::uint64_t disk_bytes = 0;
+    Savings savings;
 
     /// The free memory that a restore needs, margin included, as of the last checkpoint.
     BytesByUuid restore_needs;

@@ -9,7 +9,6 @@
 #include "agent/suspender.hpp"
 #include "base/random.hpp"
 #include "base/settings.hpp"
-#include "base/sizes.hpp"
 #include "base/thread.hpp"
 #include "device/gate.hpp"
 #include "protocol/budget.hpp"
@@ -59,40 +58,16 @@ void Tenant::note_command(bool is_there) noexcept {
   account_.schedule_report();
 }
 
-MemoryInfo Tenant::memory(Device& gpu, MemoryInfo by_driver) {
+std::optional<TenantReport> Tenant::report_for_question() {
   MutexLock lock(mutex_);
   changed_.wait_for(lock, 5s, [&]() REQUIRES(mutex_) { return has_reported_; });
-  if (is_keeper_stopped_) return by_driver;
-  const AskHeadroom question{report(), gpu.uuid()};
-  lock.unlock();
-  const auto headroom = ask_briefly<Headroom>(question);
-  if (!headroom) return by_driver;
-  const bool has_budget = headroom->budget != kNever;
-  const std::uint64_t total =
-      has_budget ? std::min(by_driver.total, static_cast<std::uint64_t>(headroom->budget))
-                 : by_driver.total;
-  lock.lock();
-  // The keeper's figures are rough by a neighbour's context, or by a piece while one moves. A
-  // program may take a rise for a fault.
-  const auto [known, is_first] = ceilings_.try_emplace(gpu.uuid(), headroom->ceiling);
-  const std::int64_t rise = headroom->ceiling - known->second;
-  const bool is_alone = headroom->is_alone;
-  if (is_alone ||
-      (!headroom->is_moving &&
-       (rise < 0 || rise > std::min(static_cast<std::int64_t>(kGiB), known->second / 16))))
-    known->second = headroom->ceiling;
-  const auto free =
-      static_cast<std::uint64_t>(std::max<std::int64_t>(0, known->second - headroom->used));
-  if (is_alone) return {has_budget ? std::min(free, by_driver.free) : by_driver.free, total};
-  return {std::min(free, total), total};
+  return is_keeper_stopped_ ? std::nullopt : std::optional(report());
 }
 
-Tenant::SaveFolders Tenant::save_folders() {
-  MutexLock lock(mutex_);
+Tenant::SaveFolders Tenant::save_folders(std::uint64_t copy_bytes) const {
   const std::int64_t bytes =
-      total_of(report().own) +
+      static_cast<std::int64_t>(copy_bytes) +
       total_of(without_margin(Suspender::of_this_process().summary().restore_needs));
-  lock.unlock();
   const Place place =
       ask_briefly<Place>(AskPlace{id_, bytes}).value_or(Place{true, Budget().spill_folder()});
   if (place.fits_in_memory) return {"", place.spill};
@@ -185,9 +160,9 @@ bool Tenant::await_return(Want want) {
   return true;
 }
 
-void Tenant::end_returning(bool has_failed) {
+void Tenant::end_returning(std::chrono::milliseconds pause) {
   const MutexLock lock(mutex_);
-  if (has_failed) next_task_ = Clock::now() + 500ms;
+  next_task_ = Clock::now() + pause;
   observe();
   account_.end_move();
   account_.schedule_report();

@@ -21,19 +21,20 @@ class Tenant {
   /// Null before that.
   static Tenant* of_this_process() noexcept;
 
-  /// What the program is told in place of `by_driver`.
-  MemoryInfo memory(Device& gpu, MemoryInfo by_driver);
+  /// The process's state, to go with a question to the keeper. It waits until the keeper knows the
+  /// process. Nothing while the keeper is stopped.
+  std::optional<TenantReport> report_for_question();
 
   /// Notes that a command's claim has begun or ended.
   void note_command(bool is_there) noexcept;
 
-  /// Where a suspension's bytes go: a folder, or for host memory none. Throws OutOfMemory if that
-  /// is over its budget and there is no disk.
+  /// Where a suspension's `copy_bytes` go: a folder, or for host memory none. Throws OutOfMemory if
+  /// that is over its budget and there is no disk.
   struct SaveFolders {
     std::string preferred;
     std::string if_memory_is_short;
   };
-  SaveFolders save_folders();
+  [[nodiscard]] SaveFolders save_folders(std::uint64_t copy_bytes) const;
 
   [[nodiscard]] const RunSettings& settings() const noexcept { return settings_; }
 
@@ -62,7 +63,9 @@ class Tenant {
 
   /// Waits for the first grant. False if there is no need any more.
   [[nodiscard]] bool await_return(Want want);
-  void end_returning(bool has_failed);
+
+  /// There is no further task for the time of `pause`.
+  void end_returning(std::chrono::milliseconds pause);
 
  private:
   using Clock = Deadline::Clock;
@@ -89,7 +92,6 @@ class Tenant {
   Mutex starting_;
   Mutex mutex_;  // It is taken before the account's.
   std::condition_variable changed_;
-  GpuBytes ceilings_ GUARDED_BY(mutex_);
 
   Clock::time_point last_activity_ GUARDED_BY(mutex_) = Clock::now();
   Clock::time_point running_since_ GUARDED_BY(mutex_) = Clock::now();

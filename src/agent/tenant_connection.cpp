@@ -112,6 +112,8 @@ TenantReport Tenant::report() {
   }
   const GpuBytes context = without_margin(summary.restore_needs);
   add_to(is_checkpointed ? now.absent : now.context, context);
+  now.savings = summary.savings;
+  now.savings.why_copied.resize(std::min<std::size_t>(now.savings.why_copied.size(), 1024));
   now.disk_bytes = static_cast<std::int64_t>(summary.disk_bytes);
   now.host_bytes =
       static_cast<std::int64_t>(summary.host_bytes) + (is_checkpointed ? total_of(context) : 0);

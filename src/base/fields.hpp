@@ -34,6 +34,7 @@ enum class RecordKind : std::uint8_t {
   run_settings = 104,
   gpu_usage = 105,
   manifest = 106,
+  guard_notice = 107,
 };
 
 }  // namespace vramp::detail

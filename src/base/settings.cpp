@@ -67,6 +67,8 @@ std::string gds_library_setting() {
 
 bool legacy_ipc_setting() { return environment("VRAMP_LEGACY_IPC").value_or("0") != "0"; }
 
+bool trust_files_setting() { return environment("VRAMP_TRUST_FILES").value_or("0") != "0"; }
+
 bool debug_setting() { return environment("VRAMP_DEBUG").value_or("0") != "0"; }
 
 }  // namespace vramp::detail

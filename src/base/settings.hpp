@@ -37,6 +37,9 @@ std::string gds_library_setting();
 /// VRAMP_LEGACY_IPC.
 bool legacy_ipc_setting();
 
+/// VRAMP_TRUST_FILES.
+bool trust_files_setting();
+
 /// VRAMP_DEBUG.
 bool debug_setting();
 

@@ -2,33 +2,21 @@
 
 #include <pthread.h>
 
-#include <csignal>
-
 #include "base/system_error.hpp"
 
 namespace vramp::detail {
-namespace {
 
-/// A new thread inherits its creator's mask, which leaves no moment in which it is exposed.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+SignalsBlocked::SignalsBlocked() {
+  sigset_t all;
+  sigfillset(&all);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+  pthread_sigmask(SIG_SETMASK, &all, &previous_);
+}
 
- private:
-  sigset_t previous_{};
-};
-
-}  // namespace
+SignalsBlocked::~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
+  // A new thread inherits its creator's mask, which leaves no moment in which it is exposed.
   const SignalsBlocked blocked;
   try {
     return std::thread([name, body = std::move(body)] {

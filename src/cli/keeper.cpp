@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "base/child.hpp"
+#include "base/detached.hpp"
 #include "base/settings.hpp"
 #include "base/socket.hpp"
 #include "base/system_error.hpp"
@@ -11,7 +12,6 @@
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
 #include "protocol/connection.hpp"
-#include "protocol/launcher.hpp"
 
 namespace vramp::cli {
 

@@ -38,6 +38,10 @@ Json process_json(const ListedProcess& process) {
           {"gpu_bytes", process.gpu_bytes},
           {"host_bytes", process.host_bytes},
           {"disk_bytes", process.disk_bytes},
+          {"file_bytes", process.savings.file_bytes},
+          {"zero_bytes", process.savings.zero_bytes},
+          {"why_copied",
+           process.savings.why_copied.empty() ? Json() : Json(process.savings.why_copied)},
           {"folder", process.folder.empty() ? Json() : Json(process.folder)},
           {"command", process.command}};
 }
@@ -131,19 +135,27 @@ void print_objects(std::span<const detail::BundleRecord> objects) {
 
 void print_processes(std::span<const ListedProcess> processes) {
   constexpr std::size_t kLongestCommand = 60;
-  Table table("rlllrrrl");
-  table.add({"PID", "NAME", "STATE", "DEVICE", "GPU", "HOST", "DISK", "COMMAND"});
+  Table table("rlllrrrrrl");
+  table.add({"PID", "NAME", "STATE", "DEVICE", "GPU", "HOST", "DISK", "FILES", "ZEROS", "COMMAND"});
   for (const ListedProcess& process : processes) {
     const bool too_long = process.command.size() > kLongestCommand;
     table.add({std::to_string(process.pid), process.name, state_of(process), devices_of(process),
                human_bytes(process.gpu_bytes), human_bytes(process.host_bytes),
-               human_bytes(process.disk_bytes),
+               human_bytes(process.disk_bytes), human_bytes(process.savings.file_bytes),
+               human_bytes(process.savings.zero_bytes),
                process.command.substr(0, kLongestCommand) + (too_long ? "..." : "")});
   }
   table.print();
+  for (const ListedProcess& process : processes) print_why_copied(process.pid, process.savings);
 }
 
 }  // namespace
+
+void print_why_copied(pid_t pid, const detail::Savings& savings) {
+  if (savings.why_copied.empty()) return;
+  print(detail::text("The weights of process {} were copied: {}.\n", pid,
+                     detail::printable(savings.why_copied)));
+}
 
 Json bundle_json(const BundleInfo& bundle) {
   return {{"kind", "bundle"},

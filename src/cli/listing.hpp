@@ -10,4 +10,7 @@ namespace vramp::cli {
 Json bundle_json(const BundleInfo& bundle);
 Json object_json(const detail::BundleRecord& object);
 
+/// A line that says why the process's weights were copied, if they were.
+void print_why_copied(pid_t pid, const detail::Savings& savings);
+
 }  // namespace vramp::cli

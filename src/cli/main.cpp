@@ -138,15 +138,21 @@ class CommandLine : CommonOptions {
         "--legacy-ipc", launch_.legacy_ipc,
         "Leave its allocations to the driver, for CUDA IPC with programs outside vramp run");
     command->add_flag("--cufile", launch_.cufile, "Give it vramp's libcufile in place of NVIDIA's");
+    command->add_flag("--trust-files", launch_.trust_files,
+                      "Leave parked weights in their files even where writers cannot be held up");
     CLI::Option* idle = add_time_option(
         *command, "--idle", idle_seconds_,
         "Suspend it after this long without GPU work, or sooner if another needs the room");
     add_size_option(*command, "--need", launch_.need, "Make this much room before it starts");
+    const CLI::Option* memory = add_size_option(
+        *command, "--memory", memory_cap_,
+        "Cap what it and its descendants have on each GPU, and show that as the GPU's size");
     const CLI::Option* pin =
         command->add_flag("--pin")->description("Never suspend it automatically, even with --idle");
     add_suspension_options(*command);
     command->add_option("COMMAND", command_word_, "The program and its arguments")->required();
-    command->callback([this, idle, pin] {
+    command->callback([this, idle, memory, pin] {
+      if (*memory) launch_.memory = memory_cap_;
       run_program(launch_, process_, *idle && !*pin ? std::optional(idle_seconds_) : std::nullopt);
     });
   }
@@ -196,6 +202,7 @@ class CommandLine : CommonOptions {
   detail::LaunchOptions launch_;
   std::string command_word_;
   double idle_seconds_ = 0;
+  std::uint64_t memory_cap_ = 0;
   ProcessArguments process_;
   std::shared_ptr<void> room_;
   std::shared_ptr<void> bench_;

@@ -45,6 +45,18 @@ void metrics() {
           holder.bytes;
     }
   }
+  Samples copied;
+  for (const detail::TenantView& one : occupancy.off_the_gpu) {
+    const std::string process = text("{},pid=\"{}\"", label("name", one.name), one.pid);
+    for (const auto& [where, count] :
+         {std::pair{"host", one.host_bytes},
+          {"disk", one.disk_bytes},
+          {"files", static_cast<std::int64_t>(one.savings.file_bytes)},
+          {"zeros", static_cast<std::int64_t>(one.savings.zero_bytes)}})
+      bytes["parked"][process + ',' + label("where", where)] += count;
+    if (!one.savings.why_copied.empty())
+      copied[process + ',' + label("reason", one.savings.why_copied)] = 1;
+  }
   Samples decisions;
   for (const char* kind :
        {"grant", "refuse", "resume", "suspend_idle", "suspend_for_room", "park", "spill"})
@@ -59,6 +71,9 @@ void metrics() {
   print_family("budget_bytes", "What vramp may use; on the host, for suspended processes only.",
                bytes["budget"]);
   print_family("held_bytes", "What a process, a bundle or a shared object has.", bytes["held"]);
+  print_family("parked_bytes", "Where a process's GPU memory is while it is off the GPU.",
+               bytes["parked"]);
+  print_family("weights_copied", "Why a process's weights were not left in their files.", copied);
   print_family("waiting_requests", "Allocations, loads and resumes that wait for room.",
                {{"", static_cast<std::int64_t>(occupancy.overview.waiting)}});
   print_family("decisions_total", "The keeper's decisions since it started.", decisions);

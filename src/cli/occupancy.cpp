@@ -1,5 +1,7 @@
 #include "cli/occupancy.hpp"
 
+#include <algorithm>
+
 #include "base/failure.hpp"
 #include "base/resources.hpp"
 #include "base/settings.hpp"
@@ -75,6 +77,12 @@ Occupancy Occupancy::read(const Deadline& deadline) {
     place.used += bytes_on(all.overview.used, uuid);
     all.places.push_back(std::move(place));
   }
+  if (!survey) return all;
+  std::ranges::copy_if(survey->tenants, std::back_inserter(all.off_the_gpu),
+                       [](const TenantView& one) {
+                         return one.host_bytes + one.disk_bytes > 0 ||
+                                one.savings.file_bytes + one.savings.zero_bytes > 0;
+                       });
   return all;
 }
 

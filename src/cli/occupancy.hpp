@@ -35,6 +35,7 @@ struct Occupancy {
   std::vector<Place> places;
   detail::Overview overview;
   std::string budget_trouble{};  ///< Why the budget could not be read, if it could not.
+  std::vector<detail::TenantView> off_the_gpu{};  ///< The processes that have bytes elsewhere.
 };
 
 }  // namespace vramp::cli

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/listing.hpp"
 #include "cli/occupancy.hpp"
 #include "cli/terminal.hpp"
 #include "device/discovery.hpp"
@@ -55,6 +56,36 @@ void print_place(const Occupancy::Place& place) {
   print_holders(others, place.total);
 }
 
+void print_parked(std::span<const detail::TenantView> processes) {
+  if (processes.empty()) return;
+  print("where the GPU memory of each process is parked\n");
+  Table table("rrrrrl");
+  table.add({"  HOST", "DISK", "FILES", "ZEROS", "PID", "NAME"});
+  for (const detail::TenantView& one : processes) {
+    table.add({"  " + size_text(one.host_bytes), size_text(one.disk_bytes),
+               detail::human_bytes(one.savings.file_bytes),
+               detail::human_bytes(one.savings.zero_bytes),
+               one.pid != 0 ? std::to_string(one.pid) : "", one.name});
+  }
+  table.print();
+  for (const detail::TenantView& one : processes) print_why_copied(one.pid, one.savings);
+}
+
+Json parked_json(std::span<const detail::TenantView> processes) {
+  Json all = Json::array();
+  for (const detail::TenantView& one : processes) {
+    all.push_back(
+        {{"name", one.name},
+         {"pid", one.pid != 0 ? Json(one.pid) : Json()},
+         {"host_bytes", one.host_bytes},
+         {"disk_bytes", one.disk_bytes},
+         {"file_bytes", one.savings.file_bytes},
+         {"zero_bytes", one.savings.zero_bytes},
+         {"why_copied", one.savings.why_copied.empty() ? Json() : Json(one.savings.why_copied)}});
+  }
+  return all;
+}
+
 Json places_json(const Occupancy& occupancy) {
   Json places = Json::array();
   for (const Occupancy::Place& place : occupancy.places) {
@@ -75,6 +106,7 @@ Json places_json(const Occupancy& occupancy) {
                       {"used_bytes", place.used},
                       {"budget_bytes", budget},
                       {"holders", holders}});
+    if (place.uuid == "host") places.back()["parked"] = parked_json(occupancy.off_the_gpu);
   }
   return places;
 }
@@ -95,6 +127,7 @@ void top(Format format) {
       const Occupancy occupancy = Occupancy::read(deadline);
       if (is_live) print("\x1b[H\x1b[J");
       for (const Occupancy::Place& place : occupancy.places) print_place(place);
+      print_parked(occupancy.off_the_gpu);
       if (!occupancy.budget_trouble.empty()) complain(occupancy.budget_trouble);
       if (!is_live) return;
       for (int tick = 0; tick < 10;

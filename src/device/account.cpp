@@ -10,6 +10,7 @@
 #include "base/text.hpp"
 #include "device/discovery.hpp"
 #include "device/gate.hpp"
+#include "device/memory_cap.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -60,6 +61,8 @@ std::optional<Refusal> Account::ask(MutexLock& lock, Want want) {
 }
 
 bool Account::await_room(Device& gpu, std::size_t bytes) {
+  // Nobody is evicted for room that the cap would not let this process use.
+  if (bytes > memory_cap().room_on(gpu.uuid())) return false;
   const auto is_served = [&] {
     const MutexLock lock(mutex_);
     last_grant_activity_ = Deadline::Clock::now();

@@ -39,7 +39,9 @@ void AddressRange::map(std::size_t offset, const Backing& backing) {
   const auto target = addresses_.subspan(offset, backing.size());
   const GpuPass pass(device_);
   try {
-    if (is_gpu()) register_mapping({&device_, target, {}, backing.memory_, backing.shared_});
+    if (is_gpu())
+      register_mapping(
+          {&device_, target, {}, backing.memory_, backing.shared_, nullptr, backing.charge_});
     (*backing.memory_)->map_at(target);
   } catch (...) {
     if (is_gpu()) unregister_mapping(target.data());

@@ -25,6 +25,7 @@ Backing& Backing::operator=(Backing&& other) noexcept {
   std::swap(device_, other.device_);
   std::swap(memory_, other.memory_);
   std::swap(shared_, other.shared_);
+  std::swap(charge_, other.charge_);
   std::swap(bytes_, other.bytes_);
   std::swap(sharing_, other.sharing_);
   return *this;
@@ -38,9 +39,13 @@ Backing::~Backing() {
 
 Backing Backing::create(Device& device, std::size_t bytes, Sharing sharing) {
   require_granular(device, bytes);
-  if (device.kind() == DeviceKind::cuda && sharing == Sharing::exclusive && account() != nullptr)
-    account()->take(device, bytes);
+  CapCharge charge;
+  if (device.kind() == DeviceKind::cuda && sharing == Sharing::exclusive) {
+    charge = memory_cap().charge(device, bytes);
+    if (account() != nullptr) account()->take(device, bytes);
+  }
   Backing made(device, device.backend().create_memory(bytes, sharing), bytes, sharing);
+  made.charge_ = std::move(charge);
   if (sharing == Sharing::shareable && device.kind() == DeviceKind::cuda)
     made.shared_ = std::make_shared<Descriptor>((*made.memory_)->export_descriptor());
   return made;

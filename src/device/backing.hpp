@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "device/backend.hpp"
+#include "device/memory_cap.hpp"
 
 namespace vramp::detail {
 
@@ -38,6 +39,7 @@ class Backing {
   Device* device_;
   std::shared_ptr<Hold> memory_;
   std::shared_ptr<const Descriptor> shared_;  // On a GPU, for importing it again.
+  CapCharge charge_;
   std::size_t bytes_;
   Sharing sharing_;
 };

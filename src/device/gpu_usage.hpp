@@ -12,6 +12,13 @@
 
 namespace vramp::detail {
 
+/// As nvmlDeviceGetMemoryInfo fills it.
+struct NvmlMemory {
+  std::uint64_t total = 0;
+  std::uint64_t free = 0;
+  std::uint64_t used = 0;
+};
+
 struct GpuUsage {
   std::string uuid;
   MemoryInfo memory;
@@ -21,9 +28,12 @@ struct GpuUsage {
 };
 
 /// Every GPU that may be read, by NVML: unlike a CUDA context, that takes none of the memory which
-/// it reports. A process that is checkpointed must not call it. Throws Error (no_device,
-/// device_failure).
+/// it reports. The figures are the true ones, under `vramp run` too. A process that is checkpointed
+/// must not call it. Throws Error (no_device, device_failure).
 std::vector<GpuUsage> read_gpu_usage();
+
+/// `gpu` is one of NVML's handles. Throws as read_gpu_usage() does.
+std::string uuid_of_nvml_device(void* gpu);
 
 /// Whether `usage`, which this process has read, leaves out a GPU of the machine.
 bool has_unreadable_gpu(std::span<const GpuUsage> usage);

@@ -39,6 +39,7 @@ struct Mapping {
   std::shared_ptr<const Descriptor> shared;
 
   std::shared_ptr<ForeignMemory> foreign{};  ///< Null for vramp's own.
+  CapCharge charge{};
 
   /// Both only behind the closed gate. Nothing here then holds the memory but `shared`.
   void evacuate() const noexcept;

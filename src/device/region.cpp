@@ -37,13 +37,15 @@ SharedRegion allocate_pieces(Device& device, std::size_t size, Sharing sharing) 
 
 SharedRegion allocate_region(Device& device, std::size_t bytes, Sharing sharing) {
   // Asking first keeps a hopeless request from taking, for a moment, all that is left.
-  const auto free = device.memory().free;
-  if (bytes > free) throw OutOfMemory(device.name(), bytes, free);
+  const auto free = [&] {
+    return sharing == Sharing::exclusive ? free_within_cap(device) : device.memory().free;
+  };
+  if (const auto room = free(); bytes > room) throw OutOfMemory(device.name(), bytes, room);
   const auto size = round_up(std::max<std::size_t>(bytes, 1), device.backend().granularity());
   try {
     return allocate_pieces(device, size, sharing);
   } catch (const OutOfMemory&) {
-    throw OutOfMemory(device.name(), size, device.memory().free);  // The whole, not the last piece.
+    throw OutOfMemory(device.name(), size, free());  // The whole, not the last piece.
   }
 }
 

@@ -80,14 +80,18 @@ std::span<const Hook> pool_hooks();
 std::span<const Hook> query_hooks();
 std::span<const Hook> sharing_hooks();
 
+/// What the program is to use in place of NVML's `function` of that name.
+void* hooked_nvml_function(std::string_view name, void* function);
+
 // What the files of hooks ask of each other.
 
 /// Call it after a call that may have changed the thread's context.
 void note_current_context();
 
-/// Runs `allocate`, in which the driver makes memory for the program, once the account has room.
+/// Runs `allocate`, in which the driver makes memory for the program, once the cap and the account
+/// have room. `allocate` keeps the charge for as long as the memory lasts.
 CUresult with_admission(CUdevice device, std::size_t bytes,
-                        const std::function<CUresult()>& allocate);
+                        const std::function<CUresult(CapCharge)>& allocate);
 
 /// Runs a call that ends the object in its first argument, which may have been an obstacle.
 CUresult end_object(const DriverCall& call);

@@ -21,7 +21,13 @@ CUresult start_context(const DriverCall& call, unsigned ordinal) {
   Device& gpu = *survey_gpus().gpus[ordinal];
   const auto start = [&] {
     const auto locks = lock_gpus({gpu.uuid()}, Deadline::after(std::chrono::minutes(5)));
-    return call.proceed();
+    CapCharge charge;
+    if (failure_of([&] { charge = memory_cap().charge(gpu, kContextCharge); }))
+      return CUDA_ERROR_OUT_OF_MEMORY;
+    const CUresult result = call.proceed();
+    if (result == CUDA_SUCCESS)
+      note_charge_at(call.result(), std::move(charge), call.result<CUcontext>());
+    return result;
   };
   const CUresult result = start();
   return result == CUDA_ERROR_OUT_OF_MEMORY && account()->await_room(gpu, kLargeContext) ? start()
@@ -56,7 +62,7 @@ void end_context(CUcontext context) {
     forget_obstacles_at(block.start());
     free_after_all_work(block);
   }
-  forget_obstacles_in(context);
+  forget_holdings_in(context);
   release_freed_memory();  // Frees that are still queued would otherwise start the context again.
 }
 

@@ -1,11 +1,16 @@
-// The program's copies between GPUs. Without peer access the driver takes a plain copy only for
-// memory from cuMemAlloc, and vramp's is virtual memory. So such a copy becomes a peer copy, which
-// the driver takes for any memory and sends through the host.
+// The program's copies. Large ones to or from ordinary host memory go through the pipeline.
+//
+// Without peer access the driver takes a plain copy between GPUs only for memory from cuMemAlloc,
+// and vramp's is virtual memory. So such a copy becomes a peer copy, which the driver takes for any
+// memory and sends through the host.
 
 #include "device/cuda/cuda_backend.hpp"
 #include "device/discovery.hpp"
 #include "device/locate.hpp"
 #include "interpose/hook.hpp"
+#include "program/host_copy.hpp"
+#include "program/mapped_files.hpp"
+#include "snapshot/origins.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -48,10 +53,34 @@ CUstream stream_of(const DriverCall& call, std::size_t position) {
   return Kind == Form::on_stream ? call.stream(position) : call.default_stream();
 }
 
+/// The driver copies the first byte. So it checks the call, and orders the copy as it always does:
+/// on the default stream, that is after the work of other streams too. If anything fails, the
+/// driver gets the whole copy, and gives its own answer.
+template <Form Kind>
+CUresult copy_with_host(const DriverCall& call) {
+  const auto copy = HostCopy::of(call.argument(0), call.argument(1), call.argument(2));
+  if (!copy) return call.proceed();
+  DriverCall first_byte = call;
+  first_byte.registers[2] = 1;
+  const CUresult result = first_byte.proceed();
+  if (result != CUDA_SUCCESS || copy->run_after(stream_of<Kind>(call, 3))) return result;
+  return call.proceed();
+}
+
+template <Form Kind>
+CUresult hook_host_copy(const DriverCall& call) {
+  const CUresult result = copy_with_host<Kind>(call);
+  const std::size_t bytes = call.argument(2);
+  const auto* const source = call.argument<const std::byte*>(1);
+  if (result == CUDA_SUCCESS && bytes >= kSmallestOrigin && is_pageable(source))
+    note_upload({call.argument<std::byte*>(0), bytes}, source);
+  return result;
+}
+
 template <Form Kind>
 CUresult hook_copy(const DriverCall& call) {
   const auto peers = detour_for(call.argument(0), call.argument(1));
-  if (!peers) return call.proceed();
+  if (!peers) return hook_host_copy<Kind>(call);
   return started_driver().cuMemcpyPeerAsync(call.argument(0), peers->target, call.argument(1),
                                             peers->source, call.argument(2),
                                             stream_of<Kind>(call, 3));
@@ -100,6 +129,10 @@ CUresult hook_copy_rows(const DriverCall& call) {
 constexpr std::array kCopyHooks{
     Hook{"cuMemcpy", hook_copy<Form::synchronous>},
     Hook{"cuMemcpyAsync", hook_copy<Form::on_stream>},
+    Hook{"cuMemcpyHtoD_v2", hook_host_copy<Form::synchronous>},
+    Hook{"cuMemcpyHtoDAsync_v2", hook_host_copy<Form::on_stream>},
+    Hook{"cuMemcpyDtoH_v2", hook_host_copy<Form::synchronous>},
+    Hook{"cuMemcpyDtoHAsync_v2", hook_host_copy<Form::on_stream>},
     Hook{"cuMemcpyDtoD_v2", hook_copy<Form::synchronous>},
     Hook{"cuMemcpyDtoDAsync_v2", hook_copy<Form::on_stream>},
     Hook{"cuMemcpy2D_v2", hook_copy_rows<CUDA_MEMCPY2D, Form::synchronous>},

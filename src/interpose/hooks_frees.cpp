@@ -6,6 +6,7 @@
 #include "interpose/hook.hpp"
 #include "program/frees.hpp"
 #include "program/pools.hpp"
+#include "snapshot/origins.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 bool retire(const ProgramBlock& block, Word address) {
   if (block.kind == ProgramBlock::Kind::imported || !remove_program_block(address)) return false;
   forget_obstacles_at(address);
+  forget_origins(block.bytes);
   if (block.kind == ProgramBlock::Kind::pooled) note_pooled_free(block);
   return true;
 }

@@ -36,21 +36,22 @@ CUresult after(CUresult result, Note note) {
   return result;
 }
 
-CUresult create_and_note(const DriverCall& call) {
+CUresult create_and_note(const DriverCall& call, CapCharge charge) {
   return after(call.proceed(), [&](VirtualMemory& memory) {
-    memory.add_reference(
-        std::make_shared<VirtualAllocation>(VirtualAllocation{
-            .bytes = call.argument(1), .properties = *call.argument<CUmemAllocationProp*>(2)}),
-        call.result<AllocationHandle>());
+    memory.add_reference(std::make_shared<VirtualAllocation>(VirtualAllocation{
+                             .bytes = call.argument(1),
+                             .properties = *call.argument<CUmemAllocationProp*>(2),
+                             .charge = std::move(charge)}),
+                         call.result<AllocationHandle>());
   });
 }
 
 CUresult hook_create(const DriverCall& call) {
   const auto* const properties = call.argument<const CUmemAllocationProp*>(2);
   if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
-    return create_and_note(call);
+    return create_and_note(call, nullptr);
   return with_admission(properties->location.id, call.argument(1),
-                        [&] { return create_and_note(call); });
+                        [&](CapCharge charge) { return create_and_note(call, std::move(charge)); });
 }
 
 void add_obstacle(VirtualMemory& memory, const char* obstacle, AllocationHandle& handle) {

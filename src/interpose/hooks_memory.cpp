@@ -48,9 +48,13 @@ bool allocate_in_region(CUdeviceptr& address, std::size_t bytes) {
 CUresult try_to_allocate(const DriverCall& call, Device& gpu, std::size_t bytes) {
   if (!await_room_for(gpu, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   if (allocate_in_region(call.result<CUdeviceptr>(), bytes)) return CUDA_SUCCESS;
-  const CUresult result = with_admission(gpu.ordinal(), bytes, [&] { return call.proceed(); });
-  if (result == CUDA_SUCCESS) note_unmanaged_memory("the driver's plain allocations");
-  return result;
+  return with_admission(gpu.ordinal(), bytes, [&](CapCharge charge) {
+    const CUresult result = call.proceed();
+    if (result != CUDA_SUCCESS) return result;
+    note_unmanaged_memory("the driver's plain allocations");
+    note_charge_at(call.result(), std::move(charge), current_context());
+    return result;
+  });
 }
 
 /// As the driver does, it gives back what has been freed before it gives up.
@@ -95,13 +99,18 @@ constexpr std::array kMemoryHooks{
 std::span<const Hook> memory_hooks() { return kMemoryHooks; }
 
 CUresult with_admission(CUdevice device, std::size_t bytes,
-                        const std::function<CUresult()>& allocate) {
+                        const std::function<CUresult(CapCharge)>& allocate) {
   const std::vector<Device*>& gpus = survey_gpus().gpus;
-  if (account() == nullptr || static_cast<std::size_t>(device) >= gpus.size()) return allocate();
+  if (account() == nullptr || static_cast<std::size_t>(device) >= gpus.size())
+    return allocate(nullptr);
   Device& gpu = *gpus[static_cast<std::size_t>(device)];
-  if (!account()->await_room(gpu, bytes) || failure_of([&] { account()->take(gpu, bytes); }))
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  const CUresult result = allocate();
+  CapCharge charge;
+  const auto take_room = [&] {
+    charge = memory_cap().charge(gpu, bytes);
+    account()->take(gpu, bytes);
+  };
+  if (!account()->await_room(gpu, bytes) || failure_of(take_room)) return CUDA_ERROR_OUT_OF_MEMORY;
+  const CUresult result = allocate(std::move(charge));
   account()->finish_allocation();
   return result;
 }

@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
@@ -29,9 +30,14 @@ void know_default_pool(ServedPools& served) {
 }
 
 CUresult allocate_by_pool(const DriverCall& call) {
+  const Device* const gpu = memory_cap().limit() ? gpu_of_current_context() : nullptr;
+  CapCharge charge;
+  if (gpu != nullptr && failure_of([&] { charge = memory_cap().charge(*gpu, call.argument(1)); }))
+    return CUDA_ERROR_OUT_OF_MEMORY;
   const CUresult result = call.proceed();
-  if (result == CUDA_SUCCESS)
-    note_unmanaged_memory("graph memory, or async pools that vramp cannot stand in for");
+  if (result != CUDA_SUCCESS) return result;
+  note_unmanaged_memory("graph memory, or async pools that vramp cannot stand in for");
+  note_charge_at(call.result(), std::move(charge), nullptr);
   return result;
 }
 

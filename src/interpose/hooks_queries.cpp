@@ -1,7 +1,7 @@
 // The program's questions about memory, devices and finished work. They are no sign of activity,
 // and while the process sleeps they are answered without the driver, which would not return.
 
-#include "agent/tenant.hpp"
+#include "agent/visible_memory.hpp"
 #include "base/mutex.hpp"
 #include "device/discovery.hpp"
 #include "interpose/hook.hpp"
@@ -20,6 +20,17 @@ CUresult hook_switch_context(const DriverCall& call) {
   return result;
 }
 
+const std::string& uuid_of(CUdevice device) {
+  return survey_gpus().gpus.at(static_cast<std::size_t>(device))->uuid();
+}
+
+CUresult hook_total_memory(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS)
+    call.result() = visible_total(uuid_of(call.argument<CUdevice>(1)), call.result());
+  return result;
+}
+
 CUresult hook_memory_info(const DriverCall& call) {
   const CUresult result = call.proceed();
   auto* const free = call.argument<std::size_t*>(0);
@@ -28,11 +39,9 @@ CUresult hook_memory_info(const DriverCall& call) {
   if (result != CUDA_SUCCESS || free == nullptr || total == nullptr ||
       started_driver().cuCtxGetDevice(&device) != CUDA_SUCCESS)
     return result;
-  Tenant* const tenant = Tenant::of_this_process();
-  if (tenant == nullptr) return result;
+  const std::string& uuid = uuid_of(device);
   const StepOutside outside;  // A wait for the keeper is no work in flight.
-  const MemoryInfo told =
-      tenant->memory(*survey_gpus().gpus.at(static_cast<std::size_t>(device)), {*free, *total});
+  const MemoryInfo told = visible_memory(uuid, {*free, *total});
   *free = told.free;
   *total = told.total;
   return result;
@@ -88,7 +97,9 @@ Answer its_ordinal(const DriverCall& call, const KnownGpu& /*gpu*/) {
   return put(call, 0, call.argument<CUdevice>(1));
 }
 Answer its_uuid(const DriverCall& call, const KnownGpu& gpu) { return put(call, 0, gpu.uuid); }
-Answer its_size(const DriverCall& call, const KnownGpu& gpu) { return put(call, 0, gpu.total); }
+Answer its_size(const DriverCall& call, const KnownGpu& gpu) {
+  return put(call, 0, visible_total(uuid_of(call.argument<CUdevice>(1)), gpu.total));
+}
 Answer its_state(const DriverCall& call, const KnownGpu& gpu) {
   return put(call, 1, gpu.flags) ? put(call, 2, gpu.is_active) : std::nullopt;
 }
@@ -121,7 +132,7 @@ constexpr std::array kQueryHooks{
     Hook{"cuDeviceGet", nullptr, known<about_gpu<1, its_ordinal>>},
     Hook{"cuDeviceGetUuid", nullptr, known<about_gpu<1, its_uuid>>},
     Hook{"cuDeviceGetUuid_v2", nullptr, known<about_gpu<1, its_uuid>>},
-    Hook{"cuDeviceTotalMem_v2", nullptr, known<about_gpu<1, its_size>>},
+    Hook{"cuDeviceTotalMem_v2", hook_total_memory, known<about_gpu<1, its_size>>},
     Hook{"cuDeviceGetName", nullptr, known<about_gpu<2, its_name>>},
     Hook{"cuDeviceGetAttribute", nullptr, known<about_gpu<2, its_attribute>>},
     Hook{"cuDevicePrimaryCtxGetState", nullptr, known<about_gpu<0, its_state>>},

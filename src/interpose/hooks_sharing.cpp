@@ -91,11 +91,13 @@ CUresult end_object(const DriverCall& call) {
   auto& held = process_local<Holdings>();
   MutexLock lock(held.mutex);
   auto entry = held.obstacles.extract(call.argument(0));
+  auto charge = held.charges.extract(call.argument(0));
   lock.unlock();
   const CUresult result = call.proceed();
-  if (result == CUDA_SUCCESS || entry.empty()) return result;
+  if (result == CUDA_SUCCESS) return result;
   lock.lock();
   held.obstacles.insert(std::move(entry));
+  held.charges.insert(std::move(charge));
   return result;
 }
 

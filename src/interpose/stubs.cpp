@@ -1,10 +1,12 @@
 // Gives each of the driver's functions a stub that leads through the gate, and to its hook if any.
 
 #include <bit>
+#include <cstdio>
 #include <map>
 
 #include "agent/agent.hpp"
 #include "agent/tenant.hpp"
+#include "agent/visible_memory.hpp"
 #include "base/failure.hpp"
 #include "base/log.hpp"
 #include "base/mutex.hpp"
@@ -110,6 +112,14 @@ void* stub_for(const DriverSymbol& symbol, void* function);
 CUresult hook_start(const DriverCall& call) {
   const CUresult result = call.proceed();
   if (result != CUDA_SUCCESS) return result;
+  try {
+    open_memory_cap();
+  } catch (const std::exception& error) {
+    std::fputs(
+        text("vramp: cannot keep to --memory, so CUDA does not start: {}\n", error.what()).c_str(),
+        stderr);
+    return CUDA_ERROR_OPERATING_SYSTEM;
+  }
   process_local<DriverStart>().has_happened = true;
   try {
     start_agent(Gated::all);
@@ -229,6 +239,7 @@ vramp_from_stub(Word first, Word second, Word third, Word fourth, Word fifth, Wo
 extern "C" void* vramp_private_intercept(const char* name, void* function,
                                          std::ptrdiff_t spare_word) {
   if (is_own_lookup()) return function;
+  if (std::string_view(name).starts_with("nvml")) return hooked_nvml_function(name, function);
   note_gate_covers_program();
   seat_offset = spare_word;
   void* stub = nullptr;  // Without one, the program sees a driver that lacks the function.

@@ -31,6 +31,7 @@ void require_plausible(const TenantReport& report) {
     return number >= kNever && number <= kLargestSize;
   };
   bool plausible = report.id != 0 && report.name.size() <= 1024 &&
+                   report.savings.why_copied.size() <= 1024 &&
                    (report.want.serial == 0 || !report.want.bytes.empty());
   for (const GpuBytes* all :
        {&report.own, &report.context, &report.shared, &report.promised, &report.absent,
@@ -244,16 +245,20 @@ void Admissions::draw_on_reservation(Session& asker) {
 
 void Admissions::answer(Session& session, const AskHeadroom& question) {
   require_plausible(question.report);
-  Session* const asker = tenant(question.report.id);
-  if (asker == nullptr) throw Error(Errc::keeper_failure, "keeper", "there is no such tenant");
   // Its next report may be a moment away, and what it has been promised it can have anyway.
   auto as_it_asks = std::make_unique<TenancyRecord>();
   as_it_asks->update(question.report, time_now());
   as_it_asks->report.promised.clear();
   const std::vector<GpuUsage> usage = gpu_usage();
-  std::swap(asker->tenancy, as_it_asks);
+  // A process that has only started NVML is no tenant, and counts as one for this question.
+  Session* const known = tenant(question.report.id);
+  Session& asker = known != nullptr ? *known : session;
+  const bool is_guest = !asker.tenancy;
+  if (is_guest) tenants_.push_back(&asker);
+  std::swap(asker.tenancy, as_it_asks);
   Situation now = situation(usage);
-  std::swap(asker->tenancy, as_it_asks);
+  std::swap(asker.tenancy, as_it_asks);
+  if (is_guest) tenants_.pop_back();
   // What its tree has reserved is its own to take.
   std::erase_if(now.occupants, [&](const Occupant& one) {
     const Session* holder = tenant(one.id);
@@ -315,7 +320,8 @@ void Admissions::answer(Session& session, const AskOverview& /*question*/) {
       GpuBytes held = one.held;
       for (const auto& [uuid, bytes] : one.absent) held.try_emplace(uuid);
       session.send(TenantView{tenancy.report.name, found->pid, tenancy.state(time_now()), held,
-                              tenancy.report.host_bytes, tenancy.report.disk_bytes});
+                              tenancy.report.host_bytes, tenancy.report.disk_bytes,
+                              tenancy.report.savings});
     }
   }
   session.send(overview);

@@ -1,5 +1,6 @@
-// vramp-keeper DIRECTORY [--foreground]. The library starts it, with a pipe as stderr: whatever is
-// written there is a failure to start, and closing it says that clients can connect.
+// vramp-keeper DIRECTORY [--foreground], or vramp-keeper --guard FILE. The library starts it, with
+// a pipe as stderr: whatever is written there is a failure to start, and closing it says that
+// clients can connect.
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -16,7 +17,9 @@
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "keeper/file_guard.hpp"
 #include "keeper/server.hpp"
+#include "snapshot/guard_protocol.hpp"
 #include "suspend/first_release.hpp"
 #include "suspend/usage_elsewhere.hpp"
 
@@ -34,7 +37,7 @@ void close_inherited_descriptors() {
   }
 }
 
-void run_keeper(const std::filesystem::path& path, bool in_foreground) {
+void detach(const std::filesystem::path& path, bool in_foreground) {
   const pid_t child = in_foreground ? 0 : fork();
   if (child < 0) throw system_error(errno, "fork for", path.native());
   if (child > 0) _exit(0);
@@ -46,9 +49,20 @@ void run_keeper(const std::filesystem::path& path, bool in_foreground) {
     raise_process_limit(resource);
   std::signal(SIGXFSZ, SIG_IGN);
   umask(S_IRWXG | S_IRWXO);
+  if (chdir("/") != 0) throw system_error(errno, "enter", "/");
+}
+
+void run_guard(const std::filesystem::path& path) {
+  detach(path, false);
+  FileGuard guard(path);
+  dup2(STDOUT_FILENO, STDERR_FILENO);
+  guard.run();
+}
+
+void run_keeper(const std::filesystem::path& path, bool in_foreground) {
+  detach(path, in_foreground);
   const auto directory = KeeperDirectory::open(path);
   if (!directory) throw system_error(ENOENT, "open", path.native());
-  if (chdir("/") != 0) throw system_error(errno, "enter", "/");
 
   // A lock on the directory itself also keeps systemd-tmpfiles from ageing its files away.
   if (flock(directory->descriptor().get(), LOCK_EX | LOCK_NB) != 0) {
@@ -86,6 +100,10 @@ int main(int argc, char** argv) {
       arguments.size() == 3 && arguments[2] == std::string_view("--foreground");
   try {
     if (arguments.size() == 2 && vramp::detail::print_gpu_usage(arguments[1])) return 0;
+    if (arguments.size() == 3 && arguments[1] == vramp::detail::kGuardArgument) {
+      vramp::detail::run_guard(arguments[2]);
+      return 0;
+    }
     if (arguments.size() != (in_foreground ? 3 : 2) || arguments[1][0] != '/') {
       std::fputs("vramp-keeper is started by vramp itself, when it is needed.\n", stderr);
       return 2;

@@ -34,9 +34,12 @@ std::unique_ptr<Snapshot> save(Device& device, std::span<const Extent> blocks,
   if (blocks.empty()) return nullptr;
   std::vector<Snapshot::Range> ranges;
   for (const Extent& block : blocks) ranges.push_back({block.span()});
-  auto snapshot = std::make_unique<Snapshot>(folder);
-  const std::vector<CopyRange> downloads = snapshot->plan_save(ranges);
-  Pipeline::of(device).copy(Direction::download, *snapshot, downloads, {.deadline = deadline});
+  auto snapshot = std::make_unique<Snapshot>();
+  const auto download = [&](HostBytes& host, std::span<const CopyRange> list) {
+    Pipeline::of(device).copy(Direction::download, host, list, {.deadline = deadline});
+  };
+  snapshot->survey(ranges, download);
+  download(*snapshot, snapshot->plan_save(folder));
   snapshot->commit();
   return snapshot;
 }

@@ -8,6 +8,7 @@
 #include "base/resources.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "device/memory_cap.hpp"
 #include "device/trace_range.hpp"
 #include "device/waiting.hpp"
 #include "memory/allocator.hpp"
@@ -92,8 +93,8 @@ void Allocator::fill_driver_pool(const DriverPool& base) {
   if (base.initial > 0) {
     const auto stream = device_.backend().create_stream();
     void* block =
-        base.initial <= device_.memory().free ? pool->allocate(base.initial, *stream) : nullptr;
-    if (block == nullptr) throw OutOfMemory(device_.name(), base.initial, device_.memory().free);
+        base.initial <= free_within_cap(device_) ? pool->allocate(base.initial, *stream) : nullptr;
+    if (block == nullptr) throw OutOfMemory(device_.name(), base.initial, free_within_cap(device_));
     pool->free(block, *stream);
     stream->synchronize();
   }
@@ -119,7 +120,7 @@ Allocator::Room Allocator::room() const {
   return std::min(
       {Room{above(under_limit, held), Limit::hard_limit},
        Room{above(round_down(maximum_of(options_), granularity), held), Limit::pool_maximum},
-       Room{round_down(device_.memory().free, granularity), Limit::device}},
+       Room{round_down(free_within_cap(device_), granularity), Limit::device}},
       [](const Room& left, const Room& right) { return left.bytes < right.bytes; });
 }
 
@@ -181,7 +182,7 @@ bool Allocator::might_find_room(std::size_t bytes) {
   const std::size_t live = awaiting_device_.empty() ? accounts_.live() : 0;
   const std::size_t most =
       std::min({round_up(hard_limit_of(options_), device_.backend().granularity()),
-                maximum_of(options_), reserved() + device_.memory().free});
+                maximum_of(options_), reserved() + free_within_cap(device_)});
   return bytes <= most - std::min(most, live);
 }
 
@@ -205,7 +206,7 @@ bool Allocator::asks_for_retry(const AllocationFailure& failure) {
 }
 
 OutOfMemory Allocator::out_of_memory(const AllocationFailure& failure) const {
-  const std::uint64_t free = device_.memory().free;
+  const std::uint64_t free = free_within_cap(device_);
   const std::string needs =
       text("the request needs {} on {}", human_bytes(failure.bytes), device_.name());
   const std::string usage =

@@ -1,11 +1,14 @@
 #include "model/loader.hpp"
 
+#include <map>
+
 #include "base/log.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "device/trace_range.hpp"
 #include "io/gds_reads.hpp"
+#include "snapshot/origins.hpp"
 #include "transfer/pipeline.hpp"
 
 namespace vramp::detail {
@@ -17,6 +20,17 @@ void require_room_for_the_rest(const Device& host, std::uint64_t done, std::uint
   if (done == total) return;
   const std::uint64_t free = host.memory().free;
   if (total - done > free) throw OutOfMemory(host.name(), total, done + free);
+}
+
+void note_origins(std::span<const FileRange> ranges) {
+  std::map<const SourceFile*, std::string> real_paths;
+  for (const FileRange& range : ranges) {
+    if (range.bytes < kSmallestOrigin) continue;
+    std::string& path = real_paths[range.file];
+    std::error_code gone;
+    if (path.empty()) path = std::filesystem::canonical(range.file->path(), gone);
+    if (!gone) note_origin({{range.target, range.bytes}, path, range.offset});
+  }
 }
 
 }  // namespace
@@ -61,6 +75,7 @@ void read_ranges(const OpenCheckpoint& checkpoint, std::span<const FileRange> ra
   }
   for (const auto& file : checkpoint.files) file->require_unchanged();
   options.deadline.check("the load to finish");
+  note_origins(ranges);
 }
 
 void name_the_model(Error& error, const std::filesystem::path& path) {

@@ -1,6 +1,6 @@
 // What `vramp run` preloads. It sits in every descendant of the command, so it uses nothing but
-// libc, and opens libvramp only when a program first reaches for the CUDA driver. It catches the
-// two ways to do that: dlsym, and linking to the driver.
+// libc, and opens libvramp only when a program first reaches for the CUDA driver or NVML. It
+// catches the two ways to do that: dlsym, and linking to the driver.
 
 #include <dlfcn.h>
 
@@ -61,6 +61,8 @@ dlsym:
     jmp *(%r11)
   .endm
   .include ")" VRAMP_DRIVER_FUNCTIONS_FILE R"("
+  driver_function nvmlDeviceGetMemoryInfo
+  driver_function nvmlDeviceGetMemoryInfo_v2
   .popsection
 )");
 
@@ -80,7 +82,6 @@ struct Link {
   const char* name;
 };
 
-constexpr const char* kDriverLibrary = "libcuda.so.1";
 constexpr int kSymbolNotFound = 302;  // CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND
 
 // Nothing here takes a lock, or waits for a constructor: the loader's lock may be held, and other
@@ -129,16 +130,34 @@ void* intercepted(const char* name, void* function) {
   return known.load()(name, function, reinterpret_cast<char*>(&spare_word) - thread_pointer());
 }
 
-void* in_driver(const char* name, int how) {
-  static std::atomic<void*> driver{nullptr};
-  if (driver == nullptr) {
-    if (void* opened = dlopen(kDriverLibrary, how)) driver = opened;
-  }
-  return driver != nullptr ? real_dlsym()(driver, name) : nullptr;
+bool is_cuda_name(const char* name) {
+  return name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
 }
 
+/// A sanitizer calls dlsym before its own strcmp works, so this calls nothing.
+bool is_same_name(const char* one, const char* other) {
+  for (; *one == *other; ++one, ++other) {
+    if (*one == '\0') return true;
+  }
+  return false;
+}
+
+/// Of NVML's functions, only those that tell of a GPU's memory matter.
 bool is_driver_name(const char* name) {
-  return name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
+  return is_cuda_name(name) || is_same_name(name, "nvmlDeviceGetMemoryInfo") ||
+         is_same_name(name, "nvmlDeviceGetMemoryInfo_v2");
+}
+
+void* in_driver(const char* name, int how) {
+  static std::atomic<void*> cuda{nullptr};
+  static std::atomic<void*> nvml{nullptr};
+  const bool is_cuda = is_cuda_name(name);
+  std::atomic<void*>& library = is_cuda ? cuda : nvml;
+  if (library == nullptr) {
+    if (void* opened = dlopen(is_cuda ? "libcuda.so.1" : "libnvidia-ml.so.1", how))
+      library = opened;
+  }
+  return library != nullptr ? real_dlsym()(library, name) : nullptr;
 }
 
 }  // namespace

@@ -12,10 +12,19 @@ void note_obstacle_at(std::uint64_t address, const char* what, CUcontext owner) 
   held.obstacles.emplace(address, obstacle);
 }
 
-void forget_obstacles_in(CUcontext context) {
+void note_charge_at(std::uint64_t address, CapCharge charge, CUcontext owner) {
+  if (!charge) return;
   auto& held = process_local<Holdings>();
   const MutexLock lock(held.mutex);
-  std::erase_if(held.obstacles, [&](const auto& entry) { return entry.second.context == context; });
+  held.charges[address] = {std::move(charge), owner};
+}
+
+void forget_holdings_in(CUcontext context) {
+  auto& held = process_local<Holdings>();
+  const MutexLock lock(held.mutex);
+  const auto is_in_it = [&](const auto& entry) { return entry.second.context == context; };
+  std::erase_if(held.obstacles, is_in_it);
+  std::erase_if(held.charges, is_in_it);
 }
 
 void forget_obstacles_at(std::uint64_t address) {

@@ -23,6 +23,7 @@ struct VirtualAllocation {
   CUmemAllocationProp properties{};
   const char* obstacle = nullptr;
   bool backs_an_array = false;
+  CapCharge charge{};
 };
 
 struct ProgramsMapping {

@@ -7,6 +7,7 @@
 
 #include "device/room_requests.hpp"
 #include "protocol/stages.hpp"
+#include "snapshot/savings.hpp"
 
 // The part of the keeper's protocol that is about room on GPUs. A tenant sends its whole state at
 // each change and gets no reply, so a new keeper needs nothing from the last.
@@ -60,6 +61,7 @@ struct TenantReport {
   GpuBytes absent{};    ///< Off the GPUs.
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
+  Savings savings{};
 
   std::uint64_t grants_seen = 0;  ///< This and the requests for a report count on one connection.
   OrderResult last_order{};
@@ -76,7 +78,7 @@ struct TenantReport {
         field(16, self.context), field(17, self.shared), field(18, self.promised),
         field(19, self.absent), field(20, self.host_bytes), field(21, self.disk_bytes),
         field(22, self.grants_seen), field(23, self.last_order),
-        field(24, self.report_requests_seen), field(25, self.want));
+        field(24, self.report_requests_seen), field(25, self.want), field(26, self.savings));
   }
 };
 
@@ -125,10 +127,12 @@ struct TenantView {
   GpuBytes held;
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
+  Savings savings{};
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.name), field(2, self.pid), field(3, self.state),
-                      field(4, self.held), field(5, self.host_bytes), field(6, self.disk_bytes));
+                      field(4, self.held), field(5, self.host_bytes), field(6, self.disk_bytes),
+                      field(7, self.savings));
   }
 };
 

@@ -28,6 +28,12 @@ std::vector<std::byte*> private_chunks(std::span<const Mapping> mappings, std::s
   return chunks;
 }
 
+std::uint64_t bytes_in(std::span<const CopyRange> ranges) {
+  std::uint64_t bytes = 0;
+  for (const CopyRange& range : ranges) bytes += range.device.size();
+  return bytes;
+}
+
 /// Maps memory again on a thread of its own, so that the first can be filled meanwhile.
 /// Destruction takes it all off the GPU again, unless keep() was called.
 class Remapping {
@@ -85,11 +91,10 @@ class Remapping {
 
 }  // namespace
 
-std::vector<CopyRange> Image::plan(std::span<const Mapping> mappings,
-                                   const std::filesystem::path& folder) {
+std::uint64_t Image::survey(std::span<const Mapping> mappings, const Deadline& deadline) {
   const std::size_t chunk_bytes = gpu_.backend().granularity();
-  if (!std::exchange(is_whole_, false) || snapshot_->folder() != folder)
-    snapshot_ = std::make_unique<Snapshot>(folder);
+  is_surveyed_ = false;
+  if (!std::exchange(is_whole_, false)) snapshot_ = std::make_unique<Snapshot>();
 
   const std::vector<std::byte*> chunks = private_chunks(mappings, chunk_bytes);
   std::optional<std::vector<Fingerprint>> prints;
@@ -103,12 +108,25 @@ std::vector<CopyRange> Image::plan(std::span<const Mapping> mappings,
   for (std::size_t i = 0; i < chunks.size(); ++i)
     ranges.push_back(
         {{chunks[i], chunk_bytes}, prints ? std::optional((*prints)[i]) : std::nullopt});
-  return snapshot_->plan_save(ranges);
+  const std::uint64_t bytes =
+      snapshot_->survey(ranges, [&](HostBytes& files, std::span<const CopyRange> candidates) {
+        Pipeline(gpu_, PipelineOptions::for_this_process())
+            .copy(Direction::download, files, candidates, {.deadline = deadline});
+      });
+  is_whole_ = is_surveyed_ = true;
+  return bytes;
+}
+
+std::vector<CopyRange> Image::plan(std::span<const Mapping> mappings,
+                                   const std::filesystem::path& folder, const Deadline& deadline) {
+  if (!std::exchange(is_surveyed_, false)) survey(mappings, deadline);
+  is_whole_ = false;
+  return snapshot_->plan_save(folder);
 }
 
 std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
                           const Deadline& deadline) {
-  const std::vector<CopyRange> downloads = plan(mappings, folder);
+  const std::vector<CopyRange> downloads = plan(mappings, folder, deadline);
   if (!downloads.empty()) {
     Pipeline(gpu_, PipelineOptions::for_this_process())
         .copy(Direction::download, *snapshot_, downloads, {.deadline = deadline});
@@ -116,14 +134,14 @@ std::uint64_t Image::save(std::vector<Mapping> mappings, const std::filesystem::
   }
   is_whole_ = true;
   mappings_ = std::move(mappings);
-  return downloads.size() * gpu_.backend().granularity();
+  return bytes_in(downloads);
 }
 
 std::uint64_t Image::save_and_evacuate(std::vector<Mapping> mappings,
                                        const std::filesystem::path& folder,
                                        const std::function<void()>& freed) {
   constexpr std::size_t kParts = 16;
-  const std::vector<CopyRange> downloads = plan(mappings, folder);
+  const std::vector<CopyRange> downloads = plan(mappings, folder, {});
   std::size_t total = 0;
   for (const Mapping& mapping : mappings) total += mapping.addresses.size();
   mappings_.reserve(mappings.size());
@@ -146,12 +164,18 @@ std::uint64_t Image::save_and_evacuate(std::vector<Mapping> mappings,
     for (; first != last; ++first) mappings_.emplace_back(std::move(*first)).evacuate();
   }
   is_whole_ = true;
-  return downloads.size() * gpu_.backend().granularity();
+  return bytes_in(downloads);
 }
 
 void Image::finish() noexcept {
   mappings_.clear();
+  is_surveyed_ = false;
   if (!is_whole_) snapshot_ = nullptr;
+  if (snapshot_) snapshot_->close_files();
+}
+
+void Image::drop_copy() noexcept {
+  if (snapshot_) snapshot_->drop_copy();
 }
 
 void Image::evacuate() noexcept {
@@ -187,7 +211,7 @@ std::uint64_t Image::refill(std::span<const Mapping> batch, Pipeline& pipeline,
     std::ranges::copy(snapshot_->begin_restoring(chunks, stream), std::back_inserter(uploads));
   }
   pipeline.copy(Direction::upload, *snapshot_, uploads);
-  return uploads.size() * chunk_bytes;
+  return bytes_in(uploads);
 }
 
 }  // namespace vramp::detail

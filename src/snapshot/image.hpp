@@ -19,6 +19,9 @@ class Image {
  public:
   explicit Image(Device& gpu) : gpu_(gpu) {}
 
+  /// How many bytes need a copy. A save before the next finish() does not work that out again.
+  std::uint64_t survey(std::span<const Mapping> mappings, const Deadline& deadline);
+
   /// Copies private memory to the host, or to `folder`, and changes nothing on the GPU. Returns the
   /// bytes that it had to copy.
   std::uint64_t save(std::vector<Mapping> mappings, const std::filesystem::path& folder,
@@ -36,8 +39,11 @@ class Image {
   /// Returns the bytes that it copied. If it throws, all is off the GPU again and nothing is lost.
   std::uint64_t wake();
 
-  /// The copy stays, for the next save() to compare with.
+  /// The copy stays until drop_copy(), for the next save() to compare with.
   void finish() noexcept;
+  void drop_copy() noexcept;
+
+  [[nodiscard]] Savings savings() const { return snapshot_ ? snapshot_->savings() : Savings(); }
 
   /// The room that the copy takes.
   [[nodiscard]] std::uint64_t stored_bytes() const noexcept {
@@ -50,14 +56,15 @@ class Image {
  private:
   /// Returns what has to be downloaded, in the order of `mappings`.
   std::vector<CopyRange> plan(std::span<const Mapping> mappings,
-                              const std::filesystem::path& folder);
+                              const std::filesystem::path& folder, const Deadline& deadline);
   std::uint64_t refill(std::span<const Mapping> batch, Pipeline& pipeline, BackendStream& stream);
 
   Device& gpu_;
   std::vector<Mapping> mappings_;
   std::unique_ptr<Snapshot> snapshot_;
   std::uint64_t fingerprint_key_ = unpredictable_number();
-  bool is_whole_ = false;  // Whether all that the copy has a fingerprint for is in it.
+  bool is_surveyed_ = false;
+  bool is_whole_ = false;  // Whether all that has a place in the copy is in it.
 };
 
 }  // namespace vramp::detail

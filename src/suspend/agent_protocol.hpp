@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "protocol/stages.hpp"
+#include "snapshot/savings.hpp"
 #include "suspend/footprint.hpp"
 
 // What a command and the agent inside a process say to each other: one packet each way for each
@@ -53,12 +54,13 @@ struct AgentStatus {
   std::string folder;
   std::vector<std::string> unmanaged;
   std::string obstacle;  ///< Empty if there is none.
+  Savings savings;
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.state.stage), field(2, self.state.wake), field(3, self.gated),
                       field(4, self.regions), field(5, self.copied_bytes),
                       field(6, self.host_bytes), field(7, self.disk_bytes), field(8, self.folder),
-                      field(9, self.unmanaged), field(10, self.obstacle));
+                      field(9, self.unmanaged), field(10, self.obstacle), field(11, self.savings));
   }
 };
 

@@ -92,9 +92,14 @@ bool decode(std::string_view bytes, Enrolment& enrolment) {
 
 bool decode(std::string_view bytes, RunSettings& settings) {
   Cursor in(bytes);
-  settings = {
-      in.size(), in.string(), in.number<std::int64_t>(), in.number<std::int64_t>(), in.string(),
-      in.flag(), in.flag()};
+  settings = {in.size(),
+              in.string(),
+              in.number<std::int64_t>(),
+              in.number<std::int64_t>(),
+              in.string(),
+              in.flag(),
+              in.flag(),
+              {}};
   return in.is_at_end();
 }
 

@@ -7,11 +7,12 @@
 #include <cstdlib>
 
 #include "base/child.hpp"
+#include "base/detached.hpp"
 #include "base/random.hpp"
 #include "base/settings.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "protocol/launcher.hpp"
+#include "device/memory_cap.hpp"
 #include "protocol/room.hpp"
 #include "suspend/roster.hpp"
 
@@ -63,6 +64,26 @@ std::string title_of(const std::vector<std::string>& command) {
   return title;
 }
 
+RunSettings::Cap cap_for(const LaunchOptions& options, std::uint64_t tree) {
+  if (options.memory && *options.memory <= kContextCharge) {
+    throw Error(Errc::invalid_argument, "--memory",
+                text("--memory {} leaves no room beside a CUDA context, which counts as {}",
+                     human_bytes(*options.memory), human_bytes(kContextCharge)));
+  }
+  const RunSettings::Cap cap =
+      options.memory
+          ? RunSettings::Cap{round_down(std::min<std::uint64_t>(*options.memory, kLargestSize),
+                                        kMiB),
+                             tree}
+          : RunSettings::from_environment().cap;
+  if (cap.bytes > 0 && options.need > cap.bytes) {
+    throw Error(Errc::invalid_argument, "--need",
+                text("--need {} is more than the {} that --memory allows",
+                     human_bytes(options.need), human_bytes(cap.bytes)));
+  }
+  return cap;
+}
+
 /// Its connection stays open in the program.
 RoomClaim reserve_room(const RunSettings& settings, std::uint64_t bytes) {
   const std::string uuid = Device::open("cuda").uuid();
@@ -97,11 +118,13 @@ void become_program(const LaunchOptions& options) {
     if (!environment("KVIKIO_COMPAT_MODE")) set_variable("KVIKIO_COMPAT_MODE", "OFF");
   }
   if (options.legacy_ipc) set_variable("VRAMP_LEGACY_IPC", "1");
+  if (options.trust_files) set_variable("VRAMP_TRUST_FILES", "1");
   if (environment("VRAMP_DIR")) set_variable("VRAMP_DIR", keeper_directory_setting());
   enroll_this_process(options.name);
   RunSettings settings = options.rotation;
   settings.tree = unpredictable_number();
   settings.name = options.name.empty() ? title_of(options.command) : options.name;
+  settings.cap = cap_for(options, settings.tree);
   settings.put_in_environment();
   const auto room =
       options.need > 0 ? std::optional(reserve_room(settings, options.need)) : std::nullopt;

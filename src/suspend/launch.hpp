@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,12 +14,16 @@ struct LaunchOptions {
   std::string name;  ///< It may be empty.
   bool legacy_ipc = false;
   bool cufile = false;
+  bool trust_files = false;
 
-  /// The tree and the name are filled in.
+  /// The tree, the name and the cap are filled in.
   RunSettings rotation;
 
   /// Room to make before it starts, on the first GPU that it sees.
   std::uint64_t need = 0;
+
+  /// The most that the tree may have on each GPU.
+  std::optional<std::uint64_t> memory;
 };
 
 /// Both throw Error (not_found) if this installation has none.

@@ -21,6 +21,7 @@ void add_bytes(const Member& member, std::uint64_t by_driver, ListedProcess& lis
     for (const auto& [uuid, bytes] : agent->regions) regions += bytes;
     listed.host_bytes += agent->host_bytes;
     listed.disk_bytes += agent->disk_bytes;
+    listed.savings.add(agent->savings);
     if (agent->disk_bytes > 0) listed.folder = agent->folder;
   }
   const bool in_place = member.stage() < Stage::parked;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "snapshot/savings.hpp"
 #include "vramp/process.hpp"
 
 namespace vramp::detail {
@@ -22,6 +23,7 @@ struct ListedProcess {
   std::uint64_t host_bytes = 0;
   std::uint64_t disk_bytes = 0;
   std::string folder{};
+  Savings savings{};
 };
 
 /// One that is another's descendant is left out, unless it has a name.

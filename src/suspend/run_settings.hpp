@@ -11,6 +11,14 @@ namespace vramp::detail {
 struct RunSettings {
   static constexpr RecordKind kKind = RecordKind::run_settings;
 
+  /// A `vramp run` inside the tree inherits it, unless it is given a cap of its own.
+  struct Cap {
+    std::uint64_t bytes = 0;  ///< On each GPU; 0 for none.
+    std::uint64_t tree = 0;   ///< The one that it was given to.
+
+    static auto fields(auto& self) { return std::tuple(field(1, self.bytes), field(2, self.tree)); }
+  };
+
   std::uint64_t tree = 0;
   std::string name;
   std::int64_t idle_ms = kNever;
@@ -18,11 +26,12 @@ struct RunSettings {
   std::string folder;
   bool keep_context = false;
   bool keep_copy = false;
+  Cap cap;
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.tree), field(2, self.name), field(3, self.idle_ms),
                       field(4, self.timeout_ms), field(5, self.folder), field(6, self.keep_context),
-                      field(7, self.keep_copy));
+                      field(7, self.keep_copy), field(8, self.cap));
   }
 
   void put_in_environment() const;

@@ -99,7 +99,12 @@ SuspensionReport Transaction::suspend(const SuspendOptions& options) {
     const auto timeout = row.step == Step::drain ? options.timeout - since(start) : options.timeout;
     take(order, {row.step, timeout.count(), folder, options.keep_copy,
                  row.step == Step::checkpoint ? checkpointed(member).footprint : Footprint()});
-    if (row.step == Step::save) count_regions(member);
+    if (row.step != Step::save) return;
+    count_regions(member);
+    if (const AgentStatus* agent = member.agent();
+        agent != nullptr && !agent->savings.why_copied.empty())
+      report_.notes.push_back(text("the weights of process {} were copied: {}", member.pid(),
+                                   agent->savings.why_copied));
   };
   if (const auto failure = failure_of([&] { drive(coordinator, take_order); })) {
     forget_what_was_undone();

@@ -1,8 +1,8 @@
 #include "suspend/usage_elsewhere.hpp"
 
 #include "base/child.hpp"
+#include "base/detached.hpp"
 #include "base/record.hpp"
-#include "protocol/launcher.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {

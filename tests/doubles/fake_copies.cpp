@@ -88,6 +88,14 @@ CUresult cuMemcpy(CUdeviceptr target, CUdeviceptr source, size_t bytes) {
   return result == CUDA_SUCCESS ? cuStreamSynchronize(nullptr) : result;
 }
 
+CUresult cuMemcpyHtoD(CUdeviceptr target, const void* source, size_t bytes) {
+  return cuMemcpy(target, reinterpret_cast<CUdeviceptr>(source), bytes);
+}
+
+CUresult cuMemcpyDtoH(void* target, CUdeviceptr source, size_t bytes) {
+  return cuMemcpy(reinterpret_cast<CUdeviceptr>(target), source, bytes);
+}
+
 CUresult cuMemcpyDtoD(CUdeviceptr target, CUdeviceptr source, size_t bytes) {
   return cuMemcpyDtoDAsync(target, source, bytes, nullptr);
 }

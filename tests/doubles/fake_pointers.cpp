@@ -87,6 +87,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
       give_attribute(address, attributes[i], values[i]);
     } else if (attributes[i] == CU_POINTER_ATTRIBUTE_HOST_POINTER) {
       give(values[i], address);
+    } else if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+      give<unsigned>(values[i],
+                     is_pinned(reinterpret_cast<void*>(address)) ? CU_MEMORYTYPE_HOST : 0);
     } else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
       give<int>(values[i], CU_DEVICE_INVALID);
     }

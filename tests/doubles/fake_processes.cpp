@@ -85,6 +85,11 @@ std::uint64_t shared_free_bytes() {
   return bytes;
 }
 
+std::uint64_t free_by_nvml(const void* gpu) {
+  return gpu == nullptr && std::getenv("FAKE_CUDA_PROCESSES") != nullptr ? shared_free_bytes()
+                                                                         : kProcessesGpuBytes;
+}
+
 std::atomic<bool> has_joined{false};
 
 bool is_persistent() { return std::getenv("FAKE_NVML_NOT_PERSISTENT") == nullptr; }
@@ -231,9 +236,18 @@ int nvmlDeviceGetUUID(void* gpu, char* uuid, unsigned size) {
 int nvmlDeviceGetMemoryInfo(void* gpu, void* memory) {
   auto* words = static_cast<std::uint64_t*>(memory);
   words[0] = kProcessesGpuBytes;
-  words[1] = gpu == nullptr && std::getenv("FAKE_CUDA_PROCESSES") != nullptr ? shared_free_bytes()
-                                                                             : kProcessesGpuBytes;
+  words[1] = free_by_nvml(gpu);
   words[2] = words[0] - words[1];
+  return 0;
+}
+
+// A version, and then the total, reserved, free and used bytes.
+int nvmlDeviceGetMemoryInfo_v2(void* gpu, void* memory) {
+  auto* words = static_cast<std::uint64_t*>(memory);
+  words[1] = kProcessesGpuBytes;
+  words[2] = kGranularity;
+  words[3] = std::min(free_by_nvml(gpu), words[1] - words[2]);
+  words[4] = words[1] - words[2] - words[3];
   return 0;
 }
 

@@ -1,5 +1,6 @@
 // Streams, events and copies. Work runs as late as it may: when something waits for it.
 
+#include <atomic>
 #include <cstring>
 #include <thread>
 
@@ -70,6 +71,18 @@ CUresult destroy(Object* object) {
 
 CUresult enqueue(CUstream stream, const std::function<void()>& step) {
   return call(Needs::context, [&] {
+    add_step(stream, step);
+    return CUDA_SUCCESS;
+  });
+}
+
+std::atomic<std::uint64_t> pageable_bytes{0};
+
+CUresult enqueue_copy(CUstream stream, const void* on_host, std::size_t bytes,
+                      const std::function<void()>& step) {
+  return call(Needs::context, [&] {
+    if (on_host == nullptr) return CUDA_ERROR_INVALID_VALUE;
+    if (!is_pinned(on_host)) pageable_bytes += bytes;
     add_step(stream, step);
     return CUDA_SUCCESS;
   });
@@ -149,11 +162,22 @@ CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) { return create(event
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
-  return enqueue(stream, [=] { write_device(target, static_cast<const char*>(source), bytes); });
+  // The real driver has read pageable memory by the time that it returns.
+  if (source != nullptr && bytes > 0)
+    std::ignore = char{*static_cast<const volatile char*>(source)};
+  return enqueue_copy(stream, source, bytes,
+                      [=] { write_device(target, static_cast<const char*>(source), bytes); });
 }
 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
-  return enqueue(stream, [=] { read_device(static_cast<char*>(target), source, bytes); });
+  return enqueue_copy(stream, target, bytes,
+                      [=] { read_device(static_cast<char*>(target), source, bytes); });
+}
+
+// For tests: how much the driver has been asked to copy to or from memory that is not pinned.
+extern "C" CUresult fake_pageable_bytes(std::uint64_t* bytes) {
+  *bytes = pageable_bytes;
+  return CUDA_SUCCESS;
 }
 
 // Only CUDA 13's header declares it.

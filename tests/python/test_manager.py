@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,3 +226,38 @@ manager.park("w"), manager.wake("w"), manager.trim()
 """
     names = ["grow", "park", "wake", "wait for freed memory", "trim"]
     assert in_new_process(script, "host") == "".join(f"vramp: {name} {{\n}}\n" for name in names)
+
+
+@pytest.mark.parametrize("change", ["nothing", "the file", "the tensor"])
+def test_a_parked_tag_leaves_its_weights_in_their_file(tmp_path, change):
+    content = bytearray(np.random.default_rng(0).bytes(5 * MIB + 3))
+    path = write_model(tmp_path / "w.safetensors", {"small": b"abc", "large": content})
+    manager, tag = vramp.Manager("host"), f"weights: {change}"
+    tensors = vramp.load_file(path, "host", tag=tag)
+    if change == "the tensor":
+        np.from_dlpack(tensors["large"])[-1] = content[-1] = content[-1] ^ 1
+    manager.park(tag, tmp_path)
+    open_files = [one for one in Path("/proc/self/fd").iterdir() if one.exists()]
+    [copy] = [one for one in open_files if f"{tmp_path}/vramp-parked" in str(one.readlink())]
+    assert (copy.stat().st_size > MIB) == (change == "the tensor")
+    if change == "the file":
+        path.write_bytes(b"")
+    manager.wake(tag)
+    assert (tensors["small"].tobytes(), tensors["large"].tobytes()) == (b"abc", content)
+
+
+def test_guarding_a_file_sends_the_program_no_signal(tmp_path):
+    script = """
+import signal, sys, vramp
+tensors = vramp.load_file(sys.argv[1], "host", tag="weights")
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+seen = []
+for number in signal.SIGCHLD, signal.SIGIO:
+    signal.signal(number, lambda number, frame: seen.append(number))
+vramp.Manager("host").park("weights")
+open(sys.argv[1], "wb").close()
+vramp.Manager("host").wake("weights")
+print(seen + list(signal.sigpending()), set(tensors["w"].tobytes()))
+"""
+    path = write_model(tmp_path / "w.safetensors", {"w": b"\7" * (2 * MIB)})
+    assert python(script, path) == "[] {7}\n"

@@ -116,7 +116,10 @@ void* own_lookup(const char* symbol) {
       std::find(kKeptSymbols.begin(), kKeptSymbols.end(), std::string_view(symbol));
   if (functions_are_kept && kept != kKeptSymbols.end())
     return kept_functions[static_cast<std::size_t>(kept - kKeptSymbols.begin())];
-  void* library = driver_library();
+  return own_lookup_in(driver_library(), symbol);
+}
+
+void* own_lookup_in(void* library, const char* symbol) {
   looking_up = true;
   void* found = library != nullptr ? dlsym(library, symbol) : nullptr;
   looking_up = false;

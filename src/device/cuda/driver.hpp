@@ -100,6 +100,9 @@ namespace vramp::detail {
 /// no driver. It does not start the driver.
 void* own_lookup(const char* symbol);
 
+/// The same in a `library` from dlopen(), which may be null.
+void* own_lookup_in(void* library, const char* symbol);
+
 /// Whether this thread is in the middle of one.
 bool is_own_lookup() noexcept;
 

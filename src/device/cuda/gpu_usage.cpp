@@ -6,18 +6,13 @@
 
 #include "base/failure.hpp"
 #include "base/text.hpp"
+#include "device/cuda/driver.hpp"
 #include "vramp/error.hpp"
 
 // NVML's header is in none of the wheels that the build uses, and this is all that it needs of it.
 
 namespace vramp::detail {
 namespace {
-
-struct NvmlMemory {
-  std::uint64_t total = 0;
-  std::uint64_t free = 0;
-  std::uint64_t used = 0;
-};
 
 struct NvmlProcess {
   unsigned pid = 0;
@@ -28,8 +23,7 @@ struct NvmlProcess {
 template <class... Args>
 void call_nvml(const char* symbol, Args... args) {
   static void* const library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-  const auto function =
-      reinterpret_cast<int (*)(Args...)>(library != nullptr ? dlsym(library, symbol) : nullptr);
+  const auto function = reinterpret_cast<int (*)(Args...)>(own_lookup_in(library, symbol));
   if (function == nullptr) {
     throw Error(Errc::no_device, "nvml",
                 text("NVIDIA's libnvidia-ml.so.1 is missing, or has no {}", symbol),
@@ -62,18 +56,16 @@ void for_each_readable_gpu(Read read) {
 }
 
 GpuUsage usage_of_gpu(void* gpu) {
-  std::array<char, 96> uuid{};
   NvmlMemory memory;
   std::vector<NvmlProcess> processes(4096);
   auto count = static_cast<unsigned>(processes.size());
-  call_nvml("nvmlDeviceGetUUID", gpu, uuid.data(), static_cast<unsigned>(uuid.size()));
   call_nvml("nvmlDeviceGetComputeRunningProcesses_v3", gpu, &count,
             static_cast<void*>(processes.data()));
   processes.resize(count);
   // Second, so that what a process frees meanwhile is in one of the two.
   call_nvml("nvmlDeviceGetMemoryInfo", gpu, static_cast<void*>(&memory));
 
-  GpuUsage usage{uuid.data(), {.free = memory.free, .total = memory.total}, {}};
+  GpuUsage usage{uuid_of_nvml_device(gpu), {.free = memory.free, .total = memory.total}, {}};
   for (const NvmlProcess& process : processes) {
     if (process.bytes != UINT64_MAX)
       usage.bytes_by_process[static_cast<pid_t>(process.pid)] += process.bytes;
@@ -82,6 +74,12 @@ GpuUsage usage_of_gpu(void* gpu) {
 }
 
 }  // namespace
+
+std::string uuid_of_nvml_device(void* gpu) {
+  std::array<char, 96> uuid{};
+  call_nvml("nvmlDeviceGetUUID", gpu, uuid.data(), static_cast<unsigned>(uuid.size()));
+  return uuid.data();
+}
 
 std::vector<GpuUsage> read_gpu_usage() {
   std::vector<GpuUsage> all;

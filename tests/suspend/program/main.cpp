@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -10,6 +12,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <functional>
 #include <iostream>
 #include <map>
@@ -165,6 +168,26 @@ class Program {
     }
   }
 
+  /// As engines load weights, from a mapping of the file. The block has the file's second half
+  /// and then its first, each after 1001 other bytes, so nothing is aligned.
+  void load_mapped(const std::string& path) {
+    const std::size_t half = std::filesystem::file_size(path) / 2;
+    const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    auto* const file = static_cast<char*>(mmap(nullptr, 2 * half, PROT_READ, MAP_PRIVATE, fd, 0));
+    close(fd);
+    const std::string other = varied_bytes(1001);
+    Block block{gpu_, allocate(2 * (other.size() + half)), ""};
+    for (const std::string_view part :
+         std::array<std::string_view, 4>{other, {file + half, half}, other, {file, half}}) {
+      must(cuMemcpyHtoDAsync(block.address + block.expected.size(), part.data(), part.size(),
+                             gpu_->stream));
+      block.expected += part;
+    }
+    must(cuStreamSynchronize(gpu_->stream));
+    munmap(file, 2 * half);
+    blocks_.push_back(block);
+  }
+
   /// Its own mapping, as of expandable segments, which it may then export.
   void map_own(std::size_t bytes) {
     CUmemAllocationProp properties{};
@@ -253,6 +276,21 @@ class Program {
          must(cuMemFreeAsync(address, gpu_->stream));
          must(cuMemAllocAsync(&address, bytes, gpu_->stream));
          add(address, varied_bytes(bytes));
+       }},
+      {"load-mapped",
+       [&](Words& words) {
+         std::string path;
+         std::getline(words >> std::ws, path);
+         load_mapped(path);
+       }},
+      {"flip-one",
+       [&](Words& words) {  // On the GPU, with no copy that shows where the bytes are from.
+         const auto at = next(words);
+         Block& block = blocks_.back();
+         must(cuMemsetD8Async(block.address + at,
+                              static_cast<unsigned char>(block.expected.at(at) ^= 1), 1,
+                              gpu_->stream));
+         must(cuStreamSynchronize(gpu_->stream));
        }},
       {"free-memory",
        [&](Words&) {

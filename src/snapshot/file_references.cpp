@@ -1,0 +1,137 @@
+#include "snapshot/file_references.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/failure.hpp"
+#include "base/record.hpp"
+#include "base/text.hpp"
+
+namespace vramp::detail {
+namespace {
+
+/// No chunk of the pipeline is larger, so it cuts a reference only at multiples of kPartBytes.
+constexpr std::uint64_t kReferenceAlignment = 4 * kMiB;
+
+/// Calls `visit(part, where)` for each part of `bytes`, which start `from` bytes into a reference.
+template <class Byte, class Visit>
+void for_each_referenced_part(std::span<Byte> bytes, std::uint64_t from, Visit visit) {
+  for (std::size_t at = 0; at < bytes.size(); at += kPartBytes)
+    visit(bytes.subspan(at, std::min(kPartBytes, bytes.size() - at)), from + at);
+}
+
+bool is_same_stamp(const std::optional<FileStamp>& one, const std::optional<FileStamp>& other) {
+  return one && other && encode_fields(*one) == encode_fields(*other);
+}
+
+}  // namespace
+
+void FileReferences::note_trouble(const std::string& trouble) {
+  if (trouble_.empty()) trouble_ = trouble;
+}
+
+void FileReferences::open(const std::string& path, File& file) {
+  try {
+    file.open = std::make_unique<GuardedFile>(path);
+    file.stamp = file.open->stamp();
+  } catch (const Error& error) {
+    file.stamp.reset();
+    note_trouble(cause_of(error));
+  }
+}
+
+void FileReferences::reopen_files() {
+  trouble_.clear();
+  close_files();
+  close_unused_files();
+  for (auto& [path, file] : files_) {
+    const std::optional<FileStamp> before = file.stamp;
+    open(path, file);
+    if (is_same_stamp(before, file.stamp)) continue;
+    std::erase_if(references_, [&changed = file](const auto& entry) {
+      return &entry.second.file->second == &changed;
+    });
+    file.references = 0;
+  }
+}
+
+bool FileReferences::can_rely_on(const std::string& path) {
+  const auto [file, is_new] = files_.try_emplace(path);
+  if (is_new) open(path, file->second);
+  return file->second.open != nullptr;
+}
+
+std::optional<std::uint64_t> FileReferences::add(const Origin& origin) {
+  if (!can_rely_on(origin.path)) return std::nullopt;
+  const auto file = files_.find(origin.path);
+  const std::uint64_t offset = next_offset_;
+  Reference& reference = references_[offset];
+  reference.file = file;
+  reference.offset = origin.offset;
+  reference.checksums.resize(round_up(origin.device.size(), kPartBytes) / kPartBytes);
+  ++file->second.references;
+  next_offset_ += round_up(origin.device.size(), kReferenceAlignment);
+  return offset;
+}
+
+bool FileReferences::confirm(std::uint64_t offset) {
+  const Reference& reference = references_.at(offset);
+  if (!reference.differs) return true;
+  note_trouble(
+      text("memory that was loaded from {} now differs from it", quote(reference.file->first)));
+  remove(offset);
+  return false;
+}
+
+void FileReferences::remove(std::uint64_t offset) {
+  if (const auto removed = references_.extract(offset)) --removed.mapped().file->second.references;
+}
+
+void FileReferences::close_unused_files() {
+  std::erase_if(files_, [](const auto& entry) { return entry.second.references == 0; });
+}
+
+void FileReferences::close_files() noexcept {
+  for (auto& [path, file] : files_) file.open = nullptr;
+}
+
+void FileReferences::put(std::uint64_t offset, std::span<const std::byte> source) {
+  const auto entry = std::prev(references_.upper_bound(offset));
+  Reference& reference = entry->second;
+  thread_local std::vector<std::byte> in_file(kPartBytes);
+  const auto compare = [&](std::span<const std::byte> part, std::uint64_t at) {
+    if (reference.differs) return;
+    if (!reference.file->second.open->read(std::span(in_file).first(part.size()),
+                                           reference.offset + at) ||
+        std::memcmp(in_file.data(), part.data(), part.size()) != 0)
+      reference.differs = true;
+    reference.checksums[at / kPartBytes] = XXH3_64bits(part.data(), part.size());
+  };
+  // Bytes that the file fails to give are copied like any that differ.
+  if (failure_of([&] { for_each_referenced_part(source, offset - entry->first, compare); }))
+    reference.differs = true;
+}
+
+void FileReferences::get(std::uint64_t offset, std::span<std::byte> target) {
+  const auto entry = std::prev(references_.upper_bound(offset));
+  const Reference& reference = entry->second;
+  const std::string& path = reference.file->first;
+  for_each_referenced_part(
+      target, offset - entry->first, [&](std::span<std::byte> part, std::uint64_t at) {
+        const auto is_right = [&] {
+          return XXH3_64bits(part.data(), part.size()) == reference.checksums[at / kPartBytes];
+        };
+        if (reference.file->second.open->read(part, reference.offset + at) && is_right()) return;
+        // The user may have put the original back under its name.
+        if (!failure_of([&] { SourceFile(path).read(part, reference.offset + at); }) && is_right())
+          return;
+        throw Error(Errc::file_changed, path,
+                    text("{} no longer has the parked bytes at offset {}", quote(path),
+                         reference.offset + at),
+                    "All stays parked. Put the file's earlier contents back, and try again.");
+      });
+}
+
+}  // namespace vramp::detail

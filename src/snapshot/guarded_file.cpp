@@ -1,0 +1,144 @@
+#include "snapshot/guarded_file.hpp"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "base/detached.hpp"
+#include "base/failure.hpp"
+#include "base/record.hpp"
+#include "base/settings.hpp"
+#include "base/socket.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "snapshot/guard_protocol.hpp"
+
+namespace vramp::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// It starts a guard if there is none. One that is just leaving closes the connection unanswered.
+Descriptor connect_to_guard(const Descriptor& file, const std::string& path) {
+  const Deadline deadline = Deadline::after(5s);
+  const std::string role = text("the guard of {}", quote(path));
+  for (;; deadline.check(role)) {
+    Descriptor guard = connect_to(guard_address(file.get()));
+    if (!guard) {
+      const std::string complaint = start_detached(
+          {std::string(kGuardArgument), std::filesystem::read_symlink(file.self_path())}, role,
+          deadline);
+      if (!complaint.empty()) throw Error(Errc::refused, path, complaint);
+      continue;
+    }
+    if (peer_of(guard).uid != geteuid())
+      throw Error(Errc::refused, path, text("another user has taken the socket of {}", role));
+    wait_for(guard.get(), POLLIN, deadline, role);
+    if (Packet notice; receive_packet(guard, notice) == SocketStatus::done &&
+                       decode_record<GuardNotice>(notice.bytes))
+      return guard;
+  }
+}
+
+/// Times are coarse, so a second change soon after the first may leave them as they were. On tmpfs
+/// a write through a mapping never changes them.
+std::optional<FileStamp> telling_stamp(const Descriptor& file, const std::string& path) {
+  const FileStamp stamp = SourceFile(path, duplicate(file.get(), path)).stamp();
+  const auto age = std::chrono::system_clock::now().time_since_epoch() -
+                   std::chrono::nanoseconds(stamp.changed_ns);
+  struct statfs disk{};
+  const bool is_telling = age > 2s && fstatfs(file.get(), &disk) == 0 && disk.f_type != TMPFS_MAGIC;
+  return is_telling ? std::optional(stamp) : std::nullopt;
+}
+
+}  // namespace
+
+std::filesystem::path guard_address(int fd) {
+  struct stat status{};
+  if (fstat(fd, &status) != 0) throw system_error(errno, "examine", "a guarded file");
+  return '\0' + text("vramp-guard-{}-{}-{}", geteuid(), status.st_dev, status.st_ino);
+}
+
+GuardedFile::GuardedFile(std::string path) : path_(std::move(path)) {
+  const auto file = std::make_shared<Descriptor>(duplicate(SourceFile(path_).descriptor(), path_));
+  Shared guard;
+  try {
+    guard = std::make_shared<Descriptor>(connect_to_guard(*file, path_));
+  } catch (const std::exception& error) {
+    if (!trust_files_setting()) {
+      throw Error(Errc::refused, path_,
+                  text("{} cannot be protected from writers: {}. `vramp run --trust-files` would "
+                       "rely on it anyway",
+                       quote(path_), cause_of(error)));
+    }
+  }
+  stamp_ = telling_stamp(*file, path_);
+  ends_ = {file, guard};
+  if (!guard) return;
+  spare_ = duplicate(file->get(), path_);
+  stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+  if (!stop_) throw system_error(errno, "watch", path_);
+  watcher_ = start_thread("vramp-file", [this] { stay_guarded(); });
+}
+
+GuardedFile::~GuardedFile() {
+  if (!watcher_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  watcher_.join();
+}
+
+GuardedFile::Ends GuardedFile::ends() {
+  const MutexLock lock(mutex_);
+  return ends_;
+}
+
+void GuardedFile::hear_guard() {
+  const MutexLock lock(mutex_);
+  if (!ends_.guard) return;
+  spare_ = {};
+  Packet notice;
+  if (receive_packet(*ends_.guard, notice) == SocketStatus::closed) ends_.guard = nullptr;
+  if (notice.descriptors.empty()) {
+    spare_ = duplicate(ends_.contents->get(), path_);
+  } else {
+    ends_ = {std::make_shared<Descriptor>(std::move(notice.descriptors.front())), nullptr, true};
+  }
+}
+
+// A guard may be killed, for instance together with the service that happened to start it.
+void GuardedFile::stay_guarded() {
+  for (Ends now = ends(); !now.is_copy; now = ends()) {
+    const auto failure = failure_of([&] {
+      if (now.guard) return;
+      now.guard = std::make_shared<Descriptor>(connect_to_guard(*now.contents, path_));
+      const MutexLock lock(mutex_);
+      ends_.guard = now.guard;
+    });
+    std::array<pollfd, 2> watched{
+        {{stop_.get(), POLLIN, 0}, {failure ? -1 : now.guard->get(), POLLIN, 0}}};
+    poll(watched.data(), watched.size(), failure ? 5000 : -1);
+    if (watched[0].revents != 0) return;
+    failure_of([&] { hear_guard(); });
+  }
+}
+
+// The copy is sent before a writer is let in. So if none has come by the end of a read, that read
+// saw nothing of a writer's.
+bool GuardedFile::read(std::span<std::byte> target, std::uint64_t offset) {
+  for (;;) {
+    const Ends before = ends();
+    const bool is_whole = read_at(before.contents->get(), target, offset, path_) == target.size();
+    pollfd notice{before.guard ? before.guard->get() : -1, POLLIN, 0};
+    if (poll(&notice, 1, 0) != 0) hear_guard();
+    if (ends().contents == before.contents) return is_whole;
+  }
+}
+
+}  // namespace vramp::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <thread>
+
+#include "base/mutex.hpp"
+#include "transfer/source_file.hpp"
+
+namespace vramp::detail {
+
+/// A file that goes on reading as it did when it was opened, though it be deleted, replaced,
+/// truncated or overwritten. See guard_protocol.hpp. Thread-safe.
+class GuardedFile {
+ public:
+  /// Throws Error if it cannot be opened, or if it cannot be guarded and files are not trusted.
+  explicit GuardedFile(std::string path);
+  GuardedFile(const GuardedFile&) = delete;
+  GuardedFile& operator=(const GuardedFile&) = delete;
+  ~GuardedFile();
+
+  /// As it was when it was opened. Nothing if a later change might leave the stamp the same.
+  [[nodiscard]] const std::optional<FileStamp>& stamp() const noexcept { return stamp_; }
+
+  /// False if the file ends first. Throws Error.
+  [[nodiscard]] bool read(std::span<std::byte> target, std::uint64_t offset);
+
+ private:
+  using Shared = std::shared_ptr<const Descriptor>;
+
+  struct Ends {
+    Shared contents;  ///< The file, or the guard's copy.
+    Shared guard;     ///< Null while there is none.
+    bool is_copy = false;
+  };
+
+  Ends ends();
+  void hear_guard();
+  void stay_guarded();
+
+  std::string path_;
+  std::optional<FileStamp> stamp_;
+  Descriptor stop_;
+  Mutex mutex_;
+  Ends ends_ GUARDED_BY(mutex_);
+  Descriptor spare_ GUARDED_BY(mutex_);  // It keeps a place for the copy's descriptor.
+  std::thread watcher_;
+};
+
+}  // namespace vramp::detail
