@@ -110,15 +110,16 @@ def eventually(condition, pause=0.005):
     return value
 
 
-def keepers():
-    """The processes that serve this test's VRAMP_DIR."""
+def keepers(path=None):
+    """The processes that serve this test's VRAMP_DIR, or that guard the file at `path`."""
+    served = bytes(path) if path else os.environb[b"VRAMP_DIR"]
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
             program, *arguments = (process / "cmdline").read_bytes().split(b"\0")
         except OSError:
             continue
-        if program.endswith(b"/vramp-keeper") and os.environb[b"VRAMP_DIR"] in arguments:
+        if program.endswith(b"/vramp-keeper") and served in arguments:
             found.append(int(process.name))
     return found
 

@@ -58,11 +58,11 @@ class AutoSuspender {
       log(trouble);
       const bool needs_user = task == Tenant::Task::come_back && is_about_a_file(error);
       pause = needs_user ? 5s : 500ms;
-      if (needs_user && std::exchange(announced_, trouble).empty())
+      if (needs_user && !std::exchange(has_told_why_not_waking_, true))
         std::fputs(text("vramp: process {} cannot wake: {}\n", getpid(), error.what()).c_str(),
                    stderr);
     }
-    if (task == Tenant::Task::come_back && trouble.empty()) announced_.clear();
+    if (task == Tenant::Task::come_back && trouble.empty()) has_told_why_not_waking_ = false;
     if (task == Tenant::Task::check_if_idle && !trouble.empty())
       tenant_.record_idle_check(true, trouble);
     if (task == Tenant::Task::leave) tenant_.end_leaving(trouble);
@@ -246,7 +246,7 @@ class AutoSuspender {
   static KeeperDirectory directory() { return KeeperDirectory::create(keeper_directory_setting()); }
 
   Tenant& tenant_;
-  std::string announced_;  // Why the process cannot wake, once its user has been told.
+  bool has_told_why_not_waking_ = false;
   const RunSettings& settings_;
   Suspender& suspender_ = Suspender::of_this_process();
 };

@@ -71,6 +71,7 @@ MemoryInfo memory_beside_neighbours(const std::string& uuid, MemoryInfo actual) 
 }  // namespace
 
 void open_memory_cap() {
+  if (memory_cap().limit()) return;
   const RunSettings::Cap cap = RunSettings::from_environment().cap;
   if (cap.bytes == 0) return;
   const auto directory = KeeperDirectory::create(keeper_directory_setting());

@@ -187,6 +187,14 @@ bool is_byte_locked(int fd, std::uint64_t byte) noexcept {
   return fcntl(fd, F_OFD_GETLK, &found) == 0 && found.l_type != F_UNLCK;
 }
 
+std::optional<ByteRange> lock_in_vacant_slot(int fd, ByteRange row, std::uint64_t slot_size,
+                                             std::uint64_t bytes, const std::string& subject) {
+  for (ByteRange own{row.start, bytes}; own.start < row.start + row.size; own.start += slot_size) {
+    if (try_lock_range(fd, own, ByteLock::exclusive, subject)) return own;
+  }
+  return std::nullopt;
+}
+
 // The kernel shows one lock at a time, in no order, so both sides of each are searched again.
 std::uint64_t count_locked_bytes(int fd, ByteRange range) {
   std::uint64_t count = 0;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -76,6 +77,11 @@ struct ByteRange {
 
 /// As try_lock_byte(), for a range that is not empty.
 bool try_lock_range(int fd, ByteRange range, ByteLock lock, const std::string& subject);
+
+/// Divides `row` into slots of `slot_size`, and locks `bytes` at the start of the first one where
+/// that is possible. Holders that each do so show their sum to count_locked_bytes().
+std::optional<ByteRange> lock_in_vacant_slot(int fd, ByteRange row, std::uint64_t slot_size,
+                                             std::uint64_t bytes, const std::string& subject);
 
 /// How many bytes of the range other open files have locked.
 std::uint64_t count_locked_bytes(int fd, ByteRange range);

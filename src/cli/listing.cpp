@@ -28,22 +28,20 @@ std::string state_of(const ListedProcess& process) {
 }
 
 Json process_json(const ListedProcess& process) {
-  return {{"kind", "process"},
-          {"name", process.name.empty() ? std::to_string(process.pid) : process.name},
-          {"device", devices_of(process)},
-          {"bytes", process.bytes},
-          {"pid", process.pid},
-          {"pids", process.cuda_pids},
-          {"state", state_of(process)},
-          {"gpu_bytes", process.gpu_bytes},
-          {"host_bytes", process.host_bytes},
-          {"disk_bytes", process.disk_bytes},
-          {"file_bytes", process.savings.file_bytes},
-          {"zero_bytes", process.savings.zero_bytes},
-          {"why_copied",
-           process.savings.why_copied.empty() ? Json() : Json(process.savings.why_copied)},
-          {"folder", process.folder.empty() ? Json() : Json(process.folder)},
-          {"command", process.command}};
+  Json entry = {{"kind", "process"},
+                {"name", process.name.empty() ? std::to_string(process.pid) : process.name},
+                {"device", devices_of(process)},
+                {"bytes", process.bytes},
+                {"pid", process.pid},
+                {"pids", process.cuda_pids},
+                {"state", state_of(process)},
+                {"gpu_bytes", process.gpu_bytes},
+                {"host_bytes", process.host_bytes},
+                {"disk_bytes", process.disk_bytes},
+                {"folder", process.folder.empty() ? Json() : Json(process.folder)},
+                {"command", process.command}};
+  entry.update(savings_json(process.savings));
+  return entry;
 }
 
 std::set<pid_t> users_of(const detail::BundleRecord& object) {
@@ -150,6 +148,12 @@ void print_processes(std::span<const ListedProcess> processes) {
 }
 
 }  // namespace
+
+Json savings_json(const detail::Savings& savings) {
+  return {{"file_bytes", savings.file_bytes},
+          {"zero_bytes", savings.zero_bytes},
+          {"why_copied", savings.why_copied.empty() ? Json() : Json(savings.why_copied)}};
+}
 
 void print_why_copied(pid_t pid, const detail::Savings& savings) {
   if (savings.why_copied.empty()) return;

@@ -9,6 +9,7 @@ namespace vramp::cli {
 /// As `ls --json` has it.
 Json bundle_json(const BundleInfo& bundle);
 Json object_json(const detail::BundleRecord& object);
+Json savings_json(const detail::Savings& savings);
 
 /// A line that says why the process's weights were copied, if they were.
 void print_why_copied(pid_t pid, const detail::Savings& savings);

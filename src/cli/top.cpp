@@ -74,14 +74,11 @@ void print_parked(std::span<const detail::TenantView> processes) {
 Json parked_json(std::span<const detail::TenantView> processes) {
   Json all = Json::array();
   for (const detail::TenantView& one : processes) {
-    all.push_back(
-        {{"name", one.name},
-         {"pid", one.pid != 0 ? Json(one.pid) : Json()},
-         {"host_bytes", one.host_bytes},
-         {"disk_bytes", one.disk_bytes},
-         {"file_bytes", one.savings.file_bytes},
-         {"zero_bytes", one.savings.zero_bytes},
-         {"why_copied", one.savings.why_copied.empty() ? Json() : Json(one.savings.why_copied)}});
+    all.push_back({{"name", one.name},
+                   {"pid", one.pid != 0 ? Json(one.pid) : Json()},
+                   {"host_bytes", one.host_bytes},
+                   {"disk_bytes", one.disk_bytes}});
+    all.back().update(savings_json(one.savings));
   }
   return all;
 }

@@ -93,8 +93,7 @@ class Account {
   std::condition_variable changed_;
   GpuBytes unspent_grants_ GUARDED_BY(mutex_);
   GpuBytes spare_ GUARDED_BY(mutex_);  // The part of those that no thread awaits.
-  std::map<std::thread::id, GpuBytes> taken_but_unmapped_
-      GUARDED_BY(mutex_);  // Taken, and not mapped yet.
+  std::map<std::thread::id, GpuBytes> taken_but_unmapped_ GUARDED_BY(mutex_);
   Deadline::Clock::time_point last_grant_activity_ GUARDED_BY(mutex_);
   Want want_ GUARDED_BY(mutex_);
   std::uint64_t last_serial_ GUARDED_BY(mutex_) = 0;

@@ -44,19 +44,20 @@ std::uint64_t MemoryCap::used_by_tree(const std::string& uuid) {
 
 void MemoryCap::set_use(const std::string& uuid, std::uint64_t bytes) {
   Use& use = uses_[uuid];
-  const ByteRange row = slots_of(uuid);
-  ByteRange wanted{use.lock.size > 0 ? use.lock.start : row.start, round_up(bytes, kMiB) / kMiB};
-  if (wanted.size < use.lock.size) {
-    try_lock_range(file_.get(), {wanted.start + wanted.size, use.lock.size - wanted.size},
-                   ByteLock::none, kCapFileName);
+  const std::uint64_t mebibytes = round_up(bytes, kMiB) / kMiB;
+  if (use.lock.size == 0 && mebibytes > 0) {
+    const auto lock =
+        lock_in_vacant_slot(file_.get(), slots_of(uuid), kCapSlot, mebibytes, kCapFileName);
+    if (!lock) throw Error(Errc::refused, uuid, "too many processes share one memory cap");
+    use.lock = *lock;
+  } else if (mebibytes != use.lock.size) {
+    // The rest of its slot is this process's alone, so nothing can be in the way.
+    const auto [less, more] = std::minmax({mebibytes, use.lock.size});
+    try_lock_range(file_.get(), {use.lock.start + less, more - less},
+                   mebibytes == more ? ByteLock::exclusive : ByteLock::none, kCapFileName);
+    use.lock.size = mebibytes;
   }
-  while (wanted.size > use.lock.size &&
-         !try_lock_range(file_.get(), wanted, ByteLock::exclusive, kCapFileName)) {
-    wanted.start += kCapSlot;
-    if (wanted.start == row.start + row.size)
-      throw Error(Errc::refused, uuid, "too many processes share one memory cap");
-  }
-  use = {bytes, wanted};
+  use.bytes = bytes;
 }
 
 std::uint64_t MemoryCap::room_on(const std::string& uuid) {

@@ -17,7 +17,6 @@
 
 #include "base/failure.hpp"
 #include "base/record.hpp"
-#include "base/resources.hpp"
 #include "base/settings.hpp"
 #include "base/socket.hpp"
 #include "base/system_error.hpp"
@@ -28,14 +27,10 @@
 namespace vramp::detail {
 namespace {
 
-struct statfs file_system_of(const Descriptor& file, const std::string& path) {
+/// Elsewhere the file can change without this kernel's knowledge.
+bool is_local(const Descriptor& file, const std::string& path) {
   struct statfs disk{};
   if (fstatfs(file.get(), &disk) != 0) throw system_error(errno, "examine", path);
-  return disk;
-}
-
-/// Elsewhere the file can change without this kernel's knowledge.
-bool is_local(const struct statfs& disk) {
   constexpr std::uint32_t kXfs = 0x58465342;
   constexpr std::uint32_t kZfs = 0x2FC12FC1;
   constexpr std::array<std::uint32_t, 7> kLocal{EXT4_SUPER_MAGIC,
@@ -50,7 +45,7 @@ bool is_local(const struct statfs& disk) {
 
 void take_lease(const Descriptor& file, const std::string& path) {
   const auto refusal = [&](const char* reason) { return Error(Errc::refused, path, reason); };
-  if (!is_local(file_system_of(file, path))) throw refusal("it is not on a local file system");
+  if (!is_local(file, path)) throw refusal("it is not on a local file system");
   if (fcntl(file.get(), F_SETLEASE, F_RDLCK) == 0) return;
   if (errno == EACCES) throw refusal("it belongs to another user");
   if (errno == EAGAIN) throw refusal("it is open for writing");
@@ -68,10 +63,7 @@ Descriptor copy_of(const Descriptor& file, const std::string& folder) {
   const std::uint64_t bytes = file_size(file.get(), folder);
   Descriptor copy = folder.empty() ? create_memory_file("vramp-rescue", bytes)
                                    : Descriptor::open(folder, O_TMPFILE | O_RDWR);
-  const struct statfs disk = file_system_of(copy, folder);
-  if ((disk.f_type == TMPFS_MAGIC && bytes + kHostHeadroom > host_memory().available) ||
-      (disk.f_blocks > 0 && bytes > disk.f_bavail * static_cast<std::uint64_t>(disk.f_frsize)))
-    throw system_error(ENOSPC, "write to", folder);
+  require_room_in_file(copy, bytes, folder);
   for (off_t done = 0; std::cmp_less(done, bytes);) {
     if (sendfile(copy.get(), file.get(), &done, bytes - static_cast<std::uint64_t>(done)) <= 0)
       throw system_error(errno, "write to", folder);
@@ -109,7 +101,7 @@ FileGuard::FileGuard(std::filesystem::path path)
   if (!writer_signal_) throw system_error(errno, "watch", path_);
   take_lease(file_, path_);
   try {
-    listener_ = listen_at(guard_address(file_.get()));
+    listener_ = listen_at(guard_address(file_));
   } catch (const Error& error) {
     if (error.code() != std::errc::address_in_use) throw;
   }

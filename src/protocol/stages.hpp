@@ -36,8 +36,7 @@ enum class Step : std::uint8_t {
   drain = 3,
   save = 4,
   evacuate = 5,
-  save_and_evacuate =
-      6,  ///< Saves and evacuates piece by piece, and sets the wake rule to on_call.
+  save_and_evacuate = 6,  ///< Goes piece by piece, and sets the wake rule to on_call.
   checkpoint = 7,
   restore = 8,
   wake = 9,

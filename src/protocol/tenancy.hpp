@@ -48,7 +48,7 @@ struct TenantReport {
   std::string obstacle{};
 
   Phase phase = Phase::running;
-  bool awaits_command = false;  ///< By a command, until another resumes it.
+  bool awaits_command = false;  ///< A command has suspended it, and only a command resumes it.
   bool is_commanded = false;    ///< A command is taking steps on it.
   std::int64_t idle_ms = kNever;
   std::int64_t running_ms = 0;

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "base/failure.hpp"
-#include "base/record.hpp"
 #include "base/text.hpp"
 
 namespace vramp::detail {
@@ -14,17 +14,6 @@ namespace {
 
 /// No chunk of the pipeline is larger, so it cuts a reference only at multiples of kPartBytes.
 constexpr std::uint64_t kReferenceAlignment = 4 * kMiB;
-
-/// Calls `visit(part, where)` for each part of `bytes`, which start `from` bytes into a reference.
-template <class Byte, class Visit>
-void for_each_referenced_part(std::span<Byte> bytes, std::uint64_t from, Visit visit) {
-  for (std::size_t at = 0; at < bytes.size(); at += kPartBytes)
-    visit(bytes.subspan(at, std::min(kPartBytes, bytes.size() - at)), from + at);
-}
-
-bool is_same_stamp(const std::optional<FileStamp>& one, const std::optional<FileStamp>& other) {
-  return one && other && encode_fields(*one) == encode_fields(*other);
-}
 
 }  // namespace
 
@@ -49,11 +38,10 @@ void FileReferences::reopen_files() {
   for (auto& [path, file] : files_) {
     const std::optional<FileStamp> before = file.stamp;
     open(path, file);
-    if (is_same_stamp(before, file.stamp)) continue;
+    if (before && before == file.stamp) continue;
     std::erase_if(references_, [&changed = file](const auto& entry) {
       return &entry.second.file->second == &changed;
     });
-    file.references = 0;
   }
 }
 
@@ -65,13 +53,11 @@ bool FileReferences::can_rely_on(const std::string& path) {
 
 std::optional<std::uint64_t> FileReferences::add(const Origin& origin) {
   if (!can_rely_on(origin.path)) return std::nullopt;
-  const auto file = files_.find(origin.path);
   const std::uint64_t offset = next_offset_;
   Reference& reference = references_[offset];
-  reference.file = file;
+  reference.file = files_.find(origin.path);
   reference.offset = origin.offset;
   reference.checksums.resize(round_up(origin.device.size(), kPartBytes) / kPartBytes);
-  ++file->second.references;
   next_offset_ += round_up(origin.device.size(), kReferenceAlignment);
   return offset;
 }
@@ -85,12 +71,12 @@ bool FileReferences::confirm(std::uint64_t offset) {
   return false;
 }
 
-void FileReferences::remove(std::uint64_t offset) {
-  if (const auto removed = references_.extract(offset)) --removed.mapped().file->second.references;
-}
+void FileReferences::remove(std::uint64_t offset) { references_.erase(offset); }
 
 void FileReferences::close_unused_files() {
-  std::erase_if(files_, [](const auto& entry) { return entry.second.references == 0; });
+  std::set<const File*> used;
+  for (const auto& [offset, reference] : references_) used.insert(&reference.file->second);
+  std::erase_if(files_, [&](const auto& entry) { return !used.contains(&entry.second); });
 }
 
 void FileReferences::close_files() noexcept {
@@ -110,7 +96,7 @@ void FileReferences::put(std::uint64_t offset, std::span<const std::byte> source
     reference.checksums[at / kPartBytes] = XXH3_64bits(part.data(), part.size());
   };
   // Bytes that the file fails to give are copied like any that differ.
-  if (failure_of([&] { for_each_referenced_part(source, offset - entry->first, compare); }))
+  if (failure_of([&] { for_each_part(source, offset - entry->first, compare); }))
     reference.differs = true;
 }
 
@@ -118,20 +104,19 @@ void FileReferences::get(std::uint64_t offset, std::span<std::byte> target) {
   const auto entry = std::prev(references_.upper_bound(offset));
   const Reference& reference = entry->second;
   const std::string& path = reference.file->first;
-  for_each_referenced_part(
-      target, offset - entry->first, [&](std::span<std::byte> part, std::uint64_t at) {
-        const auto is_right = [&] {
-          return XXH3_64bits(part.data(), part.size()) == reference.checksums[at / kPartBytes];
-        };
-        if (reference.file->second.open->read(part, reference.offset + at) && is_right()) return;
-        // The user may have put the original back under its name.
-        if (!failure_of([&] { SourceFile(path).read(part, reference.offset + at); }) && is_right())
-          return;
-        throw Error(Errc::file_changed, path,
-                    text("{} no longer has the parked bytes at offset {}", quote(path),
-                         reference.offset + at),
-                    "All stays parked. Put the file's earlier contents back, and try again.");
-      });
+  for_each_part(target, offset - entry->first, [&](std::span<std::byte> part, std::uint64_t at) {
+    const auto is_right = [&] {
+      return XXH3_64bits(part.data(), part.size()) == reference.checksums[at / kPartBytes];
+    };
+    if (reference.file->second.open->read(part, reference.offset + at) && is_right()) return;
+    // The user may have put the original back under its name.
+    if (!failure_of([&] { SourceFile(path).read(part, reference.offset + at); }) && is_right())
+      return;
+    throw Error(
+        Errc::file_changed, path,
+        text("{} no longer has the parked bytes at offset {}", quote(path), reference.offset + at),
+        "All stays parked. Put the file's earlier contents back, and try again.");
+  });
 }
 
 }  // namespace vramp::detail

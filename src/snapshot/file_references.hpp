@@ -52,7 +52,6 @@ class FileReferences final : public HostBytes {
   struct File {
     std::unique_ptr<GuardedFile> open;
     std::optional<FileStamp> stamp;
-    std::size_t references = 0;
   };
   using Files = std::map<std::string, File>;
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "base/descriptor.hpp"
 #include "base/fields.hpp"
 
 // A guard is a process that keeps one file's contents for all of the user's processes that have
@@ -24,7 +25,7 @@ struct GuardNotice {
   static auto fields(auto& /*self*/) { return std::tuple(); }
 };
 
-/// The abstract socket of the guard of the file that is open as `fd`.
-std::filesystem::path guard_address(int fd);
+/// The abstract socket of the guard of that file.
+std::filesystem::path guard_address(const Descriptor& file);
 
 }  // namespace vramp::detail

@@ -4,7 +4,6 @@
 #include <linux/magic.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -30,7 +29,7 @@ Descriptor connect_to_guard(const Descriptor& file, const std::string& path) {
   const Deadline deadline = Deadline::after(5s);
   const std::string role = text("the guard of {}", quote(path));
   for (;; deadline.check(role)) {
-    Descriptor guard = connect_to(guard_address(file.get()));
+    Descriptor guard = connect_to(guard_address(file));
     if (!guard) {
       const std::string complaint = start_detached(
           {std::string(kGuardArgument), std::filesystem::read_symlink(file.self_path())}, role,
@@ -49,26 +48,26 @@ Descriptor connect_to_guard(const Descriptor& file, const std::string& path) {
 
 /// Times are coarse, so a second change soon after the first may leave them as they were. On tmpfs
 /// a write through a mapping never changes them.
-std::optional<FileStamp> telling_stamp(const Descriptor& file, const std::string& path) {
-  const FileStamp stamp = SourceFile(path, duplicate(file.get(), path)).stamp();
+std::optional<FileStamp> reliable_stamp(const Descriptor& file, const std::string& path) {
+  const FileStamp stamp = stamp_of(file, path);
   const auto age = std::chrono::system_clock::now().time_since_epoch() -
                    std::chrono::nanoseconds(stamp.changed_ns);
   struct statfs disk{};
-  const bool is_telling = age > 2s && fstatfs(file.get(), &disk) == 0 && disk.f_type != TMPFS_MAGIC;
-  return is_telling ? std::optional(stamp) : std::nullopt;
+  const bool is_reliable =
+      age > 2s && fstatfs(file.get(), &disk) == 0 && disk.f_type != TMPFS_MAGIC;
+  return is_reliable ? std::optional(stamp) : std::nullopt;
 }
 
 }  // namespace
 
-std::filesystem::path guard_address(int fd) {
-  struct stat status{};
-  if (fstat(fd, &status) != 0) throw system_error(errno, "examine", "a guarded file");
-  return '\0' + text("vramp-guard-{}-{}-{}", geteuid(), status.st_dev, status.st_ino);
+std::filesystem::path guard_address(const Descriptor& file) {
+  const FileStamp stamp = stamp_of(file, "a guarded file");
+  return '\0' + text("vramp-guard-{}-{}-{}", geteuid(), stamp.device, stamp.inode);
 }
 
 GuardedFile::GuardedFile(std::string path) : path_(std::move(path)) {
   const auto file = std::make_shared<Descriptor>(duplicate(SourceFile(path_).descriptor(), path_));
-  Shared guard;
+  SharedDescriptor guard;
   try {
     guard = std::make_shared<Descriptor>(connect_to_guard(*file, path_));
   } catch (const std::exception& error) {
@@ -79,8 +78,8 @@ GuardedFile::GuardedFile(std::string path) : path_(std::move(path)) {
                        quote(path_), cause_of(error)));
     }
   }
-  stamp_ = telling_stamp(*file, path_);
-  ends_ = {file, guard};
+  stamp_ = reliable_stamp(*file, path_);
+  state_ = {file, guard};
   if (!guard) return;
   spare_ = duplicate(file->get(), path_);
   stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
@@ -94,38 +93,38 @@ GuardedFile::~GuardedFile() {
   watcher_.join();
 }
 
-GuardedFile::Ends GuardedFile::ends() {
+GuardedFile::State GuardedFile::state() {
   const MutexLock lock(mutex_);
-  return ends_;
+  return state_;
 }
 
-void GuardedFile::hear_guard() {
+void GuardedFile::receive_notice() {
   const MutexLock lock(mutex_);
-  if (!ends_.guard) return;
+  if (!state_.guard) return;
   spare_ = {};
   Packet notice;
-  if (receive_packet(*ends_.guard, notice) == SocketStatus::closed) ends_.guard = nullptr;
+  if (receive_packet(*state_.guard, notice) == SocketStatus::closed) state_.guard = nullptr;
   if (notice.descriptors.empty()) {
-    spare_ = duplicate(ends_.contents->get(), path_);
+    spare_ = duplicate(state_.contents->get(), path_);
   } else {
-    ends_ = {std::make_shared<Descriptor>(std::move(notice.descriptors.front())), nullptr, true};
+    state_ = {std::make_shared<Descriptor>(std::move(notice.descriptors.front())), nullptr, true};
   }
 }
 
 // A guard may be killed, for instance together with the service that happened to start it.
 void GuardedFile::stay_guarded() {
-  for (Ends now = ends(); !now.is_copy; now = ends()) {
+  for (State now = state(); !now.is_copy; now = state()) {
     const auto failure = failure_of([&] {
       if (now.guard) return;
       now.guard = std::make_shared<Descriptor>(connect_to_guard(*now.contents, path_));
       const MutexLock lock(mutex_);
-      ends_.guard = now.guard;
+      state_.guard = now.guard;
     });
     std::array<pollfd, 2> watched{
         {{stop_.get(), POLLIN, 0}, {failure ? -1 : now.guard->get(), POLLIN, 0}}};
     poll(watched.data(), watched.size(), failure ? 5000 : -1);
     if (watched[0].revents != 0) return;
-    failure_of([&] { hear_guard(); });
+    failure_of([&] { receive_notice(); });
   }
 }
 
@@ -133,11 +132,11 @@ void GuardedFile::stay_guarded() {
 // saw nothing of a writer's.
 bool GuardedFile::read(std::span<std::byte> target, std::uint64_t offset) {
   for (;;) {
-    const Ends before = ends();
+    const State before = state();
     const bool is_whole = read_at(before.contents->get(), target, offset, path_) == target.size();
     pollfd notice{before.guard ? before.guard->get() : -1, POLLIN, 0};
-    if (poll(&notice, 1, 0) != 0) hear_guard();
-    if (ends().contents == before.contents) return is_whole;
+    if (poll(&notice, 1, 0) != 0) receive_notice();
+    if (state().contents == before.contents) return is_whole;
   }
 }
 

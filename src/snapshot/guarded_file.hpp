@@ -9,7 +9,7 @@
 
 namespace vramp::detail {
 
-/// A file that goes on reading as it did when it was opened, though it be deleted, replaced,
+/// A file that goes on reading as it did when it was opened, even if it is deleted, replaced,
 /// truncated or overwritten. See guard_protocol.hpp. Thread-safe.
 class GuardedFile {
  public:
@@ -26,23 +26,23 @@ class GuardedFile {
   [[nodiscard]] bool read(std::span<std::byte> target, std::uint64_t offset);
 
  private:
-  using Shared = std::shared_ptr<const Descriptor>;
+  using SharedDescriptor = std::shared_ptr<const Descriptor>;
 
-  struct Ends {
-    Shared contents;  ///< The file, or the guard's copy.
-    Shared guard;     ///< Null while there is none.
+  struct State {
+    SharedDescriptor contents;  ///< The file, or the guard's copy.
+    SharedDescriptor guard;     ///< Null while there is none.
     bool is_copy = false;
   };
 
-  Ends ends();
-  void hear_guard();
+  State state();
+  void receive_notice();
   void stay_guarded();
 
   std::string path_;
   std::optional<FileStamp> stamp_;
   Descriptor stop_;
   Mutex mutex_;
-  Ends ends_ GUARDED_BY(mutex_);
+  State state_ GUARDED_BY(mutex_);
   Descriptor spare_ GUARDED_BY(mutex_);  // It keeps a place for the copy's descriptor.
   std::thread watcher_;
 };

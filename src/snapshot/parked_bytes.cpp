@@ -87,13 +87,14 @@ class ParkedInFile final : public ParkedBytes {
     file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
     if (!file_) throw system_error(errno, "make a file in", folder_);
     unlink(name.c_str());
-    require_room(bytes);
+    require_room_in_file(file_, bytes, folder_);
     claim_room(file_.get(), bytes, folder_);
   }
 
   void get(std::uint64_t offset, std::span<std::byte> target) override {
     const bool whole = read_at(file_.get(), target, offset, folder_) == target.size();
-    for_each_part(offset, target, [&](std::uint64_t at, std::uint64_t checksum) {
+    for_each_part(target, offset, [&](std::span<const std::byte> part, std::uint64_t at) {
+      const std::uint64_t checksum = XXH3_64bits(part.data(), part.size());
       const MutexLock lock(mutex_);
       if (whole && checksums_.at(at) == checksum) return;
       throw Error(Errc::invalid_file, folder_,
@@ -105,7 +106,8 @@ class ParkedInFile final : public ParkedBytes {
 
   void put(std::uint64_t offset, std::span<const std::byte> source) override {
     write_at(file_.get(), source, offset, folder_);
-    for_each_part(offset, source, [&](std::uint64_t at, std::uint64_t checksum) {
+    for_each_part(source, offset, [&](std::span<const std::byte> part, std::uint64_t at) {
+      const std::uint64_t checksum = XXH3_64bits(part.data(), part.size());
       const MutexLock lock(mutex_);
       checksums_[at] = checksum;
     });
@@ -118,31 +120,6 @@ class ParkedInFile final : public ParkedBytes {
   }
 
  private:
-  /// Asking first keeps a hopeless request from filling the disk for a moment.
-  void require_room(std::size_t bytes) const {
-    struct statfs disk{};
-    if (fstatfs(file_.get(), &disk) != 0) return;
-    if (disk.f_type == TMPFS_MAGIC)
-      require_host_memory(bytes,
-                          "Nothing was moved. That folder is in memory; choose one on a disk.");
-    const std::uint64_t free = disk.f_bavail * static_cast<std::uint64_t>(disk.f_frsize);
-    if (disk.f_blocks == 0 || bytes <= free) return;
-    throw Error(std::make_error_code(std::errc::no_space_on_device), folder_,
-                text("it needs {} in {} and {} is free", human_bytes(bytes), quote(folder_),
-                     human_bytes(free)),
-                "Nothing was moved.");
-  }
-
-  template <class Visit>
-  static void for_each_part(std::uint64_t offset, std::span<const std::byte> bytes, Visit visit) {
-    while (!bytes.empty()) {
-      const std::size_t count = std::min(bytes.size(), kPartBytes - (offset % kPartBytes));
-      visit(offset, XXH3_64bits(bytes.data(), count));
-      bytes = bytes.subspan(count);
-      offset += count;
-    }
-  }
-
   std::string folder_;
   Descriptor file_;
   Mutex mutex_;
@@ -151,6 +128,20 @@ class ParkedInFile final : public ParkedBytes {
 };
 
 }  // namespace
+
+void require_room_in_file(const Descriptor& file, std::size_t bytes, const std::string& folder) {
+  struct statfs disk{};
+  if (fstatfs(file.get(), &disk) != 0) return;
+  if (disk.f_type == TMPFS_MAGIC)
+    require_host_memory(bytes,
+                        "Nothing was moved. That folder is in memory; choose one on a disk.");
+  const std::uint64_t free = disk.f_bavail * static_cast<std::uint64_t>(disk.f_frsize);
+  if (disk.f_blocks == 0 || bytes <= free) return;
+  throw Error(std::make_error_code(std::errc::no_space_on_device), folder,
+              text("it needs {} in {} and {} is free", human_bytes(bytes), quote(folder),
+                   human_bytes(free)),
+              "Nothing was moved.");
+}
 
 std::unique_ptr<ParkedBytes> ParkedBytes::in_memory(std::size_t bytes) {
   require_host_memory(bytes, "Nothing was moved. Park it in a folder instead.");

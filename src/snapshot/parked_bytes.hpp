@@ -3,12 +3,17 @@
 #include <filesystem>
 #include <memory>
 
+#include "base/descriptor.hpp"
 #include "transfer/host_bytes.hpp"
 
 namespace vramp::detail {
 
 /// Parking leaves this much host memory free, so that the kernel has no reason to kill a process.
 inline constexpr std::uint64_t kHostHeadroom = std::uint64_t{256} << 20U;
+
+/// Throws Error unless the file system of `file`, which is in `folder`, can take that much more.
+/// Asking first keeps a hopeless request from filling the disk, or the memory, for a moment.
+void require_room_in_file(const Descriptor& file, std::size_t bytes, const std::string& folder);
 
 /// Where bytes wait while they are off the device. Each range is read back as it was put.
 /// Destruction returns the room.

@@ -38,16 +38,14 @@ void FileLocks::take_host(const HostClaim& claim, const Deadline& deadline) {
   const std::uint64_t bytes = std::min(claim.bytes, kHostClaimSlot);
   poll_until(
       [&] {
-        ByteRange own{kHostClaims.start, bytes};
-        while (!try_lock_range(file_.get(), own, ByteLock::exclusive, "turns")) {
-          own.start += kHostClaimSlot;
-          if (own.start == kHostClaims.start + kHostClaims.size) return false;
-        }
+        const auto own =
+            lock_in_vacant_slot(file_.get(), kHostClaims, kHostClaimSlot, bytes, "turns");
+        if (!own) return false;
         const std::uint64_t others = count_locked_bytes(file_.get(), kHostClaims);
         if (others == 0 ||
             others + bytes + kHostHeadroom <= host_memory("/", std::to_string(claim.pid)).available)
           return true;
-        try_lock_range(file_.get(), own, ByteLock::none, "turns");
+        try_lock_range(file_.get(), *own, ByteLock::none, "turns");
         return false;
       },
       "another suspension that is filling host memory", deadline);

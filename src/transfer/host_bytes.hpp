@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -11,6 +12,17 @@ namespace vramp::detail {
 /// Workers share the host's side of a transfer in parts, cut at multiples of this in the file or in
 /// the HostBytes. Small parts keep the ring small, whatever the number of workers.
 inline constexpr std::size_t kPartBytes = 256 * kKiB;
+
+/// Cuts `bytes`, which start at `offset`, into those parts, and calls `visit(part, its offset)`.
+template <class Byte, class Visit>
+void for_each_part(std::span<Byte> bytes, std::uint64_t offset, Visit visit) {
+  while (!bytes.empty()) {
+    const std::size_t count = std::min(bytes.size(), kPartBytes - (offset % kPartBytes));
+    visit(bytes.first(count), offset);
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
 
 /// The host's end of an upload or a download. Many threads call it at once, for ranges that do not
 /// overlap. What it throws ends the transfer.

@@ -38,17 +38,6 @@ Descriptor open_regular(const std::filesystem::path& path) {
   return Descriptor::open(path, O_RDONLY);
 }
 
-FileStamp stamp_of(const Descriptor& file, const std::filesystem::path& path) {
-  struct stat status{};
-  if (fstat(file.get(), &status) != 0) throw system_error(errno, "examine", path);
-  const auto nanoseconds = [](timespec time) {  // Wraps for absurd dates, which is harmless.
-    return static_cast<std::int64_t>((static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000U) +
-                                     static_cast<std::uint64_t>(time.tv_nsec));
-  };
-  return {status.st_dev, status.st_ino, static_cast<std::uint64_t>(status.st_size),
-          nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
-}
-
 Error changed_while_read(const std::filesystem::path& path, const FileStamp& before,
                          const FileStamp& now) {
   const auto change = now.bytes < before.bytes
@@ -60,6 +49,17 @@ Error changed_while_read(const std::filesystem::path& path, const FileStamp& bef
 }
 
 }  // namespace
+
+FileStamp stamp_of(const Descriptor& file, const std::filesystem::path& path) {
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) throw system_error(errno, "examine", path);
+  const auto nanoseconds = [](timespec time) {  // Wraps for absurd dates, which is harmless.
+    return static_cast<std::int64_t>((static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000U) +
+                                     static_cast<std::uint64_t>(time.tv_nsec));
+  };
+  return {status.st_dev, status.st_ino, static_cast<std::uint64_t>(status.st_size),
+          nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+}
 
 std::string existing_folder(const std::filesystem::path& folder) {
   if (folder.empty()) return {};

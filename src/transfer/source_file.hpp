@@ -26,7 +26,12 @@ struct FileStamp {
     return std::tuple(field(1, self.device), field(2, self.inode), field(3, self.bytes),
                       field(4, self.modified_ns), field(5, self.changed_ns));
   }
+
+  friend bool operator==(const FileStamp&, const FileStamp&) = default;
 };
+
+/// As the open file is now. `path` names it in an error.
+FileStamp stamp_of(const Descriptor& file, const std::filesystem::path& path);
 
 /// Throws Error (invalid_argument) for a path that the system would silently cut short.
 void require_no_nul(const std::filesystem::path& path);

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import MIB, eventually, failure, report, run
+from harness import MIB, eventually, failure, keepers, report, run
 from suspension_harness import TEST_PROGRAM, Agent, decisions, states
 
 SIZE = 11 * MIB + 202
@@ -40,18 +40,6 @@ def engine(program, weights):
 def listed(process):
     [entry] = [one for one in report("ls") if one.get("pid") == int(process.pid)]
     return entry
-
-
-def guards(path):
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            arguments = (process / "cmdline").read_bytes().split(b"\0")
-        except OSError:
-            continue
-        if arguments[1:3] == [b"--guard", bytes(path)]:
-            found.append(int(process.name))
-    return found
 
 
 def has_lease(path):
@@ -91,7 +79,7 @@ def test_only_what_is_not_in_the_file_is_copied(driver, engine, weights):
     run("resume", running.pid)
     assert running.is_well()
     assert listed(running)["file_bytes"] == 0
-    eventually(lambda: not guards(weights) and not has_lease(weights))
+    eventually(lambda: not keepers(weights) and not has_lease(weights))
 
 
 def test_top_and_metrics_show_the_kinds_apart(fake, engine):
@@ -179,7 +167,7 @@ def test_sleepers_share_one_copy_even_if_one_is_stopped(driver, engine, weights)
     sleepers = [engine(), engine()]
     for one in sleepers:
         run("suspend", one.pid)
-    assert len(guards(weights)) == 1
+    assert len(keepers(weights)) == 1
     os.kill(int(sleepers[0].pid), signal.SIGSTOP)
     overwrite(weights)
     os.kill(int(sleepers[0].pid), signal.SIGCONT)
@@ -200,7 +188,7 @@ def test_sleepers_share_one_copy_even_if_one_is_stopped(driver, engine, weights)
 def test_a_killed_guard_is_replaced(fake, engine, weights):
     running = engine()
     run("suspend", running.pid)
-    [first] = guards(weights)
+    [first] = keepers(weights)
     os.kill(first, signal.SIGKILL)
 
     def has_client(guard):
@@ -208,7 +196,7 @@ def test_a_killed_guard_is_replaced(fake, engine, weights):
             files = [os.readlink(path) for path in Path(f"/proc/{guard}/fd").iterdir()]
             return sum(file.startswith("socket:") for file in files) == 2
 
-    eventually(lambda: any(has_client(one) for one in guards(weights) if one != first))
+    eventually(lambda: any(has_client(one) for one in keepers(weights) if one != first))
     overwrite(weights)
     run("resume", running.pid)
     assert running.is_well()
@@ -218,7 +206,7 @@ def test_a_killed_guard_is_replaced(fake, engine, weights):
 def test_a_writer_waits_while_there_is_no_room_for_the_copy(fake, engine, weights, way_out):
     running = engine()
     run("suspend", running.pid)
-    [guard] = guards(weights)
+    [guard] = keepers(weights)
     limits = resource.prlimit(guard, resource.RLIMIT_FSIZE)
     resource.prlimit(guard, resource.RLIMIT_FSIZE, (MIB, limits[1]))
     writer = start_writer(weights)

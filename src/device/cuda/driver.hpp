@@ -202,7 +202,7 @@ class Context {
   Mutex start_mutex_;
   std::atomic<CUcontext> context_{nullptr};
   std::atomic<std::uint64_t> generation_{0};  // The driver's id for the context.
-  std::map<std::byte*, std::size_t> pinned_ GUARDED_BY(start_mutex_);  // Under `start_mutex_`.
+  std::map<std::byte*, std::size_t> pinned_ GUARDED_BY(start_mutex_);
 };
 
 inline CUdeviceptr device_pointer(const void* address) {
