@@ -19,7 +19,7 @@ CTEST := ctest --output-on-failure --no-tests=error --test-dir
 WITH_PACKAGE := PYTHONPATH="$(CURDIR)/build/release"
 CXX_FILES = $(shell find include src tests examples bench -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build configure demo test test-gpu test-upgrade lint format sanitize fuzz bench wheel clean
+.PHONY: build configure demo test test-gpu test-upgrade lint format sanitize sanitized-builds fuzz bench wheel clean
 .NOTPARALLEL:
 
 build: configure
@@ -33,7 +33,7 @@ demo: build
 
 # The tests' packages take minutes of one core, so they are installed during the build.
 test: configure build/headers/installed
-	$(MAKE) $(VENV)/test.installed & installing=$$!; \
+	$(MAKE) $(VENV)/test.installed build/criu/criu build/minio/bin/minio & installing=$$!; \
 	  cmake --build build/release; built=$$?; wait $$installing && exit $$built
 	$(CTEST) build/release -j $(JOBS)
 	$(WITH_PACKAGE) $(VENV)/bin/pytest -n $(WORKERS)
@@ -58,7 +58,7 @@ build/first-release/built: | $(VENV)/build.installed
 
 lint: $(VENV)/lint.installed $(VENV)/test.installed configure
 	sh scripts/install-missing.sh lint $(LLVM)
-	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
+	@clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
@@ -66,15 +66,17 @@ lint: $(VENV)/lint.installed $(VENV)/test.installed configure
 
 format: $(VENV)/lint.installed
 	sh scripts/install-missing.sh lint $(LLVM)
-	clang-format-$(LLVM) -i $(CXX_FILES)
+	@clang-format-$(LLVM) -i $(CXX_FILES)
 	$(VENV)/bin/ruff format
 
+sanitize: $(VENV)/test.installed sanitized-builds
+	for preset in asan tsan; do sh scripts/sanitized-tests.sh build/$$preset $(WORKERS) || exit 1; done
+
 # Clang builds these in half of GCC's time.
-sanitize: $(VENV)/test.installed
+sanitized-builds: $(VENV)/build.installed
 	sh scripts/install-missing.sh clang $(LLVM)
 	for preset in asan tsan; do \
-	  CXX=clang++-$(LLVM) $(CONFIGURE) $$preset >/dev/null && cmake --build build/$$preset && \
-	  sh scripts/sanitized-tests.sh build/$$preset $(WORKERS) || exit 1; \
+	  CXX=clang++-$(LLVM) $(CONFIGURE) $$preset >/dev/null && cmake --build build/$$preset || exit 1; \
 	done
 
 fuzz: $(VENV)/build.installed
@@ -108,6 +110,13 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
 	touch $@
+
+build/criu/criu: scripts/build-criu.sh
+	sh $< $(@D)
+
+# Without micromamba, the test that needs this S3 server is skipped.
+build/minio/bin/minio:
+	! command -v micromamba >/dev/null || micromamba create -q -y -p "$(CURDIR)/build/minio" -c conda-forge minio-server
 
 build/headers/installed: requirements/headers.txt | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) -r $<

@@ -9,6 +9,7 @@ set(VRAMP_DOWNLOADS "${PROJECT_BINARY_DIR}/downloads" CACHE PATH
 # unpacked into VRAMP_DOWNLOADS, which needs no root, so that a bare `pip install .` works.
 function(vramp_require variable kind name package)
   set(hints "${VRAMP_DOWNLOADS}/usr/include" "${VRAMP_DOWNLOADS}/usr/lib"
+    "${VRAMP_DOWNLOADS}/usr/include/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu"
     "${VRAMP_DOWNLOADS}/usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
   if(${variable} AND NOT EXISTS "${${variable}}")
     unset(${variable} CACHE)
@@ -32,12 +33,13 @@ vramp_require(VRAMP_XXHASH_INCLUDE_DIR path xxhash.h libxxhash-dev)
 vramp_require(VRAMP_PROTOZERO_INCLUDE_DIR path protozero/pbf_reader.hpp libprotozero-dev)
 vramp_require(VRAMP_URING_INCLUDE_DIR path liburing.h liburing-dev)
 vramp_require(VRAMP_URING_LIBRARY library liburing.a liburing-dev)
+vramp_require(VRAMP_CURL_INCLUDE_DIR path curl/curl.h libcurl4-openssl-dev)  # Opened at run time.
 
 add_library(vramp_dependencies INTERFACE)
 target_include_directories(vramp_dependencies SYSTEM INTERFACE
   "${VRAMP_FMT_INCLUDE_DIR}" "${VRAMP_SPDLOG_INCLUDE_DIR}" "${VRAMP_JSON_INCLUDE_DIR}"
   "${VRAMP_CLI11_INCLUDE_DIR}" "${VRAMP_XXHASH_INCLUDE_DIR}" "${VRAMP_URING_INCLUDE_DIR}"
-  "${VRAMP_PROTOZERO_INCLUDE_DIR}")
+  "${VRAMP_PROTOZERO_INCLUDE_DIR}" "${VRAMP_CURL_INCLUDE_DIR}")
 target_compile_definitions(vramp_dependencies INTERFACE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL= XXH_INLINE_ALL)
 
 # Where NVIDIA's wheels may be.

@@ -41,6 +41,6 @@ for version in "$@"; do
   "$work/python$version/bin/python" -m pip wheel --quiet --no-deps --wheel-dir "$work/unaudited" \
     --config-settings "build-dir=$work/objects" \
     --config-settings "cmake.define.VRAMP_DOWNLOADS=$work/downloads" \
-    --config-settings "cmake.define.CMAKE_IGNORE_PATH=/usr/include;/usr/lib/x86_64-linux-gnu" .
+    --config-settings "cmake.define.CMAKE_IGNORE_PATH=/usr/include;/usr/include/x86_64-linux-gnu;/usr/lib/x86_64-linux-gnu" .
   auditwheel repair --only-plat --plat manylinux_2_28_x86_64 --wheel-dir "$output" "$work"/unaudited/*.whl
 done

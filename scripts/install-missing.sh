@@ -1,5 +1,5 @@
 #!/bin/sh
-# install-missing.sh build | bench | lint LLVM_VERSION | clang LLVM_VERSION
+# install-missing.sh build | bench | criu | lint LLVM_VERSION | clang LLVM_VERSION
 # Installs the Debian or Ubuntu packages of those tools that this machine lacks.
 set -eu
 missing=""
@@ -24,6 +24,12 @@ case $1 in
     need iceoryx dpkg -s iceoryx
     need libiceoryx-posh-dev dpkg -s libiceoryx-posh-dev
     ;;
+  criu)
+    for package in curl xz-utils pkg-config protobuf-compiler protobuf-c-compiler libprotobuf-dev \
+      libprotobuf-c-dev libnl-3-dev libnet1-dev libcap-dev uuid-dev; do
+      need $package dpkg -s $package
+    done
+    ;;
   lint)
     need libiceoryx-posh-dev dpkg -s libiceoryx-posh-dev
     need "clang-format-$2" "clang-format-$2" --version
@@ -43,5 +49,7 @@ fi
 as_root=""
 [ "$(id -u)" = 0 ] || as_root=sudo
 echo "Installing:$missing"
+exec 9<"$0"
+flock 9  # CI runs several targets at once, and apt does not wait for its locks.
 $as_root apt-get update -qq || true  # One broken source fails the update, and need not fail the rest.
 $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends ca-certificates $missing >/dev/null
