@@ -18,6 +18,7 @@ install(FILES src/cli/completions/bash.sh DESTINATION "${share}/bash-completion/
 install(FILES src/cli/completions/fish.sh DESTINATION "${share}/fish/vendor_completions.d" RENAME vramp.fish)
 install(FILES src/cli/completions/zsh.sh DESTINATION "${share}/zsh/site-functions" RENAME _vramp)
 install(FILES packaging/vramp-keeper.service DESTINATION "${share}/systemd/user")
+install(FILES packaging/vramp-restore@.service DESTINATION "${share}/systemd/system")
 install(FILES LICENSE NOTICE TYPE DOC)
 
 if(SKBUILD)

@@ -12,7 +12,7 @@ endfunction()
 
 add_library(vramp SHARED)
 add_library(vramp::vramp ALIAS vramp)
-set(units "device+base+transfer+snapshot+io+format+memory+c+compat/carma"
+set(units "device+base+transfer+snapshot+io+format+remote+memory+c+compat/carma"
   "protocol+scheduler+ipc+model+suspend+program+agent+interpose")
 if(NOT VRAMP_LARGE_UNITS)
   string(REPLACE + ";" units "${units}")
@@ -57,7 +57,7 @@ set_target_properties(vramp-keeper PROPERTIES
 
 add_executable(vramp-command)
 vramp_folder(cli)
-vramp_folder(bench doctor)
+vramp_folder(bench doctor saving)
 target_sources(vramp-command PRIVATE $<TARGET_OBJECTS:vramp_cli> $<TARGET_OBJECTS:vramp_bench>)
 # Makes NAME_text.hpp, which has the contents of a file NAME.* as `constant`.
 function(vramp_embed file constant)

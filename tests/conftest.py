@@ -1,3 +1,4 @@
+import fcntl
 import functools
 import json
 import os
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, COMMAND, MIB, eventually, run
+from harness import BUILD, COMMAND, MIB, ROOT, SANITIZED, eventually, run
+from saving_harness import Images, can_save
 from suspension_harness import FakeGpu, Program
 
 
@@ -28,6 +30,7 @@ def keeper_directory(tmp_path_factory, monkeypatch):
     """Each test has its own keeper, which exits when this is removed."""
     directory = tmp_path_factory.mktemp("keeper")
     monkeypatch.setenv("VRAMP_DIR", str(directory))
+    monkeypatch.setenv("XDG_STATE_HOME", f"{directory}-state")
     yield directory
     shutil.rmtree(directory, ignore_errors=True)
 
@@ -118,7 +121,9 @@ def cgroup():
 
 @pytest.fixture
 def server(program):
-    def server(name, size=40 * MIB, *options, idle="1h", verb="allocate", **settings):
+    """Most tests are about room, so by default little of its memory has to be copied."""
+
+    def server(name, size=40 * MIB, *options, idle="1h", verb="sparse", **settings):
         options = ["--name", name, *(["--idle", idle] if idle else []), *options]
         return program(f"{verb} {size}", options=options, **settings)
 
@@ -133,3 +138,23 @@ def room_for_two(request, fake):
         return 40 * MIB
     fake.set_free(440 * MIB)
     return 140 * MIB
+
+
+@pytest.fixture
+def criu(monkeypatch, tmp_path_factory):
+    """One test at a time, since each moves the kernel on to other process ids."""
+    monkeypatch.setenv("PATH", str(ROOT / "build/criu"), prepend=":")
+    if SANITIZED or not can_save():
+        pytest.skip("needs root, a kernel for CRIU, and a build without a sanitizer's mappings")
+    with (tmp_path_factory.getbasetemp().parent / "saving.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture
+def images(criu, request, tmp_path):
+    """On the driver of the test's other fixtures, if any."""
+    used = [name for name in ("driver", "fake") if name in request.fixturenames]
+    made = Images(tmp_path / "image", request.getfixturevalue(used[0]) if used else None)
+    yield made
+    made.end()

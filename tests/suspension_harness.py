@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 from harness import BUILD, COMMAND, GIB, MIB, eventually, report, run
@@ -37,6 +38,14 @@ class FakeGpu:
 
     def steps(self):
         return [line.split()[0] for line in (self.folder / "steps").read_text().splitlines()]
+
+
+def open_files_of(pid):
+    files = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            files[path] = os.readlink(path)
+    return files
 
 
 class Program:
@@ -95,11 +104,7 @@ class Program:
         return suspended
 
     def open_files(self):
-        files = {}
-        for path in Path(f"/proc/{self.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                files[path] = os.readlink(path)
-        return files
+        return open_files_of(self.pid)
 
     def counter(self, name):
         words = Path(f"/proc/{self.pid}/status").read_text().split()
@@ -177,6 +182,12 @@ class Agent:
 def holders(device="cuda:0"):
     places = {place["device"]: place for place in report("top")}
     return {one["name"]: one for one in places.get(device, {"holders": []})["holders"]}
+
+
+def await_spent_grants(fake, used, *names):
+    """Until then a process has room left from its last grant. A real context hides that room."""
+    eventually(lambda: sum(holders()[name]["bytes"] for name in names or holders()) <= used)
+    time.sleep(0 if fake else 0.8)
 
 
 def states():

@@ -1,6 +1,7 @@
 import torch
 
 import vramp
+from vramp._torch.guard import is_read_only
 
 
 def torch_device(device):
@@ -19,6 +20,16 @@ def is_all_in(module, bundle):
     """Whether all that the module would save is the bundle's own memory."""
     attached = {tensor.data_ptr() for tensor in vramp.attach(bundle).values()}
     return all(tensor.data_ptr() in attached for tensor in module.state_dict().values())
+
+
+def shared_part(module):
+    """Of the bytes of its parameters, how much is resident memory; 1 if it has none."""
+    sizes = [(one.nbytes, is_read_only(one)) for one in module.parameters()]
+    return (
+        sum(size for size, shared in sizes if shared) / sum(size for size, _ in sizes)
+        if sizes
+        else 1
+    )
 
 
 def ties(module):

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 
+#include "agent/imaging.hpp"
 #include "agent/suspender.hpp"
 #include "agent/tenant.hpp"
+#include "agent/visible_memory.hpp"
 #include "base/failure.hpp"
 #include "base/mutex.hpp"
 #include "base/random.hpp"
@@ -25,6 +27,7 @@ struct Agent {
   Descriptor marker GUARDED_BY(start_mutex);
   std::atomic<bool> gates_all{false};
   std::atomic<bool> claimed{false};
+  std::atomic<int> commands_waiting{0};
 };
 
 /// One command's connection.
@@ -62,13 +65,37 @@ class Conversation {
     AgentRequest& request = *decoded;
     if (request.step == Step::status) return;
     if (request.step == Step::claim) {
-      poll_until([&] { return has_claim() || claim_.emplace().is_held(); }, "another command",
-                 until_abandoned({}));
+      await_claim();
       return;
     }
     if (!has_claim()) throw Error(Errc::refused, "agent", "a step needs a claim");
+    if (request.step == Step::detach) {
+      detach_for_image(request);
+    } else if (request.step == Step::adopt) {
+      adopt_from_image(request);
+    } else if (request.step == Step::unshare) {
+      suspender_.unshare(until_abandoned({}));
+    } else {
+      take_suspension_step(request);
+    }
+  }
+
+  void await_claim() {
+    ++agent_.commands_waiting;
+    const auto failure = failure_of([&] {
+      poll_until([&] { return has_claim() || claim_.emplace().is_held(); }, "another command",
+                 until_abandoned({}));
+    });
+    --agent_.commands_waiting;
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  void take_suspension_step(AgentRequest& request) {
+    if (request.purpose != SavePurpose::parking && request.step == Step::save)
+      answer_queries_while_away();  // It may be restored asleep.
     if (request.step == Step::save || request.step == Step::save_and_evacuate) {
-      const Suspender::Selection all = suspender_.select(std::nullopt, until_abandoned({}));
+      const Suspender::Selection all =
+          suspender_.select(std::nullopt, until_abandoned({}), request.purpose);
       if (request.folder.empty() && tenant_ != nullptr)
         request.folder = tenant_->save_folders(all.copy_bytes).preferred;
     }
@@ -105,6 +132,8 @@ void converse(const Descriptor& socket) {
 }
 
 }  // namespace
+
+bool is_claim_awaited() noexcept { return process_local<Agent>().commands_waiting > 0; }
 
 AgentClaim::AgentClaim() : is_held_(!process_local<Agent>().claimed.exchange(true)) {}
 

@@ -9,6 +9,10 @@ enum class Gated { only_vramps, all };
 /// already. Thread-safe.
 void start_agent(Gated gated);
 
+/// Whether a command waits for the claim. Whoever has it must not wait for other processes then,
+/// since the command may hold theirs.
+bool is_claim_awaited() noexcept;
+
 /// The right to take steps on this process, which one thread has at a time. At its end a process
 /// that is not parked runs again.
 class AgentClaim {

@@ -95,7 +95,8 @@ class AutoSuspender {
   void check_if_idle() {
     const AgentClaim claim;
     tenant_.record_idle_check(is_free_to_move(claim) && unless_busy([&] {
-                                suspender_.require_quiet(Deadline::after(5ms));
+                                suspender_.require_quiet(Deadline::after(5ms),
+                                                         settings_.keep_context);
                               }),
                               "");
   }
@@ -112,7 +113,11 @@ class AutoSuspender {
       tenant_.note_order_done(*order);
       const Stage stage = state().stage;
       if (stage == Stage::parked && !settings_.keep_context && !should_turn_back())
-        unless_busy([&] { run_operation(Operation::sleep, Stage::checkpointed); });
+        unless_busy([&] {
+          suspender_.unshare(
+              Deadline().or_when([this] { return should_turn_back() || is_claim_awaited(); }));
+          run_operation(Operation::sleep, Stage::checkpointed);
+        });
       if (stage == Stage::running || is_away(stage)) return;
     }
   }
@@ -127,7 +132,10 @@ class AutoSuspender {
     const Deadline deadline =
         Deadline::after(order.preempts ? std::chrono::milliseconds(settings_.timeout_ms) : 50ms)
             .or_when([] { return account()->has_urgent_want(); });
-    if (!unless_busy([&] { suspender_.take({order.step}, deadline); })) return false;
+    const AgentRequest request{.step = order.step,
+                               .keeps_context = settings_.keep_context,
+                               .meeting = order.preempts ? order.meeting : 0};
+    if (!unless_busy([&] { suspender_.take(request, deadline); })) return false;
     if (order.step == Step::release || order.preempts) return true;
     if (!tenant_.is_still_idle()) return false;
     account()->begin_leaving();
@@ -167,7 +175,7 @@ class AutoSuspender {
       if (row.step == Step::restore) {
         restore();
       } else {
-        suspender_.take({row.step}, Deadline::after(50ms));
+        suspender_.take({row.step}, Deadline().or_when(is_claim_awaited));
       }
     }
   }
@@ -194,10 +202,7 @@ class AutoSuspender {
   void park(const Transition& row, const GpuBytes& may_stay) {
     const bool was_away = is_away(row.from);
     account()->begin_leaving();
-    if (!was_away) {
-      prepare_answers([](Device& gpu) { return visible_memory(gpu.uuid(), gpu.memory()); });
-      answer_queries_at_gate();
-    }
+    if (!was_away) answer_queries_while_away();
     Suspender::Selection selection;
     if (row.step == Step::park_part) selection = suspender_.select(may_stay, {});
     const Step step = selection.is_enough ? row.step : Step::save_and_evacuate;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "agent/termination.hpp"
 #include "base/failure.hpp"
@@ -12,13 +13,20 @@
 #include "device/account.hpp"
 #include "device/checkpoint_driver.hpp"
 #include "device/discovery.hpp"
+#include "model/bundle_lease.hpp"
+#include "program/peer_access.hpp"
 #include "program/program.hpp"
+#include "program/share_suspension.hpp"
 #include "suspend/coordinator.hpp"
 #include "suspend/obstacles.hpp"
+#include "suspend/peers.hpp"
 #include "vramp/process.hpp"
 
 namespace vramp::detail {
 namespace {
+
+/// Another member may still be saving, or waiting for its restore.
+constexpr std::chrono::seconds kPatienceWithGroup(60);
 
 bool driver_has_this_process(ProcessState state) {
   return driver_process_state(getpid()) == static_cast<std::uint32_t>(state);
@@ -43,22 +51,20 @@ Error only_for_the_keeper() {
   return {Errc::refused, std::to_string(getpid()), "only the keeper may ask for that step"};
 }
 
-void refuse_obstacles() {
-  if (const auto obstacle = obstacle_to_suspension()) throw obstructed(getpid(), *obstacle);
+ReportedObstacle present_obstacle() {
+  const Obstacle* found = obstacle_to_suspension();
+  // NCCL's threads leave its buffers alone while no collective is under way.
+  if (found == nullptr && has_host_memory_open_to_cpu() && !uses_nccl(ProcessHandle(getpid())))
+    found = &kHostMemoryOfCpu;
+  if (found == nullptr) return {};
+  return {found->what, found->remedy, found->allows_keep_context};
 }
 
 std::map<Device*, std::uint64_t> private_bytes_by_gpu() {
   std::map<Device*, std::uint64_t> sums;
   for (const Mapping& mapping : parkable_mappings())
-    sums[mapping.device] += mapping.shared ? 0 : mapping.addresses.size();
+    sums[mapping.device] += mapping.private_bytes();
   return sums;
-}
-
-void close_gate_for_suspension() {
-  Suspender::prepare_for_exit();
-  refuse_obstacles();
-  survey_gpus();  // Later, a thread at the gate could be in the middle of it.
-  close_gate();
 }
 
 }  // namespace
@@ -89,27 +95,9 @@ void Suspender::on_process_exit() noexcept {
 
 void Suspender::publish_state(MemberState state) {
   state_ = state;
+  if (is_away(state.stage)) note_parked_to_sharers();
   const MutexLock lock(status_mutex_);
   status_.state = state;
-}
-
-void Suspender::publish_stored_bytes() {
-  const MutexLock lock(status_mutex_);
-  status_.host_bytes = status_.disk_bytes = 0;
-  status_.folder.clear();
-  status_.savings = {};
-  for (const auto& [gpu, image] : images_) {
-    const CopyStore::Room room = image.room();
-    status_.host_bytes += room.in_memory;
-    status_.disk_bytes += room.on_disk;
-    if (!room.folder.empty()) status_.folder = room.folder;
-    status_.savings.add(image.savings());
-  }
-}
-
-void Suspender::publish_copied_bytes(std::uint64_t bytes) {
-  const MutexLock lock(status_mutex_);
-  status_.copied_bytes = bytes;
 }
 
 Suspender::Summary Suspender::summary() {
@@ -121,14 +109,19 @@ AgentStatus Suspender::status() {
   MutexLock lock(status_mutex_);
   AgentStatus status = status_;
   lock.unlock();
-  auto held = mapped_bytes();
+  auto held =
+      status.state.stage == Stage::partly_parked ? mapped_bytes() : std::map<Device*, HeldBytes>();
   for (const auto& [gpu, bytes] : private_bytes_by_gpu()) {
     status.regions.push_back({gpu->uuid(), bytes});
     if (status.state.stage == Stage::partly_parked)
       status.left.push_back({gpu->uuid(), bytes - std::min(bytes, held[gpu].evacuated)});
   }
   status.unmanaged = unmanaged_kinds_of_memory();
-  status.obstacle = obstacle_to_suspension().value_or("");
+  status.obstacle = present_obstacle();
+  adopt_orphaned_shares();
+  for (const auto& [gpu, shares] : bytes_of_shares()) {
+    if (shares.evacuated > 0) status.detached.push_back({gpu->uuid(), shares.evacuated});
+  }
   return status;
 }
 
@@ -147,10 +140,12 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
     publish_state(is_off ? MemberState{Stage::checkpointed, state_.wake} : parked_state());
   }
   MemberState next = destination_of(request.step);
+  if (request.meeting != 0 && !group_markers_.contains(request.meeting))
+    group_markers_[request.meeting] = make_group_marker(request.meeting);
   if (request.step == Step::evacuate || request.step == Step::restore) next = parked_state();
   switch (request.step) {
     case Step::close:
-      close_gate_for_suspension();
+      close(request);
       break;
     case Step::drain:
       drain(deadline);
@@ -176,7 +171,7 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
       unlock_this_process();
       break;
     case Step::wake:
-      wake();
+      wake(deadline);
       break;
     case Step::release:
       release();
@@ -197,13 +192,6 @@ void Suspender::take(const AgentRequest& request, const Deadline& deadline) {
     tell_workers(request.keep_copy);
 }
 
-void Suspender::tell_workers(bool is_wanted) noexcept {
-  for (auto& [gpu, image] : images_) {
-    if (!is_wanted || failure_of([&, &one = image] { one.offer_to_worker(); }))
-      image.leave_worker();
-  }
-}
-
 // The room has just been checked, so nothing may delay the restore, and a worker can be slow.
 void Suspender::restore() {
   std::vector<std::pair<Image*, std::uint64_t>> with_needs;
@@ -221,9 +209,19 @@ void Suspender::restore() {
   };
   std::thread beside =
       with_needs.empty() ? std::thread() : start_thread("vramp-wake", begin_waking);
-  const auto failure = failure_of([] { driver_restore(getpid(), {}); });
+  const std::vector<std::pair<std::string, std::string>> moves(moves_.begin(), moves_.end());
+  const auto failure = failure_of([&] { driver_restore(getpid(), moves); });
   if (beside.joinable()) beside.join();
   if (failure) std::rethrow_exception(failure);
+  moves_.clear();
+}
+
+void Suspender::restore_by(const GpuMoves& moves) {
+  const MutexLock step_lock(step_mutex_);
+  moves_ = moves;
+  const MutexLock lock(status_mutex_);
+  for (const auto& [uuid, bytes] : std::exchange(restore_needs_, {}))
+    restore_needs_[after_moves(uuid, moves)] = bytes;
 }
 
 void Suspender::limit_termination_while_held() {
@@ -231,11 +229,29 @@ void Suspender::limit_termination_while_held() {
   if (state_.stage == Stage::held) limit_termination();
 }
 
+void Suspender::close(const AgentRequest& request) {
+  prepare_for_exit();
+  keeps_context_ = request.keeps_context;
+  refuse_obstacle(getpid(), present_obstacle(), keeps_context_);
+  survey_gpus();  // Later, a thread at the gate could be in the middle of it.
+  if (request.meeting != 0 && has_gpu_peers(ProcessHandle(getpid())))
+    meeting_.emplace(request.meeting);
+  close_gate();
+}
+
 void Suspender::drain(const Deadline& deadline) {
+  const std::optional<Meeting> meeting = std::exchange(meeting_, std::nullopt);
+  const auto await_own_work = [keeps_context = keeps_context_](const Deadline& limit) {
+    await_empty_gate(limit);
+    refuse_obstacle(getpid(), present_obstacle(), keeps_context);
+    await_all_gpu_work(limit);
+  };
   try {
-    await_empty_gate(deadline);
-    refuse_obstacles();
-    await_all_gpu_work(deadline);
+    if (meeting) {
+      meeting->drain(await_own_work, deadline);
+    } else {
+      await_own_work(deadline);
+    }
   } catch (const Error& error) {
     if (error.code() != Errc::timed_out) throw;
     throw Error(Errc::timed_out, std::to_string(getpid()),
@@ -244,70 +260,16 @@ void Suspender::drain(const Deadline& deadline) {
   }
 }
 
-void Suspender::require_quiet(const Deadline& deadline) {
+void Suspender::require_quiet(const Deadline& deadline, bool keeps_context) {
   const MutexLock lock(step_mutex_);
   if (exiting_ || process_exiting()) return;
-  close_gate_for_suspension();
-  const auto failure = failure_of([&] { drain(deadline); });
-  open_gate();
-  if (failure) std::rethrow_exception(failure);
-}
-
-Suspender::Selection Suspender::select(const std::optional<GpuBytes>& may_stay,
-                                       const Deadline& deadline) {
-  const MutexLock lock(step_mutex_);
-  std::ignore = destination_of(Step::save_and_evacuate);
-  std::map<Device*, std::vector<Mapping>> by_gpu;
-  for (Mapping& mapping : parkable_mappings()) by_gpu[mapping.device].push_back(std::move(mapping));
-  std::erase_if(images_, [&](const auto& image) { return !by_gpu.contains(image.first); });
-
-  Selection selection;
-  auto parkable = private_bytes_by_gpu();
-  for (const auto& [gpu, held] : held_bytes()) {
-    std::optional<std::uint64_t> bytes;
-    if (may_stay) {
-      const auto most = static_cast<std::size_t>(std::max(0L, bytes_on(*may_stay, gpu->uuid())));
-      bytes = std::max(held.own - held.evacuated, most) - most;
-      if (held.own > parkable[gpu] + most) selection.is_enough = false;
-    }
-    if (!by_gpu.contains(gpu)) continue;
-    Image& image = images_.try_emplace(gpu, *gpu).first->second;
-    selection.copy_bytes += image.select(std::move(by_gpu[gpu]), bytes, deadline);
-  }
-  return selection;
-}
-
-void Suspender::save_and_evacuate(const AgentRequest& request, const std::string& spill,
-                                  const std::function<void()>& freed) {
-  const MutexLock lock(step_mutex_);
-  const MemberState next = destination_of(request.step);
-  save_in_pieces(request, spill, freed);
-  publish_state(next);
-  tell_workers(true);
-}
-
-void Suspender::save_in_pieces(const AgentRequest& request, const std::string& spill,
-                               const std::function<void()>& freed) {
-  keep_copy_ = request.keep_copy || (keep_copy_ && is_away(state_.stage));
-  std::uint64_t copied = 0;
+  close({.keeps_context = keeps_context});
   const auto failure = failure_of([&] {
     step_mutex_.assume_held();
-    for (auto& [gpu, image] : images_) {
-      try {
-        copied += image.save_and_evacuate({request.folder, keep_copy_}, freed);
-      } catch (const OutOfMemory&) {
-        if (spill.empty()) throw;
-        copied += image.save_and_evacuate({spill}, freed);
-      }
-    }
+    drain(deadline);
   });
-  publish_stored_bytes();
-  publish_copied_bytes(copied);
-  is_all_saved_ = !failure && request.step == Step::save_and_evacuate;
-  if (!failure) return;
-  if (std::ranges::any_of(images_, [](const auto& image) { return image.second.has_saved(); }))
-    publish_state({Stage::partly_parked, WakeRule::on_call});
-  std::rethrow_exception(failure);
+  open_gate();
+  if (failure) std::rethrow_exception(failure);
 }
 
 MemberState Suspender::parked_state() const {
@@ -327,6 +289,8 @@ void Suspender::checkpoint(const AgentRequest& request) {
     });
   }
   for (auto& [gpu, image] : images_) image.cancel_waking();
+  let_go_of_shares({});
+  suspend_peer_access();
   const ProcessHandle self(getpid());
   checkpoint_this_process(request.timeout_ms);
   try {
@@ -342,48 +306,51 @@ void Suspender::checkpoint(const AgentRequest& request) {
   }
 }
 
-void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
-  keep_copy_ = false;
-  std::uint64_t copied = 0;
-  for (auto& [gpu, image] : images_)
-    copied += image.save({request.folder, request.keep_copy}, deadline);
-  is_all_saved_ = true;
-  keep_copy_ = request.keep_copy;
-  publish_stored_bytes();
-  publish_copied_bytes(copied);
+Deadline Suspender::for_the_group(const Deadline& deadline) const {
+  return Deadline::after(kPatienceWithGroup).or_when([this, deadline] {
+    deadline.check("the rest of its group");
+    return exiting_.load();
+  });
 }
 
-void Suspender::wake() {
+void Suspender::unshare(const Deadline& deadline) {
+  const MutexLock lock(step_mutex_);
+  std::ignore = destination_of(Step::checkpoint);
+  let_go_of_shares(deadline);
+}
+
+void Suspender::let_go_of_shares(const Deadline& deadline) {
+  refuse_obstacle(getpid(), present_obstacle(), false);
+  detach_shares(for_the_group(deadline));
+}
+
+// The shares come first, since other members wait for those that this one makes.
+void Suspender::wake(const Deadline& deadline) {
   unlock_this_process();
-  std::uint64_t copied = 0;
-  for (auto next = images_.begin(); next != images_.end(); ++next) {
-    Device& gpu = *next->first;
-    const std::uint64_t needed = next->second.saved_bytes();
-    const auto undo = [&]() REQUIRES(step_mutex_) {
-      std::for_each(images_.begin(), next, [](auto& woken) { woken.second.evacuate(); });
-      for (auto& [other, image] : images_) image.cancel_waking();
-    };
-    try {
-      // One that was asleep gets its room piece by piece.
-      if (state_.wake == WakeRule::on_command && !next->second.has_begun_waking() &&
-          needed > gpu.memory().free)
-        throw OutOfMemory(gpu.name(), needed, 0);
-      copied += next->second.wake();
-    } catch (const OutOfMemory&) {
-      undo();
-      throw no_room_to_resume(gpu.name(), needed, gpu.memory().free);
-    } catch (...) {
-      undo();
-      throw;
+  BundleLease::reattach_all();
+  bool has_images = false;
+  try {
+    resume_peer_access();
+    attach_shares(for_the_group(deadline));
+    wake_images();
+    has_images = true;
+    await_sharers(for_the_group(deadline));
+  } catch (...) {
+    for (auto& [gpu, image] : images_) {
+      if (has_images) image.evacuate();
+      image.cancel_waking();
     }
+    note_parked_to_sharers();
+    throw;
   }
-  publish_copied_bytes(copied);
 }
 
 void Suspender::release() noexcept {
+  group_markers_.clear();
   if (state_.stage == Stage::running) return;
   for (auto& [gpu, image] : images_) image.finish();
   is_all_saved_ = is_own_checkpoint_ = false;
+  meeting_.reset();
   leave_termination_alone();
   publish_state({});
   open_gate();

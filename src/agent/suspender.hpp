@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 
+#include "agent/meeting.hpp"
 #include "base/mutex.hpp"
 #include "device/room_requests.hpp"
 #include "snapshot/image.hpp"
@@ -20,8 +21,11 @@ class Suspender {
   static void prepare_for_exit();
 
   /// Call it on a thread that is exempt from the gate. A step that does not start from the present
-  /// stage is refused. `deadline` ends a drain or a save.
+  /// stage is refused. `deadline` ends a drain, a save, or a wake's wait for the rest of the group.
   void take(const AgentRequest& request, const Deadline& deadline);
+
+  /// Has the parked process let go of its shares, once the rest of its group is parked too.
+  void unshare(const Deadline& deadline);
 
   /// Call it after a command's drain, since no call can end that hold. See agent/termination.hpp.
   void limit_termination_while_held();
@@ -33,7 +37,8 @@ class Suspender {
 
   /// Chooses the memory that the next saving step takes from a held or partly parked process: all
   /// of it, or so much that at most `may_stay` is left. Call it before every such step.
-  Selection select(const std::optional<GpuBytes>& may_stay, const Deadline& deadline);
+  Selection select(const std::optional<GpuBytes>& may_stay, const Deadline& deadline,
+                   SavePurpose purpose = SavePurpose::parking);
 
   /// Takes Step::save_and_evacuate or Step::park_part, and calls `freed` after each piece. A GPU's
   /// bytes go to `spill` if host memory is short and that is not empty. If it throws after any
@@ -42,7 +47,10 @@ class Suspender {
                          const std::function<void()>& freed);
 
   /// Throws Error (timed_out) if the running process has work in flight, and what a drain would.
-  void require_quiet(const Deadline& deadline);
+  void require_quiet(const Deadline& deadline, bool keeps_context);
+
+  /// The next restore is onto those GPUs.
+  void restore_by(const GpuMoves& moves);
 
   /// Releases the process unless it is parked, and returns host memory that is not to be kept.
   void release_unless_parked() noexcept;
@@ -66,7 +74,11 @@ class Suspender {
  private:
   /// The state to which the step leads. Throws if it cannot be taken now.
   [[nodiscard]] MemberState destination_of(Step step) const REQUIRES(step_mutex_);
-  static void drain(const Deadline& deadline);
+  void close(const AgentRequest& request) REQUIRES(step_mutex_);
+  void drain(const Deadline& deadline) REQUIRES(step_mutex_);
+
+  /// The result also ends when the process exits, or the rest of its group is long in coming.
+  [[nodiscard]] Deadline for_the_group(const Deadline& deadline) const;
   void save_in_pieces(const AgentRequest& request, const std::string& spill,
                       const std::function<void()>& freed) REQUIRES(step_mutex_);
 
@@ -74,8 +86,10 @@ class Suspender {
   [[nodiscard]] MemberState parked_state() const REQUIRES(step_mutex_);
   void save(const AgentRequest& request, const Deadline& deadline) REQUIRES(step_mutex_);
   void checkpoint(const AgentRequest& request) REQUIRES(step_mutex_);
+  void let_go_of_shares(const Deadline& deadline) REQUIRES(step_mutex_);
   void restore() REQUIRES(step_mutex_);
-  void wake() REQUIRES(step_mutex_);
+  void wake(const Deadline& deadline) REQUIRES(step_mutex_);
+  void wake_images() REQUIRES(step_mutex_);
   void tell_workers(bool is_wanted) noexcept REQUIRES(step_mutex_);
   void release() noexcept REQUIRES(step_mutex_);
   void on_process_exit() noexcept;
@@ -86,6 +100,10 @@ class Suspender {
 
   Mutex step_mutex_;
   std::map<Device*, Image> images_ GUARDED_BY(step_mutex_);
+  GpuMoves moves_ GUARDED_BY(step_mutex_);
+  std::optional<Meeting> meeting_ GUARDED_BY(step_mutex_);  // From closing until it has drained.
+  std::map<std::uint64_t, Descriptor> group_markers_ GUARDED_BY(step_mutex_);  // Until it runs.
+  bool keeps_context_ GUARDED_BY(step_mutex_) = false;
   bool keep_copy_ GUARDED_BY(step_mutex_) = false;
   bool is_all_saved_ GUARDED_BY(step_mutex_) = false;
   bool is_own_checkpoint_ GUARDED_BY(step_mutex_) = false;  // So `restore_needs_` is of that one.

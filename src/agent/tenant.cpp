@@ -11,6 +11,7 @@
 #include "base/settings.hpp"
 #include "base/thread.hpp"
 #include "device/gate.hpp"
+#include "program/share_suspension.hpp"
 #include "protocol/budget.hpp"
 #include "protocol/room.hpp"
 
@@ -42,11 +43,22 @@ void Tenant::start() {
   tenant.directory_ = keeper_directory_setting();
   tenant.id_ = unpredictable_number() | 1U;
   tenant.account_.prepare();
-  if (tenant.settings_.idle_ms != kNever)
-    start_thread("vramp-sleep", [&tenant] { run_auto_suspender(tenant); }).detach();
+  if (tenant.settings_.idle_ms != kNever) tenant.start_auto_suspender();
   start_thread("vramp-tenant", [&tenant] { tenant.stay_connected(); }).detach();
   tenant.account_.open();
   signal_waiters_to(tenant.account_.event().get());
+}
+
+void Tenant::start_auto_suspender() {
+  std::call_once(has_auto_suspender_, [this] {
+    start_thread("vramp-sleep", [this] { run_auto_suspender(*this); }).detach();
+  });
+}
+
+void Tenant::adopt(const std::string& name) {
+  start_auto_suspender();
+  const MutexLock lock(mutex_);
+  if (!name.empty()) settings_.name = name;
 }
 
 Tenant* Tenant::of_this_process() noexcept {
@@ -83,11 +95,13 @@ Tenant::Task Tenant::next_task() {
     const Clock::time_point now = Clock::now();
     if (now < next_task_) continue;
     const MemberState where = Suspender::of_this_process().summary().state;
-    if (where.wake == WakeRule::on_call && (is_asked_to_wake_ || gate_has_waiters()))
+    // The keeper wakes the whole group, but a member must not depend on that.
+    if (where.wake == WakeRule::on_call &&
+        (is_asked_to_wake_ || gate_has_waiters() || is_awaited_by_sharers()))
       return Task::come_back;
     if (where.stage != Stage::running) continue;
     is_asked_to_wake_ = false;
-    if (idle_since_ || now - last_activity_ < kQuiet) continue;
+    if (settings_.idle_ms == kNever || idle_since_ || now - last_activity_ < kQuiet) continue;
     idle_check_began_ = now;
     return Task::check_if_idle;
   }

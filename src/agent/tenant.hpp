@@ -25,6 +25,10 @@ class Tenant {
   /// process. Nothing while the keeper is stopped.
   std::optional<TenantReport> report_for_question();
 
+  /// For a process that has come from an image. From now on it can wake itself, even without
+  /// --idle.
+  void adopt(const std::string& name);
+
   /// Notes that a command's claim has begun or ended.
   void note_command(bool is_there) noexcept;
 
@@ -71,6 +75,7 @@ class Tenant {
  private:
   using Clock = Deadline::Clock;
 
+  void start_auto_suspender();
   void observe() REQUIRES(mutex_);
   TenantReport report() REQUIRES(mutex_);
 
@@ -91,6 +96,7 @@ class Tenant {
   // It lets one thread run start(). A survey of the GPUs may start the driver, and holders of
   // `mutex_` may wait for that survey.
   Mutex starting_;
+  std::once_flag has_auto_suspender_;
   Mutex mutex_;  // It is taken before the account's.
   std::condition_variable changed_;
 

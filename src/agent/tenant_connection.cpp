@@ -11,18 +11,18 @@
 #include "agent/suspender.hpp"
 #include "agent/tenant.hpp"
 #include "base/log.hpp"
+#include "base/stopwatch.hpp"
 #include "base/text.hpp"
 #include "device/gate.hpp"
 #include "program/program.hpp"
+#include "program/share_suspension.hpp"
 #include "protocol/lease.hpp"
 
 namespace vramp::detail {
 namespace {
 
-std::int64_t milliseconds_from(Deadline::Clock::time_point start) {
-  return std::chrono::duration_cast<std::chrono::milliseconds>(Deadline::Clock::now() - start)
-      .count();
-}
+/// So many still fit in a packet.
+constexpr std::size_t kMostShareTies = 512;
 
 /// The timers are left out, so that the mere passing of time does not cause a report.
 std::string encode_without_timers(TenantReport report) {
@@ -84,9 +84,9 @@ TenantReport Tenant::report() {
   const bool is_parked = where.stage >= Stage::parked;
   const bool takes_orders = !is_commanded_ && Clock::now() >= next_order_;
   std::int64_t idle_ms = kNever;
-  if (where.stage == Stage::running && idle_since_) idle_ms = milliseconds_from(*idle_since_);
+  if (where.stage == Stage::running && idle_since_) idle_ms = time_since(*idle_since_).count();
   if (where.stage == Stage::partly_parked && takes_orders)
-    idle_ms = milliseconds_from(last_activity_);
+    idle_ms = time_since(last_activity_).count();
   TenantReport now{.id = id_,
                    .tree = settings_.tree,
                    .name = settings_.name.substr(0, kNameLimit),
@@ -99,7 +99,7 @@ TenantReport Tenant::report() {
                    .is_commanded = is_commanded_,
                    .can_park_part = !is_parked,
                    .idle_ms = idle_ms,
-                   .running_ms = milliseconds_from(running_since_),
+                   .running_ms = time_since(running_since_).count(),
                    .storages = leased_storages(),
                    .promised = std::move(statement.promised),
                    .prefilled = std::move(statement.prefilled),
@@ -113,9 +113,14 @@ TenantReport Tenant::report() {
                                                                                     returning_time_)
                                   .count(),
                    .is_preemptible = takes_orders && !gate_has_captures(),
-                   .rotates_alone = settings_.each};
+                   .rotates_alone = settings_.each,
+                   .drain_ms = settings_.timeout_ms,
+                   .share_ties = share_ties()};
+  now.share_ties.resize(std::min(now.share_ties.size(), kMostShareTies));
   const bool is_checkpointed = where.stage == Stage::checkpointed;
-  for (const auto& [gpu, held] : held_bytes()) {
+  // Shares stay with a context that is kept, so the keeper then counts them as part of that.
+  const bool keeps_shares = settings_.keep_context && !is_checkpointed;
+  for (const auto& [gpu, held] : keeps_shares ? unshared_bytes() : held_bytes()) {
     const auto present = static_cast<std::int64_t>(held.own - std::min(held.own, held.evacuated));
     now.own[gpu->uuid()] = is_checkpointed ? 0 : present;
     now.absent[gpu->uuid()] = static_cast<std::int64_t>(held.own) - now.own[gpu->uuid()];
@@ -129,6 +134,8 @@ TenantReport Tenant::report() {
   now.disk_bytes = static_cast<std::int64_t>(summary.disk_bytes);
   now.host_bytes =
       static_cast<std::int64_t>(summary.host_bytes) + (is_checkpointed ? total_of(context) : 0);
+  for (const auto& [gpu, shares] : bytes_of_shares())
+    now.host_bytes += static_cast<std::int64_t>(shares.evacuated);
   return now;
 }
 

@@ -8,7 +8,9 @@
 #include "base/failure.hpp"
 #include "base/random.hpp"
 #include "base/settings.hpp"
+#include "device/gate.hpp"
 #include "device/memory_cap.hpp"
+#include "program/program.hpp"
 #include "protocol/budget.hpp"
 #include "protocol/room.hpp"
 
@@ -86,6 +88,11 @@ MemoryInfo visible_memory(const std::string& uuid, MemoryInfo actual) {
   const MemoryInfo shared = memory_beside_neighbours(uuid, actual);
   const std::uint64_t total = within_cap(shared.total);
   return {std::min({shared.free, total, memory_cap().room_on(uuid)}), total};
+}
+
+void answer_queries_while_away() {
+  prepare_answers([](Device& gpu) { return visible_memory(gpu.uuid(), gpu.memory()); });
+  answer_queries_at_gate();
 }
 
 }  // namespace vramp::detail

@@ -20,4 +20,7 @@ std::uint64_t visible_total(const std::string& uuid, std::uint64_t actual);
 /// seconds for the keeper.
 MemoryInfo visible_memory(const std::string& uuid, MemoryInfo actual);
 
+/// Notes the answers to queries, so that those need not wake the process. Its gate is closed.
+void answer_queries_while_away();
+
 }  // namespace vramp::detail

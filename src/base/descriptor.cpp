@@ -165,7 +165,8 @@ void wait_for(int fd, short events, const Deadline& deadline, std::string_view s
 void claim_room(int fd, std::uint64_t bytes, const std::string& folder) {
   const std::string action = text("find room for {} in", human_bytes(bytes));
   require_allowed_size(bytes, action, folder);
-  if (retry_on_signal([&] { return fallocate(fd, 0, 0, static_cast<off_t>(bytes)); }) == 0 ||
+  if (bytes == 0 ||
+      retry_on_signal([&] { return fallocate(fd, 0, 0, static_cast<off_t>(bytes)); }) == 0 ||
       errno == EOPNOTSUPP)
     return;
   throw system_error(errno, action, folder);
@@ -237,6 +238,11 @@ std::uint64_t file_size(int fd, const std::string& subject) {
   struct stat status{};
   if (fstat(fd, &status) != 0) throw system_error(errno, "examine", subject);
   return static_cast<std::uint64_t>(status.st_size);
+}
+
+void resize_file(int fd, std::uint64_t bytes, const std::string& subject) {
+  require_allowed_size(bytes, "resize", subject);
+  if (ftruncate(fd, static_cast<off_t>(bytes)) != 0) throw system_error(errno, "resize", subject);
 }
 
 }  // namespace vramp::detail

@@ -91,6 +91,7 @@ Descriptor duplicate(int fd, const std::string& subject);
 /// A file in memory whose size is fixed. `label` shows in /proc.
 Descriptor create_memory_file(const char* label, std::size_t bytes);
 std::uint64_t file_size(int fd, const std::string& subject);
+void resize_file(int fd, std::uint64_t bytes, const std::string& subject);
 
 inline std::span<const std::byte> bytes_of(std::string_view chars) {
   return std::as_bytes(std::span(chars));

@@ -37,6 +37,10 @@ enum class RecordKind : std::uint8_t {
   guard_notice = 107,
   worker_request = 108,
   worker_reply = 109,
+  image_manifest = 110,
+  supervision = 111,
+  share_request = 112,
+  share_reply = 113,
 };
 
 }  // namespace vramp::detail

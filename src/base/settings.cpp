@@ -35,6 +35,28 @@ std::filesystem::path keeper_directory_setting() {
   return absolute;
 }
 
+std::optional<std::filesystem::path> state_directory_setting() {
+  if (const auto state = environment("XDG_STATE_HOME"); state && state->starts_with('/'))
+    return *state + "/vramp";
+  if (const auto home = environment("HOME")) return *home + "/.local/state/vramp";
+  return std::nullopt;
+}
+
+std::filesystem::path hub_cache_setting() {
+  const std::string user = environment("HOME").value_or("");
+  const std::string caches = environment("XDG_CACHE_HOME").value_or("~/.cache");
+  const std::string home = environment("HF_HOME").value_or(caches + "/huggingface");
+  const std::string cache = environment("HF_HUB_CACHE").value_or(home + "/hub");
+  return cache.starts_with("~/") ? user + cache.substr(1) : cache;
+}
+
+std::optional<std::string> certificates_setting() {
+  for (const char* name : {"AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
+    if (auto file = environment(name)) return file;
+  }
+  return std::nullopt;
+}
+
 std::optional<std::size_t> thread_count_setting() {
   const auto value = environment("VRAMP_THREADS");
   if (!value) return std::nullopt;
@@ -70,14 +92,14 @@ bool legacy_ipc_setting() { return environment("VRAMP_LEGACY_IPC").value_or("0")
 bool trust_files_setting() { return environment("VRAMP_TRUST_FILES").value_or("0") != "0"; }
 
 bool compression_setting() {
-  const auto value = environment("VRAMP_COMPRESS").value_or("off");
+  const auto value = environment("VRAMP_COMPRESS").value_or("auto");
   if (value != "auto" && value != "off")
     throw wrong_setting("VRAMP_COMPRESS", value, "auto or off");
   return value == "auto";
 }
 
 WorkerPolicy worker_setting() {
-  const auto value = environment("VRAMP_WORKER").value_or("off");
+  const auto value = environment("VRAMP_WORKER").value_or("auto");
   if (value == "auto") return WorkerPolicy::automatic;
   if (value == "on") return WorkerPolicy::on;
   if (value == "off") return WorkerPolicy::off;

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-// Every environment variable that vramp reads. An empty one counts as unset; a wrong one throws
-// Error (invalid_argument).
+// Every environment variable that vramp reads, but for those of remote/aws_settings.hpp. An empty
+// one counts as unset; a wrong one throws Error (invalid_argument).
 
 namespace vramp::detail {
 
@@ -21,6 +21,15 @@ std::optional<std::string> environment(const char* name);
 /// VRAMP_DIR, made absolute.
 std::filesystem::path keeper_directory_setting();
 std::filesystem::path default_keeper_directory();
+
+/// vramp's folder under XDG_STATE_HOME, or under HOME; nothing without either.
+std::optional<std::filesystem::path> state_directory_setting();
+
+/// Where huggingface_hub keeps models, by HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME or HOME.
+std::filesystem::path hub_cache_setting();
+
+/// AWS_CA_BUNDLE, CURL_CA_BUNDLE or SSL_CERT_FILE.
+std::optional<std::string> certificates_setting();
 
 /// VRAMP_THREADS.
 std::optional<std::size_t> thread_count_setting();

@@ -1,6 +1,10 @@
 #include "base/text.hpp"
 
+#include <xxhash.h>
+
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <optional>
 
 namespace vramp::detail {
@@ -70,6 +74,24 @@ bool is_utf8(std::string_view raw) {
     raw.remove_prefix(point->length);
   }
   return true;
+}
+
+std::string lower_case(std::string_view words) {
+  std::string lower(words);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char one) { return std::tolower(one); });
+  return lower;
+}
+
+std::string trimmed(std::string_view words) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  const std::size_t first = words.find_first_not_of(kBlanks);
+  if (first == std::string_view::npos) return "";
+  return std::string(words.substr(first, words.find_last_not_of(kBlanks) + 1 - first));
+}
+
+std::string hex_hash(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return text("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
 std::string human_bytes(std::uint64_t bytes) {

@@ -25,6 +25,14 @@ std::string quote(std::string_view raw);
 
 bool is_utf8(std::string_view raw);
 
+std::string lower_case(std::string_view words);
+
+/// Without the spaces, tabs and line ends around it.
+std::string trimmed(std::string_view words);
+
+/// A 128-bit hash as 32 hexadecimal digits. Files are named by it, so it must never change.
+std::string hex_hash(std::string_view bytes);
+
 /// "512 B", "1.5 GiB".
 std::string human_bytes(std::uint64_t bytes);
 

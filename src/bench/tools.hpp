@@ -7,16 +7,11 @@
 #include <span>
 #include <vector>
 
+#include "base/stopwatch.hpp"
+
 // What benchmarks have in common.
 
 namespace vramp::detail {
-
-template <class Work>
-double seconds_for(Work work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 inline std::string this_command() { return std::filesystem::canonical("/proc/self/exe"); }
 

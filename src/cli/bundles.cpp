@@ -9,6 +9,8 @@
 #include "cli/listing.hpp"
 #include "cli/terminal.hpp"
 #include "model/description.hpp"
+#include "model/hub_cache.hpp"
+#include "model/resident_model.hpp"
 #include "protocol/client.hpp"
 #include "vramp/error.hpp"
 #include "vramp/resident.hpp"
@@ -28,6 +30,14 @@ void report_bundle(const BundleInfo& bundle, Format format) {
   }
 }
 
+void print_dropped_bundle(const BundleInfo& bundle) {
+  print(text("{}: dropped ({} on {}){}\n", printable(bundle.name), human_bytes(bundle.bytes),
+             bundle.device,
+             bundle.users > 0 ? text("; the memory stays while it is attached ({})",
+                                     count_of(bundle.users, "user"))
+                              : ""));
+}
+
 }  // namespace
 
 void load(const LoadArguments& arguments, Format format) {
@@ -37,7 +47,10 @@ void load(const LoadArguments& arguments, Format format) {
     const LoadOptions options{
         .deadline = until_interrupted(),
         .progress = [&](std::uint64_t done, std::uint64_t total) { bar.show(done, total); }};
-    result = vramp::load(arguments.path, arguments.name, Device::open(arguments.device), options);
+    result =
+        detail::load_as(detail::resolve_hub_id(arguments.path, arguments.revision),
+                        arguments.reading, arguments.name, Device::open(arguments.device), options,
+                        arguments.remember ? detail::Remember::yes : detail::Remember::if_it_was);
   });
   const BundleInfo& bundle = result.bundle;
   const double rate = result.reused ? 0 : static_cast<double>(bundle.bytes) / seconds;
@@ -63,11 +76,21 @@ void drop(const std::string& name, Format format) {
                                                                 : object_json(held));
     return;
   }
-  print(text("{}: dropped ({} on {}){}\n", printable(bundle.name), human_bytes(bundle.bytes),
-             bundle.device,
-             bundle.users > 0 ? text("; the memory stays while it is attached ({})",
-                                     count_of(bundle.users, "user"))
-                              : ""));
+  print_dropped_bundle(bundle);
+}
+
+void drop_all(Format format) {
+  Json dropped = Json::array();
+  for (const BundleInfo& listed : list_bundles()) {
+    try {
+      const BundleInfo bundle = vramp::drop(listed.name);
+      dropped.push_back(bundle_json(bundle));
+      if (format == Format::text) print_dropped_bundle(bundle);
+    } catch (const Error& error) {
+      if (error.code() != Errc::not_found) throw;  // Another command has dropped it meanwhile.
+    }
+  }
+  if (format == Format::json) print_json(dropped);
 }
 
 void park(const std::string& name, Format format) {

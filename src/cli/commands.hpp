@@ -8,6 +8,7 @@
 #include "bench/ipc_bench.hpp"
 #include "bench/load_bench.hpp"
 #include "bench/suspend_bench.hpp"
+#include "protocol/reading.hpp"
 #include "suspend/launch.hpp"
 
 // One function for each command. They print results on stdout and throw on failure.
@@ -25,11 +26,15 @@ struct LoadArguments {
   std::string path;
   std::string name;
   std::string device = "auto";
+  detail::Reading reading{};
+  std::string revision{};
+  bool remember = false;
 };
 
 void load(const LoadArguments& arguments, Format format);
 void list(Format format);
 void drop(const std::string& name, Format format);
+void drop_all(Format format);
 void park(const std::string& name, Format format);
 void wake(const std::string& name, Format format);
 void cat(const std::string& name, const std::string& tensor_name);
@@ -41,13 +46,32 @@ struct ProcessArguments {
   std::string folder;
   bool keep_context = false;
   bool keep_copy = false;
+  bool savable = false;
 };
+
+/// `word` is a pid or a name.
+pid_t pid_of(const std::string& word);
+std::chrono::milliseconds in_milliseconds(double seconds);
 
 [[noreturn]] void run_program(detail::LaunchOptions launch, const ProcessArguments& suspension,
                               std::optional<double> idle_seconds);
 void suspend(const ProcessArguments& arguments, Format format);
 void resume(const ProcessArguments& arguments, Format format);
 void state(const ProcessArguments& arguments, Format format);
+
+struct ImageArguments {
+  std::string folder;
+  std::optional<std::string> name;
+  bool keep_running = false;
+  bool standalone = false;
+  bool asleep = false;
+  bool or_start = false;
+};
+
+void save(const ProcessArguments& process, const ImageArguments& image, Format format);
+
+/// It does not return, but for an error.
+void restore(const ImageArguments& image);
 
 /// Each that is given is set; "none" lifts it.
 struct BudgetArguments {

@@ -82,7 +82,7 @@ Words process_names() {
 std::optional<Words> values_of(const CLI::Option& option, const Position& at) {
   const std::string name = option.get_name();
   const std::string type = option.get_type_name();
-  if (name == "PATH" || name == "COMMAND" || type == "DIR" || type == "PROGRAM" ||
+  if (name == "PATH" || name == "COMMAND" || name == "DIR" || type == "DIR" || type == "PROGRAM" ||
       type == "LIBRARY")
     return std::nullopt;
   if (name == "--device") return Words{"auto", "cuda", "host"};

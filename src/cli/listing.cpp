@@ -48,8 +48,8 @@ std::set<pid_t> users_of(const detail::BundleRecord& object) {
   return {object.user_pids.begin(), object.user_pids.end()};
 }
 
-/// "unchanged", "changed" or "unchecked" for each bundle. Files that do not answer within a second
-/// are left unchecked, so that a hung file system cannot hold up the listing.
+/// "unchanged", "changed", "none" or "unchecked" for each bundle. Files that do not answer within a
+/// second are left unchecked, so that a hung file system cannot hold up the listing.
 std::vector<std::string> states_of_files(std::span<const detail::BundleRecord> bundles) {
   using State = detail::FileCheck::State;
   constexpr std::size_t kAtOnce = 32;
@@ -64,6 +64,7 @@ std::vector<std::string> states_of_files(std::span<const detail::BundleRecord> b
       if (checks[at].wait_until(end) != std::future_status::ready) continue;
       if (const State state = checks[at].get().state; state != State::unreadable)
         states[first + at] = state == State::unchanged ? "unchanged" : "changed";
+      if (bundles[first + at].storage.locations.empty()) states[first + at] = "none";
     }
     if (Deadline::Clock::now() >= end) ++slow_rounds;
   }
@@ -83,7 +84,11 @@ void print_bundles(std::span<const BundleInfo> bundles, std::span<const std::str
   auto state = files.begin();
   for (const BundleInfo& bundle : bundles) {
     std::string source = bundle.source;
-    if (*state != "unchanged") source += " (files " + *state + ')';
+    if (*state == "none") {
+      source += source.empty() ? "(from memory)" : " (no local files)";
+    } else if (*state != "unchanged") {
+      source += " (files " + *state + ')';
+    }
     ++state;
     table.add({bundle.name, bundle.device, human_bytes(bundle.bytes),
                std::to_string(bundle.tensors), std::to_string(bundle.generation),

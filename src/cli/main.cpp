@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include "base/failure.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -12,6 +13,7 @@
 #include "cli/help.hpp"
 #include "cli/options.hpp"
 #include "cli/terminal.hpp"
+#include "model/conversion.hpp"
 #include "protocol/connection.hpp"
 #include "suspend/launch.hpp"
 #include "suspend/roster.hpp"
@@ -38,6 +40,7 @@ class CommandLine : CommonOptions {
     add_bundle_commands();
     add_run();
     add_process_commands();
+    add_image_commands();
     room_ = add_room_commands(app_);
     bench_ = add_bench_commands(app_);
     add_completion_command(app_);
@@ -75,7 +78,21 @@ class CommandLine : CommonOptions {
 
   void add_bundle_commands() {
     CLI::App* command = add_reporting(app_, "load", "Put a model on a device and keep it there");
-    command->add_option("PATH", load_.path, kPathHelp)->required();
+    command
+        ->add_option("PATH", load_.path,
+                     "A safetensors file, an index, a folder, a URL, or a cached Hub id")
+        ->required();
+    command
+        ->add_option("--dtype", load_.reading.dtype,
+                     "Convert the weights to bfloat16, float16 or float32")
+        ->check([](const std::string& name) -> std::string {
+          const bool is_known = !detail::failure_of([&] { detail::parse_conversion_type(name); });
+          return is_known ? "" : name + " is not bfloat16, float16 or float32";
+        });
+    command->add_option("--variant", load_.reading.variant,
+                        "Take the files of this variant, as in model.fp16.safetensors");
+    command->add_option("--revision", load_.revision, "A Hub id's branch, tag or commit");
+    command->add_flag("--remember", load_.remember, "Bring the name back, parked, after a reboot");
     command
         ->add_option("--name", load_.name, "The bundle's name; by default, the file's or folder's")
         ->check([](const std::string& name) { return name.empty() ? "the name is empty" : ""; });
@@ -86,8 +103,14 @@ class CommandLine : CommonOptions {
         ->callback([this] { list(format()); });
 
     command = add_reporting(app_, "drop", "Release a bundle or a shared object");
-    command->add_option("NAME", load_.name, "Its name")->required();
-    command->callback([this] { drop(load_.name, format()); });
+    CLI::Option* name = command->add_option("NAME", load_.name, "Its name");
+    const CLI::Option* all = command->add_flag("--all")
+                                 ->description("Release all bundles, and no shared object")
+                                 ->excludes(name);
+    command->callback([this, name, all] {
+      if (!*name && !*all) throw CLI::RequiredError("NAME");
+      *all ? drop_all(format()) : drop(load_.name, format());
+    });
 
     command = add_reporting(app_, "park", "Take a bundle off its device, and keep its name");
     command->add_option("NAME", load_.name, "The bundle")->required();
@@ -141,6 +164,8 @@ class CommandLine : CommonOptions {
     command->add_flag("--cufile", launch_.cufile, "Give it vramp's libcufile in place of NVIDIA's");
     command->add_flag("--trust-files", launch_.trust_files,
                       "Leave parked weights in their files even where writers cannot be held up");
+    command->add_flag("--savable", process_.savable,
+                      "Start it so that vramp save can make an image of it");
     CLI::Option* idle = add_time_option(
         *command, "--idle", idle_seconds_,
         "Suspend it after this long without GPU work, or sooner if another needs the room");
@@ -149,7 +174,10 @@ class CommandLine : CommonOptions {
     add_time_option(
         *command, "--slice", slice_seconds_,
         "While it is busy and an equal waits, it yields after this long; by default none")
-        ->transform([](const std::string& word) { return word == "none" ? "1e9" : word; });
+        ->transform([this](const std::string& word) {
+          has_slice_ = word != "none";
+          return has_slice_ ? word : "0";
+        });
     command->add_flag("--each", launch_.rotation.each,
                       "Its processes sleep and wake one by one, as a router's workers should");
     add_size_option(*command, "--need", launch_.need, "Make this much room before it starts")
@@ -163,8 +191,8 @@ class CommandLine : CommonOptions {
     command->add_option("COMMAND", command_word_, "The program and its arguments")->required();
     command->callback([this, idle, memory, pin] {
       if (*memory) launch_.memory = memory_cap_;
-      if (slice_seconds_ < 1e9 && !*idle) throw CLI::RequiresError("--slice", "--idle");
-      if (slice_seconds_ < 1e9) launch_.rotation.slice_ms = std::llround(1000 * slice_seconds_);
+      if (has_slice_ && !*idle) throw CLI::RequiresError("--slice", "--idle");
+      if (has_slice_) launch_.rotation.slice_ms = std::llround(1000 * slice_seconds_);
       run_program(launch_, process_, *idle && !*pin ? std::optional(idle_seconds_) : std::nullopt);
     });
   }
@@ -184,15 +212,40 @@ class CommandLine : CommonOptions {
         ->callback([this] { state(process_, format()); });
   }
 
+  void add_image_commands() {
+    const auto add_folder = [this](CLI::App& command) {
+      command.add_option("DIR", image_.folder, "The image's folder")
+          ->required()
+          ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; });
+    };
+    CLI::App* command = add_process_command("save", "Save a running program to disk, and end it");
+    add_folder(*command);
+    command->add_flag("--keep-running", image_.keep_running, "Let it run on afterwards");
+    command->add_flag("--standalone", image_.standalone,
+                      "Put its weights in the image too, so that their files are not needed");
+    add_time_option(*command, "--timeout", process_.timeout_seconds,
+                    "How long its queued work may take; by default 30s");
+    command->callback([this] { save(process_, image_, format()); });
+
+    command = app_.add_subcommand("restore", "Run a saved program again, from where it was");
+    add_folder(*command);
+    command->add_option("--name", image_.name, "Its name; by default, the one that it had")
+        ->check([](const std::string& name) { return detail::fault_in_process_name(name); });
+    command->add_flag("--asleep", image_.asleep, "Take no GPU memory until its first request");
+    command->add_flag("--or-start", image_.or_start,
+                      "If the image is refused, run the command that first started the program");
+    command->callback([this] { restore(image_); });
+  }
+
   /// The program's arguments must reach it as they are, so the parser sees only the first.
   int set_program_aside(int argc, char** argv) {
     const std::vector<std::string> words(argv, argv + argc);
-    if (words.size() < 2 || words[1] != "run") {
+    if (words.size() < 2 || (words[1] != "run" && words[1] != "restore")) {
       // A program would inherit these two.
       detail::raise_process_limit(RLIMIT_NOFILE);
       std::signal(SIGXFSZ, SIG_IGN);
-      return argc;
     }
+    if (words.size() < 2 || words[1] != "run") return argc;
     std::size_t first = 2;
     while (first < words.size() && words[first].starts_with('-')) {
       const std::string& option = words[first++];
@@ -213,10 +266,12 @@ class CommandLine : CommonOptions {
   std::string tensor_;
   detail::LaunchOptions launch_;
   std::string command_word_;
-  double slice_seconds_ = 1e9;  // The longest time that an option takes stands for none.
+  bool has_slice_ = false;
+  double slice_seconds_ = 0;
   double idle_seconds_ = 0;
   std::uint64_t memory_cap_ = 0;
   ProcessArguments process_;
+  ImageArguments image_;
   std::shared_ptr<void> room_;
   std::shared_ptr<void> bench_;
   int status_ = 0;

@@ -97,7 +97,7 @@ void metrics() {
   print(
       text("# HELP vramp_waited_seconds_total Time that granted requests have waited.\n# TYPE "
            "vramp_waited_seconds_total counter\nvramp_waited_seconds_total {:.3f}\n",
-           static_cast<double>(occupancy.overview.waited_ms) / 1000));
+           static_cast<double>(occupancy.overview.waits.sum_ms) / 1000));
 }
 
 }  // namespace vramp::cli

@@ -4,6 +4,7 @@
 #include "bench/tools.hpp"
 #include "cli/commands.hpp"
 #include "cli/terminal.hpp"
+#include "saving/supervisor.hpp"
 #include "suspend/roster.hpp"
 #include "transfer/source_file.hpp"
 #include "vramp/suspension.hpp"
@@ -12,14 +13,6 @@ namespace vramp::cli {
 namespace {
 
 using detail::text;
-
-std::chrono::milliseconds in_milliseconds(double seconds) {
-  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
-}
-
-pid_t pid_of(const std::string& word) {
-  return detail::fault_in_process_name(word).empty() ? find_process(word) : std::stoi(word);
-}
 
 template <class Move>
 void report_move(const std::string& process, const char* done, Format format, Move move) {
@@ -49,6 +42,14 @@ void report_move(const std::string& process, const char* done, Format format, Mo
 
 }  // namespace
 
+std::chrono::milliseconds in_milliseconds(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+pid_t pid_of(const std::string& word) {
+  return detail::fault_in_process_name(word).empty() ? find_process(word) : std::stoi(word);
+}
+
 void run_program(detail::LaunchOptions launch, const ProcessArguments& suspension,
                  std::optional<double> idle_seconds) {
   detail::RunSettings& rotation = launch.rotation;
@@ -57,6 +58,7 @@ void run_program(detail::LaunchOptions launch, const ProcessArguments& suspensio
   rotation.folder = detail::existing_folder(suspension.folder);
   rotation.keep_context = suspension.keep_context;
   rotation.keep_copy = suspension.keep_copy;
+  if (suspension.savable) detail::run_savable(launch);
   detail::become_program(launch);
 }
 

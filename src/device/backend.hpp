@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <forward_list>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -60,8 +61,13 @@ class BackendStream : public Awaitable {
   virtual void copy(CopyKind kind, void* target, const void* source, std::size_t bytes) = 0;
   virtual void fill(void* target, std::byte value, std::size_t bytes) = 0;
 
-  /// In one call and in any order. False if it cannot, for whatever reason; copy() then tells
-  /// which.
+  /// In any order, and in one call where the device has such a call.
+  void copy_all(CopyKind kind, std::span<const OneCopy> copies) {
+    if (copies.size() > 1 && copy_together(copies)) return;
+    for (const auto& [target, source, bytes] : copies) copy(kind, target, source, bytes);
+  }
+
+  /// False if it cannot, for whatever reason; copy() then tells which.
   virtual bool copy_together(std::span<const OneCopy> /*copies*/) { return false; }
 
   /// For a word of pinned host memory. The store follows all that the earlier work wrote. The wait
@@ -127,12 +133,19 @@ struct DeviceIdentity {
 
 class Backend {
  public:
-  explicit Backend(DeviceIdentity identity) : identity_(std::move(identity)) {}
+  explicit Backend(DeviceIdentity identity) : identities_{std::move(identity)} {}
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  [[nodiscard]] const DeviceIdentity& identity() const noexcept { return identity_; }
+  [[nodiscard]] const DeviceIdentity& identity() const noexcept { return *identity_; }
+
+  /// For a process that goes on with another GPU in this one's place. One thread at a time.
+  void take_uuid(std::string uuid) {
+    identities_.emplace_front(identity()).uuid = std::move(uuid);
+    identity_ = &identities_.front();
+  }
+
   [[nodiscard]] const ForkGuard& fork_guard() const noexcept { return guard_; }
 
   [[nodiscard]] Services& services() noexcept { return services_; }
@@ -181,7 +194,8 @@ class Backend {
   virtual bool drain() noexcept = 0;
 
  private:
-  DeviceIdentity identity_;
+  std::forward_list<DeviceIdentity> identities_;  // Other threads may be reading an earlier one.
+  std::atomic<const DeviceIdentity*> identity_{&identities_.front()};
   ForkGuard guard_;
   Services services_;
 };

@@ -19,10 +19,11 @@ struct Fingerprint {
 };
 
 /// Of each chunk of a GPU's memory, by a kernel, in one pass. For a random `key`, different
-/// contents agree with a chance of about 2^-128. `chunk_bytes` is a multiple of 16 KiB. No other
+/// contents agree with a chance of about 2^-128. Their one size is a multiple of 16 KiB. No other
 /// work may write to them. Throws Error (device_failure), also if the driver cannot run the kernel.
-std::vector<Fingerprint> fingerprint_chunks(Device& gpu, std::span<std::byte* const> chunks,
-                                            std::size_t chunk_bytes, std::uint64_t key);
+std::vector<Fingerprint> fingerprint_chunks(Device& gpu,
+                                            std::span<const std::span<std::byte>> chunks,
+                                            std::uint64_t key);
 
 /// The PTX that is shipped beside that kernel's machine code.
 std::string_view kernel_ptx() noexcept;

@@ -27,6 +27,9 @@ struct Gate {
   bool closed GUARDED_BY(mutex) = false;
   bool answers_queries GUARDED_BY(mutex) = false;
   std::size_t waiters GUARDED_BY(mutex) = 0;
+  std::size_t sleepers GUARDED_BY(mutex) = 0;  // The waiters, and those with a mere query.
+  std::size_t admitted GUARDED_BY(mutex) = 0;  // Sleepers that may enter, and have not yet.
+  std::uint64_t admissions GUARDED_BY(mutex) = 0;
   std::size_t captures GUARDED_BY(mutex) = 0;
   std::deque<Seat> seats GUARDED_BY(mutex);
 
@@ -87,8 +90,14 @@ bool wait_at_gate(Seat& seat, PassKind kind) {
     if (this_visitor.turned_away || (kind == PassKind::query && gate.answers_queries)) return false;
     gate.waiters += as_waiter;
     if (const int event = gate.waiter_event; event >= 0 && as_waiter > 0) eventfd_write(event, 1);
+    const std::uint64_t admissions = gate.admissions;
+    ++gate.sleepers;
     gate.changed.wait(lock);
+    --gate.sleepers;
     gate.waiters -= as_waiter;
+    if (gate.admissions == admissions) continue;
+    --gate.admitted;
+    break;
   }
   seat.passes = static_cast<std::uint32_t>(kind);
   return true;
@@ -107,6 +116,7 @@ void fence_every_thread() {
 const char* what_is_inside(Gate& gate) {
   const MutexLock lock(gate.mutex);
   if (gate.captures > 0) return "a graph capture to end";
+  if (gate.admitted > 0) return "a CUDA call to return";
   for (const Seat& seat : gate.seats) {
     if (seat.passes > 0) return "a CUDA call to return";
   }
@@ -129,9 +139,14 @@ GatePass::GatePass(PassKind kind) {
   if (granted_) seat_ = &seat;
 }
 
+#pragma GCC diagnostic push
+#ifndef __clang__  // GCC 12 believes that an empty optional calls it.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 GatePass::~GatePass() {
   if (seat_ != nullptr) seat_->passes.store(outer_, std::memory_order_release);
 }
+#pragma GCC diagnostic pop
 
 StepOutside::StepOutside() noexcept {
   if (this_visitor.exempt || this_visitor.seat == nullptr) return;
@@ -178,6 +193,14 @@ void await_empty_gate(const Deadline& deadline) {
 }
 
 void open_gate() noexcept { process_local<Gate>().set_closed(false); }
+
+void admit_waiting_calls() {
+  Gate& gate = process_local<Gate>();
+  const MutexLock lock(gate.mutex);
+  gate.admitted = gate.sleepers;
+  ++gate.admissions;
+  gate.changed.notify_all();
+}
 
 void answer_queries_at_gate() {
   Gate& gate = process_local<Gate>();

@@ -83,6 +83,9 @@ void close_gate();
 void await_empty_gate(const Deadline& deadline);
 void open_gate() noexcept;
 
+/// Lets each thread that waits at the closed gate make one call.
+void admit_waiting_calls();
+
 /// Until it opens, queries do not wait at the closed gate.
 void answer_queries_at_gate();
 

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/fields.hpp"
 #include "vramp/device.hpp"
 
 namespace vramp::detail {
@@ -31,6 +32,25 @@ struct GpuUsage {
 /// it reports. The figures are the true ones, under `vramp run` too. A process that is checkpointed
 /// must not call it. Throws Error (no_device, device_failure).
 std::vector<GpuUsage> read_gpu_usage();
+
+struct GpuModel {
+  std::string uuid;
+  std::string model;
+
+  bool operator==(const GpuModel&) const = default;
+
+  static auto fields(auto& self) { return std::tuple(field(1, self.uuid), field(2, self.model)); }
+};
+
+struct GpuInventory {
+  std::string driver;  ///< Its version.
+  std::vector<GpuModel> gpus;
+
+  static auto fields(auto& self) { return std::tuple(field(1, self.driver), field(2, self.gpus)); }
+};
+
+/// Throws as read_gpu_usage() does.
+GpuInventory read_gpu_inventory();
 
 /// `gpu` is one of NVML's handles. Throws as read_gpu_usage() does.
 std::string uuid_of_nvml_device(void* gpu);

@@ -34,8 +34,19 @@ void count_evacuated(const Mapping& mapping, bool is_evacuated) {
   auto& registry = process_local<MappingRegistry>();
   const MutexLock lock(registry.mutex);
   std::size_t& bytes = registry.evacuated[mapping.device];
-  if (!mapping.shared)
+  if (!mapping.shared && !mapping.share)
     bytes = is_evacuated ? bytes + mapping.addresses.size() : bytes - mapping.addresses.size();
+}
+
+template <class Test>
+std::vector<Mapping> mappings_where(Test test) {
+  std::vector<Mapping> found;
+  auto& registry = process_local<MappingRegistry>();
+  const MutexLock lock(registry.mutex);
+  for (const auto& [start, mapping] : registry.by_address) {
+    if (test(mapping)) found.push_back(mapping);
+  }
+  return found;
 }
 
 }  // namespace
@@ -74,6 +85,16 @@ void Mapping::reinstate(Descriptor handed) const {
   }
 }
 
+std::vector<std::span<std::byte>> chunks_of(std::span<const Mapping> mappings) {
+  std::vector<std::span<std::byte>> chunks;
+  for (const Mapping& mapping : mappings) {
+    const std::size_t chunk_bytes = mapping.device->backend().granularity();
+    for (std::size_t at = 0; at < mapping.private_bytes(); at += chunk_bytes)
+      chunks.push_back(mapping.addresses.subspan(at, chunk_bytes));
+  }
+  return chunks;
+}
+
 void register_mapping(Mapping mapping) {
   auto& registry = process_local<MappingRegistry>();
   MutexLock lock(registry.mutex);
@@ -91,11 +112,30 @@ void register_access(std::span<std::byte> addresses, Access access) {
     entry->second.access = access;
 }
 
+void register_share(const std::byte* start, std::shared_ptr<Share> share) {
+  auto& registry = process_local<MappingRegistry>();
+  const MutexLock lock(registry.mutex);
+  const auto found = registry.by_address.find(start);
+  if (found != registry.by_address.end()) found->second.share = std::move(share);
+}
+
 void unregister_mapping(std::byte* start) noexcept {
   forget_handed(start);
   auto& registry = process_local<MappingRegistry>();
+  MutexLock lock(registry.mutex);
+  const auto removed = registry.by_address.extract(start);
+  lock.unlock();  // The end of a share calls the driver.
+}
+
+std::shared_ptr<Share> share_mapped_at(const std::byte* start) {
+  auto& registry = process_local<MappingRegistry>();
   const MutexLock lock(registry.mutex);
-  registry.by_address.erase(start);
+  const auto found = registry.by_address.find(start);
+  return found != registry.by_address.end() ? found->second.share : nullptr;
+}
+
+std::vector<Mapping> mappings_of_shares() {
+  return mappings_where([](const Mapping& mapping) { return mapping.share != nullptr; });
 }
 
 Device* gpu_of_mapping(const std::byte* address) {
@@ -116,10 +156,12 @@ Descriptor descriptor_of_handed(const std::byte* start) {
 }
 
 void renew_access(Device& gpu) {
-  for (const Mapping& mapping : usable_mappings()) {
-    if (mapping.device != &gpu || !mapping.access) continue;
+  const auto is_open = [&](const Mapping& one) { return one.device == &gpu && one.access; };
+  for (const Mapping& mapping : mappings_where(is_open)) {
     // Another thread may have unmapped it meanwhile.
-    failure_of([&] { gpu.backend().set_access(mapping.addresses, *mapping.access); });
+    failure_of([&] {
+      gpu.backend().set_access(mapping.addresses, mapping.access.value_or(Access::read));
+    });
   }
 }
 
@@ -128,6 +170,7 @@ std::map<Device*, HeldBytes> mapped_bytes() {
   auto& registry = process_local<MappingRegistry>();
   const MutexLock lock(registry.mutex);
   for (const auto& [start, mapping] : registry.by_address) {
+    if (mapping.share) continue;
     HeldBytes& on_gpu = held[mapping.device];
     (mapping.shared ? on_gpu.shared : on_gpu.own) += mapping.addresses.size();
     if (registry.handed.contains(start)) on_gpu.handed += mapping.addresses.size();
@@ -137,14 +180,7 @@ std::map<Device*, HeldBytes> mapped_bytes() {
 }
 
 std::vector<Mapping> usable_mappings() {
-  std::vector<Mapping> usable;
-  auto& registry = process_local<MappingRegistry>();
-  const MutexLock lock(registry.mutex);
-
-  for (const auto& [start, mapping] : registry.by_address) {
-    if (mapping.access) usable.push_back(mapping);
-  }
-  return usable;
+  return mappings_where([](const Mapping& mapping) { return mapping.access && !mapping.share; });
 }
 
 }  // namespace vramp::detail

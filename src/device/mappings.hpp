@@ -13,6 +13,8 @@
 
 namespace vramp::detail {
 
+class Share;
+
 /// Memory that the program made, and whose handles it may hold.
 class ForeignMemory {
  public:
@@ -45,6 +47,10 @@ struct Mapping {
   std::shared_ptr<ForeignMemory> foreign{};  ///< Null for vramp's own.
   CapCharge charge{};
 
+  /// Set for a block's piece that programs share by a legacy handle. It is then suspended as that
+  /// share, and is not among the usable mappings.
+  std::shared_ptr<Share> share{};
+
   [[nodiscard]] std::size_t private_bytes() const noexcept { return shared ? 0 : addresses.size(); }
 
   /// These three only behind the closed gate. After this one, nothing here holds the memory but
@@ -59,9 +65,17 @@ struct Mapping {
   void reinstate(Descriptor handed = {}) const;
 };
 
+/// The private memory of `mappings`, in pieces of the GPU's granularity.
+std::vector<std::span<std::byte>> chunks_of(std::span<const Mapping> mappings);
+
 void register_mapping(Mapping mapping);
 void register_access(std::span<std::byte> addresses, Access access);
+void register_share(const std::byte* start, std::shared_ptr<Share> share);
 void unregister_mapping(std::byte* start) noexcept;
+
+/// Null unless the mapping that starts there has one.
+std::shared_ptr<Share> share_mapped_at(const std::byte* start);
+std::vector<Mapping> mappings_of_shares();
 
 /// The GPU on which vramp has mapped that address; null if it has not.
 Device* gpu_of_mapping(const std::byte* address);
@@ -79,7 +93,7 @@ struct HeldBytes {
   std::size_t shared = 0;
 };
 
-/// It calls no driver.
+/// Shares are left out. It calls no driver.
 std::map<Device*, HeldBytes> mapped_bytes();
 
 /// A mapping that has no access yet is left out.

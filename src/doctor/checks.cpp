@@ -16,6 +16,7 @@
 #include "device/shared_region.hpp"
 #include "protocol/budget.hpp"
 #include "protocol/client.hpp"
+#include "saving/criu.hpp"
 #include "suspend/launch.hpp"
 #include "transfer/disk_lane.hpp"
 #include "transfer/pipeline.hpp"
@@ -106,11 +107,20 @@ void check_kernel(Finding& finding) {
   Device& gpu = *survey_gpus().gpus.front();
   const Region region = Region::create(gpu, 1);
   try {
-    fingerprint_chunks(gpu, std::array{region.data()}, region.size(), 0);
+    fingerprint_chunks(gpu, std::array{std::span(region.data(), region.size())}, 0);
   } catch (const Error&) {
     finding = {Health::limited, finding.name,
                "does not run, so a suspend copies zero and unchanged chunks too; it is " + needs,
                "Update the driver, or build vramp with the CUDA toolkit of this one."};
+  }
+}
+
+void check_saving(Finding& finding) {
+  try {
+    finding.detail = text("CRIU {} can save and restore programs", require_criu());
+    require_kernel_for_criu();
+  } catch (const Error& error) {
+    finding = explained(Health::limited, finding.name, error);
   }
 }
 
@@ -194,6 +204,7 @@ std::vector<Finding> examine_machine() {
     findings.push_back(examine("suspend", check_suspension));
     findings.push_back(examine("kernel", check_kernel));
   }
+  findings.push_back(examine("save", check_saving));
   findings.push_back(examine("keeper", check_keeper));
   findings.push_back(examine("budget", check_budget));
   findings.push_back(examine("file engine", check_engine));

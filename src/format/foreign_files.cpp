@@ -51,11 +51,11 @@ void refuse_foreign_file(std::string_view start, const std::string& file) {
 
 Error pickle_error(const std::string& file) {
   return invalid_file(
-      file, "is a pickle or zip checkpoint, which vramp never opens, since unpickling can run code",
-      "If you trust it, convert it to safetensors: python -c \"import sys, torch, "
-      "safetensors.torch "
-      "as s; s.save_file({k: v.contiguous().clone() for k, v in torch.load(sys.argv[1], 'cpu', "
-      "weights_only=True).items()}, sys.argv[2])\" CHECKPOINT model.safetensors");
+      file,
+      "is a pickle or zip checkpoint, which only vramp.torch.load_file opens, through PyTorch's "
+      "weights-only reader",
+      "To convert it to safetensors: python -c \"import sys, vramp.torch as v; "
+      "v.save_file(v.load_file(sys.argv[1], 'cpu'), sys.argv[2])\" CHECKPOINT model.safetensors");
 }
 
 }  // namespace vramp::detail

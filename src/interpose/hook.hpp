@@ -71,6 +71,7 @@ inline std::optional<CUresult> never_answered(const DriverCall& /*call*/) { retu
 std::span<const Hook> capture_hooks();
 std::span<const Hook> context_hooks();
 std::span<const Hook> copy_hooks();
+std::span<const Hook> export_hooks();
 std::span<const Hook> free_hooks();
 std::span<const Hook> ipc_hooks();
 std::span<const Hook> memory_hooks();

@@ -7,6 +7,7 @@
 #include "interpose/hook.hpp"
 #include "program/captures.hpp"
 #include "program/frees.hpp"
+#include "program/peer_access.hpp"
 #include "suspend/footprint.hpp"
 #include "suspend/locks.hpp"
 
@@ -58,6 +59,7 @@ void end_context(CUcontext context) {
   if (context == nullptr) return;
   forget_captures_in(context);
   forget_handles_opened_in(context);
+  forget_peer_access_of(context);
   for (const ProgramBlock& block : remove_program_blocks_in(context)) {
     forget_obstacles_at(block.start());
     free_after_all_work(block);
@@ -83,7 +85,7 @@ CUresult hook_reset_context(const DriverCall& call) {
 CUresult hook_enable_peer(const DriverCall& call) {
   const CUresult result = call.proceed();
   if (result != CUDA_SUCCESS) return result;
-  note_lasting_obstacle("peer access between GPUs");
+  note_peer_access(current_context(), call.argument<CUcontext>(0), true);
   const Driver& driver = started_driver();
   CUdevice peer = 0;
   CUdevice owner = 0;
@@ -95,9 +97,13 @@ CUresult hook_enable_peer(const DriverCall& call) {
   Device& gpu = *survey_gpus().gpus.at(static_cast<std::size_t>(owner));
   add_peer(gpu.backend(), peer);
   renew_access(gpu);
-  for (const ProgramBlock& block : imported_program_blocks()) {
-    if (block.gpu == &gpu) gpu.backend().set_access(block.region, Access::read_write);
-  }
+  return result;
+}
+
+CUresult hook_disable_peer(const DriverCall& call) {
+  const CUresult result = call.proceed();
+  if (result == CUDA_SUCCESS)
+    note_peer_access(current_context(), call.argument<CUcontext>(0), false);
   return result;
 }
 
@@ -111,6 +117,7 @@ constexpr std::array kContextHooks{
     Hook{"cuDevicePrimaryCtxReset", hook_reset_context},
     Hook{"cuDevicePrimaryCtxReset_v2", hook_reset_context},
     Hook{"cuCtxEnablePeerAccess", hook_enable_peer},
+    Hook{"cuCtxDisablePeerAccess", hook_disable_peer},
 };
 
 }  // namespace

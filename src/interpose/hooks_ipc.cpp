@@ -24,20 +24,18 @@ struct OpenHandles {
 
 CUresult hook_get_handle(const DriverCall& call) {
   CUdeviceptr start = call.argument(1);
-  CUcontext owner = nullptr;
   if (const auto block = program_block_around(start)) {
     if (block->kind != ProgramBlock::Kind::plain || call.argument(0) == 0)
       return CUDA_ERROR_INVALID_VALUE;
     call.result<CUipcMemHandle>() = handle_for(*block);
-    start = block->start();
-    owner = block->context;
-  } else {
-    if (const CUresult result = call.proceed(); result != CUDA_SUCCESS) return result;
-    started_driver().cuMemGetAddressRange(&start, nullptr, call.argument(1));
-    auto attribute = CU_POINTER_ATTRIBUTE_CONTEXT;
-    void* place = static_cast<void*>(&owner);
-    started_driver().cuPointerGetAttributes(1, &attribute, &place, start);
+    return CUDA_SUCCESS;
   }
+  if (const CUresult result = call.proceed(); result != CUDA_SUCCESS) return result;
+  started_driver().cuMemGetAddressRange(&start, nullptr, call.argument(1));
+  auto attribute = CU_POINTER_ATTRIBUTE_CONTEXT;
+  CUcontext owner = nullptr;
+  void* place = static_cast<void*>(&owner);
+  started_driver().cuPointerGetAttributes(1, &attribute, &place, start);
   forget_obstacles_at(start);  // One is enough, however often the program asks.
   note_obstacle_at(start, kLegacyHandle, owner);
   return CUDA_SUCCESS;
@@ -57,7 +55,6 @@ CUresult open_vramps_handle(const DriverCall& call, const CUipcMemHandle& handle
     auto& block = std::get<ProgramBlock>(mapped);
     block.context = key.second;
     add_program_block(block);
-    note_obstacle_at(block.start(), kLegacyHandle, block.context);
     handles.by_handle[key].start = block.start();
   }
   OpenHandles::Entry& entry = handles.by_handle[key];

@@ -1,40 +1,17 @@
 // The program's own use of the virtual memory API, as by JAX and PyTorch's expandable segments.
 // Memory that is mapped once, for one GPU, is parked like a region. It then comes back with another
 // handle, so the one that the program has is from then on only a name for it.
-//
-// No lock is held over a call of the driver, which another tool may have locked. So an entry is
-// made after the call and removed before it: another thread may get the same value as soon as it is
-// free.
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
+#include "base/failure.hpp"
 #include "device/cuda/cuda_backend.hpp"
-#include "interpose/hook.hpp"
-#include "program/virtual_memory.hpp"
+#include "interpose/allocation_names.hpp"
 
 namespace vramp::detail {
 namespace {
-
-/// The arguments at those positions are names.
-template <std::size_t... Position>
-CUresult with_handles(const DriverCall& call) {
-  DriverCall translated = call;
-  with_virtual_memory([&](const VirtualMemory& memory) {
-    for (const std::size_t position : {Position...}) {
-      if (const auto allocation = memory.find(call.argument(position)))
-        translated.registers[position] = allocation->handle;
-    }
-  });
-  return translated.proceed();
-}
-
-/// If `result` is success, calls `note` with the tables.
-template <class Note>
-CUresult after(CUresult result, Note note) {
-  if (result == CUDA_SUCCESS) with_virtual_memory(note);
-  return result;
-}
 
 CUresult create_and_note(const DriverCall& call, CapCharge charge) {
   return after(call.proceed(), [&](VirtualMemory& memory) {
@@ -46,58 +23,59 @@ CUresult create_and_note(const DriverCall& call, CapCharge charge) {
   });
 }
 
+/// The driver checkpoints a process that has such memory, and never restores it. So it is a share
+/// from the start.
+CUresult create_on_host(const DriverCall& call) {
+  const CUresult result = create_and_note(call, nullptr);
+  if (result != CUDA_SUCCESS) return result;
+  const auto allocation = with_virtual_memory(
+      [&](const VirtualMemory& memory) { return memory.find(call.result<AllocationHandle>()); });
+  if (failure_of([&] { turn_into_share(*allocation); }))
+    with_virtual_memory([&](VirtualMemory&) { allocation->obstacle = &kUnfollowedMemory; });
+  return result;
+}
+
 CUresult hook_create(const DriverCall& call) {
   const auto* const properties = call.argument<const CUmemAllocationProp*>(2);
   if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
-    return create_and_note(call, nullptr);
+    return create_on_host(call);
   return with_admission(properties->location.id, call.argument(1),
                         [&](CapCharge charge) { return create_and_note(call, std::move(charge)); });
 }
 
-void add_obstacle(VirtualMemory& memory, const char* obstacle, AllocationHandle& handle) {
-  auto allocation = memory.find(handle);
-  if (!allocation || allocation->handle != handle)
-    allocation = std::make_shared<VirtualAllocation>();
-  allocation->obstacle = obstacle;
-  memory.add_reference(allocation, handle);
-}
-
-CUresult hook_import(const DriverCall& call) {
-  return after(call.proceed(), [&](VirtualMemory& memory) {
-    add_obstacle(memory, kImportedMemory, call.result<AllocationHandle>());
-  });
-}
-
-CUresult hook_export(const DriverCall& call) {
-  return after(with_handles<1>(call), [&](const VirtualMemory& memory) {
-    if (const auto allocation = memory.find(call.argument(1)))
-      allocation->obstacle = kExportedMemory;
-  });
-}
-
 CUresult hook_retain(const DriverCall& call) {
-  return after(call.proceed(), [&](VirtualMemory& memory) {
-    const Word address = call.argument(1);
+  const Word address = call.argument(1);
+  const auto allocation_around = [&](const VirtualMemory& memory) {
     const auto next = memory.by_address.upper_bound(address);
-    if (next != memory.by_address.begin() &&
-        address < std::prev(next)->first + std::prev(next)->second.bytes) {
-      memory.add_reference(std::prev(next)->second.allocation, call.result<AllocationHandle>());
+    const bool is_inside = next != memory.by_address.begin() &&
+                           address < std::prev(next)->first + std::prev(next)->second.bytes;
+    return is_inside ? std::prev(next)->second.allocation : nullptr;
+  };
+  AllocationHandle surplus = 0;
+  const CUresult result = after(call.proceed(), [&](VirtualMemory& memory) {
+    auto& handle = call.result<AllocationHandle>();
+    if (const auto allocation = allocation_around(memory)) {
+      if (allocation->share) surplus = std::exchange(handle, 0);
+      memory.add_reference(allocation, handle);
     } else {
-      add_obstacle(memory, kLentMemory,
-                   call.result<AllocationHandle>());  // One of vramp's regions.
+      add_obstacle(memory, kLentMemory, handle);  // It is one of vramp's regions.
     }
   });
+  if (surplus != 0) started_driver().cuMemRelease(surplus);
+  return result;
 }
 
 CUresult hook_release(const DriverCall& call) {
   DriverCall translated = call;
-  with_virtual_memory([&](VirtualMemory& memory) {
-    const auto allocation = memory.find(call.argument(0));
-    if (!allocation) return;
+  std::shared_ptr<VirtualAllocation> allocation;
+  const bool is_only_counted = with_virtual_memory([&](VirtualMemory& memory) {
+    allocation = memory.find(call.argument(0));
+    if (!allocation) return false;
     translated.registers[0] = allocation->handle;
     if (--allocation->references == 0) memory.by_name.erase(allocation->name);
+    return allocation->share != nullptr;
   });
-  return translated.proceed();
+  return is_only_counted ? CUDA_SUCCESS : translated.proceed();
 }
 
 CUresult hook_map(const DriverCall& call) {
@@ -122,8 +100,13 @@ CUresult hook_set_access(const DriverCall& call) {
     const auto last = memory.by_address.lower_bound(call.argument(0) + call.argument(1));
     for (auto entry = memory.by_address.lower_bound(call.argument(0)); entry != last; ++entry) {
       ProgramsMapping& mapping = entry->second;
-      for (const auto& [location, flags] :
+      for (const CUmemAccessDesc& wanted :
            std::span(call.argument<const CUmemAccessDesc*>(2), call.argument(3))) {
+        const auto [location, flags] = wanted;
+        std::erase_if(mapping.granted, [&](const CUmemAccessDesc& one) {
+          return one.location.type == wanted.location.type && one.location.id == wanted.location.id;
+        });
+        if (flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) mapping.granted.push_back(wanted);
         if (!is_that_gpu(location) || !is_that_gpu(mapping.allocation->properties.location) ||
             flags == CU_MEM_ACCESS_FLAGS_PROT_NONE || mapping.bytes % granularity != 0)
           mapping.stays_with_driver = true;
@@ -161,7 +144,8 @@ CUresult hook_map_arrays(const DriverCall& call) {
       const auto allocation = memory.find(entry.memHandle.memHandle);
       if (entry.memOperationType != CU_MEM_OPERATION_TYPE_MAP || !allocation) continue;
       allocation->backs_an_array = true;
-      entry.memHandle.memHandle = allocation->handle;
+      entry.memHandle.memHandle = allocation->drivers_handle();
+      if (allocation->share) allocation->add_obstacle(kUnfollowedMemory);
     }
   });
   DriverCall translated = call;
@@ -178,9 +162,6 @@ CUresult unless_in_block(const DriverCall& call) {
 
 constexpr std::array kMappingHooks{
     Hook{"cuMemCreate", hook_create},
-    Hook{"cuMemImportFromShareableHandle", hook_import},
-    Hook{"cuMulticastCreate", hook_import},
-    Hook{"cuMemExportToShareableHandle", hook_export},
     Hook{"cuMemRetainAllocationHandle", unless_in_block<1, hook_retain>},
     Hook{"cuMemRelease", hook_release},
     Hook{"cuMemMap", hook_map},
@@ -188,13 +169,6 @@ constexpr std::array kMappingHooks{
     Hook{"cuMemUnmap", unless_in_block<0, hook_unmap>},
     Hook{"cuMemMapArrayAsync", hook_map_arrays},
     Hook{"cuMemGetAllocationPropertiesFromHandle", with_handles<1>},
-    Hook{"cuMulticastAddDevice", with_handles<0>},
-    Hook{"cuMulticastBindAddr", with_handles<0>},
-    Hook{"cuMulticastBindAddr_v2", with_handles<0>},
-    Hook{"cuMulticastBindMem", with_handles<0, 2>},
-    Hook{"cuMulticastBindMem_v2", with_handles<0, 3>},
-    Hook{"cuLogicalEndpointBindMem", with_handles<3>},
-    Hook{"cuMulticastUnbind", with_handles<0>},
 };
 
 }  // namespace

@@ -5,23 +5,14 @@
 namespace vramp::detail {
 namespace {
 
-constexpr std::array kObstacles{"managed memory",
-                                kLegacyHandle,
-                                kImportedMemory,
-                                kExportedMemory,
-                                "a resource of a graphics API",
-                                kLentMemory};
-enum Obstacle : std::size_t { kManaged, kLegacyIpc, kImported, kExported, kGraphics, kLent };
-
 enum class Owner { context, process };
 
 /// If the call succeeds, `object` is an obstacle until it ends. It is read after the call.
-CUresult note_obstacle_after(const DriverCall& call, const Word& object, Obstacle kind,
+CUresult note_obstacle_after(const DriverCall& call, const Word& object, const Obstacle& kind,
                              Owner owner) {
   const CUresult result = call.proceed();
   if (result != CUDA_SUCCESS) return result;
-  const HeldObstacle obstacle{kObstacles[kind],
-                              owner == Owner::context ? current_context() : nullptr};
+  const HeldObstacle obstacle{&kind, owner == Owner::context ? current_context() : nullptr};
   auto& held = process_local<Holdings>();
   const MutexLock lock(held.mutex);
   if (!held.obstacles.contains(object)) held.obstacles.emplace(object, obstacle);
@@ -29,14 +20,14 @@ CUresult note_obstacle_after(const DriverCall& call, const Word& object, Obstacl
 }
 
 /// For a call that puts a new object where its first argument points.
-template <Obstacle Kind, Owner Whose = Owner::context>
+template <const Obstacle& Kind, Owner Whose = Owner::context>
 CUresult hook_makes(const DriverCall& call) {
   return call.argument(0) != 0 ? note_obstacle_after(call, call.result(), Kind, Whose)
                                : call.proceed();
 }
 
 /// For a call that shares the object in its second argument.
-template <Obstacle Kind, Owner Whose = Owner::context>
+template <const Obstacle& Kind, Owner Whose = Owner::context>
 CUresult hook_shares(const DriverCall& call) {
   return note_obstacle_after(call, call.argument(1), Kind, Whose);
 }
@@ -46,40 +37,40 @@ CUresult hook_lends_address(const DriverCall& call) {
   const auto block = program_block_around(call.argument(1));
   CUdeviceptr start = block ? block->start() : call.argument(1);
   if (!block) started_driver().cuMemGetAddressRange(&start, nullptr, call.argument(1));
-  return note_obstacle_after(call, start, kLent, Owner::process);
+  return note_obstacle_after(call, start, kLentMemory, Owner::process);
 }
 
 /// For a tie whose end vramp does not follow.
-template <Obstacle Kind>
+template <const Obstacle& Kind>
 CUresult hook_ties(const DriverCall& call) {
   const CUresult result = call.proceed();
-  if (result == CUDA_SUCCESS) note_lasting_obstacle(kObstacles[Kind]);
+  if (result == CUDA_SUCCESS) note_lasting_obstacle(Kind);
   return result;
 }
 
 constexpr std::array kSharingHooks{
-    Hook{"cuMemAllocManaged", hook_makes<kManaged>},
-    Hook{"cuIpcGetEventHandle", hook_shares<kLegacyIpc>},
-    Hook{"cuIpcOpenEventHandle", hook_makes<kLegacyIpc>},
+    Hook{"cuMemAllocManaged", hook_makes<kManagedMemory>},
+    Hook{"cuIpcGetEventHandle", hook_shares<kSharedEvent>},
+    Hook{"cuIpcOpenEventHandle", hook_makes<kSharedEvent>},
     Hook{"cuEventDestroy", end_object},
     Hook{"cuEventDestroy_v2", end_object},
     Hook{"cuMemGetHandleForAddressRange", hook_lends_address},
-    Hook{"cuMemPoolExportToShareableHandle", hook_shares<kExported, Owner::process>},
-    Hook{"cuMemPoolImportFromShareableHandle", hook_makes<kImported, Owner::process>},
-    Hook{"cuLogicalEndpointCreate", hook_ties<kLent>},
-    Hook{"cuLogicalEndpointImport", hook_ties<kImported>},
+    Hook{"cuMemPoolExportToShareableHandle", hook_shares<kSharedPool, Owner::process>},
+    Hook{"cuMemPoolImportFromShareableHandle", hook_makes<kSharedPool, Owner::process>},
+    Hook{"cuLogicalEndpointCreate", hook_ties<kLentMemory>},
+    Hook{"cuLogicalEndpointImport", hook_ties<kImportedMemory>},
 
-    Hook{"cuImportExternalMemory", hook_makes<kImported>},
+    Hook{"cuImportExternalMemory", hook_makes<kImportedMemory>},
     Hook{"cuDestroyExternalMemory", end_object},
-    Hook{"cuImportExternalSemaphore", hook_makes<kGraphics>},
+    Hook{"cuImportExternalSemaphore", hook_makes<kGraphicsResource>},
     Hook{"cuDestroyExternalSemaphore", end_object},
-    Hook{"cuGraphicsGLRegisterBuffer", hook_makes<kGraphics>},
-    Hook{"cuGraphicsGLRegisterImage", hook_makes<kGraphics>},
-    Hook{"cuGraphicsEGLRegisterImage", hook_makes<kGraphics>},
-    Hook{"cuGraphicsVDPAURegisterOutputSurface", hook_makes<kGraphics>},
-    Hook{"cuGraphicsVDPAURegisterVideoSurface", hook_makes<kGraphics>},
+    Hook{"cuGraphicsGLRegisterBuffer", hook_makes<kGraphicsResource>},
+    Hook{"cuGraphicsGLRegisterImage", hook_makes<kGraphicsResource>},
+    Hook{"cuGraphicsEGLRegisterImage", hook_makes<kGraphicsResource>},
+    Hook{"cuGraphicsVDPAURegisterOutputSurface", hook_makes<kGraphicsResource>},
+    Hook{"cuGraphicsVDPAURegisterVideoSurface", hook_makes<kGraphicsResource>},
     Hook{"cuGraphicsUnregisterResource", end_object},
-    Hook{"cuStreamBeginCaptureToCig", hook_ties<kGraphics>},
+    Hook{"cuStreamBeginCaptureToCig", hook_ties<kGraphicsResource>},
 };
 
 }  // namespace

@@ -152,7 +152,7 @@ CUresult hook_lookup(const DriverCall& call) {
 
 /// Its arguments may differ from those that vramp knows, so it goes to the driver as it is.
 CUresult hook_unknown_version(const DriverCall& call) {
-  note_lasting_obstacle("a version of a driver's function that this release cannot follow");
+  note_lasting_obstacle(kUnknownVersion);
   return call.proceed();
 }
 
@@ -165,9 +165,10 @@ constexpr Hook kUnknownVersion{"an unknown version of a function", hook_unknown_
 
 const Hook* find_hook(const DriverSymbol& symbol) {
   const Hook* found = nullptr;
-  for (const auto table : {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(),
-                           copy_hooks(), free_hooks(), ipc_hooks(), memory_hooks(), mapping_hooks(),
-                           pointer_hooks(), pool_hooks(), query_hooks(), sharing_hooks()}) {
+  for (const auto table :
+       {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(), copy_hooks(),
+        export_hooks(), free_hooks(), ipc_hooks(), memory_hooks(), mapping_hooks(), pointer_hooks(),
+        pool_hooks(), query_hooks(), sharing_hooks()}) {
     for (const Hook& hook : table) {
       if (hook.symbol == symbol.versioned) return &hook;
       if (without_version(hook.symbol) == without_version(symbol.versioned))
@@ -187,7 +188,7 @@ void* stub_for(const DriverSymbol& symbol, void* function) {
   if (stub != nullptr) return stub;
   const std::size_t index = routes_taken++;
   if (index >= kStubs) {
-    note_lasting_obstacle("more of the driver's functions than vramp can follow");
+    note_lasting_obstacle(kTooManyFunctions);
     return function;
   }
   routes[index] = {reinterpret_cast<AnyDriverFunction>(function),

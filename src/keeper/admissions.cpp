@@ -33,48 +33,9 @@ std::string shown_bytes(const GpuBytes& bytes) {
   return human_bytes(static_cast<std::uint64_t>(total_of(bytes)));
 }
 
-std::string in_words(Wait::Reason reason, const std::string& other) {
-  switch (reason) {
-    case Wait::Reason::earlier_request:
-      return text("behind {}, whose request comes first", other);
-    case Wait::Reason::busy:
-      return text("for {}, which is busy", other);
-    case Wait::Reason::just_woken:
-      return text("for {}, which has only just begun to run", other);
-    case Wait::Reason::leaving:
-      return text("for {}, which is leaving", other);
-    case Wait::Reason::never_evicted:
-      return text("for {}, which cannot be evicted", other);
-    default:
-      return "for room that vramp does not control, or for a larger budget";
-  }
-}
-
 const char* counter_of(Decision::Kind kind) {
   if (kind == Decision::Kind::preempt) return "preempt";
   return kind == Decision::Kind::evict_as_idle ? "suspend_idle" : "suspend_for_room";
-}
-
-/// So that no sum overflows.
-void require_plausible(const TenantReport& report) {
-  const auto is_size = [](std::int64_t number) {
-    return number >= kNever && number <= kLargestSize;
-  };
-  bool plausible = report.id != 0 && report.name.size() <= 1024 &&
-                   report.savings.why_copied.size() <= 1024 &&
-                   (report.want.serial == 0 || !report.want.bytes.empty());
-  for (const GpuBytes* all : {&report.own, &report.context, &report.shared, &report.promised,
-                              &report.absent, &report.handed, &report.prefilled, &report.want.bytes,
-                              &report.want.minimum_to_start, &report.want.margin}) {
-    plausible = plausible && all->size() <= 64 && std::ranges::all_of(*all, [&](const auto& on) {
-                  return is_size(on.second) && on.first.size() <= 64;
-                });
-  }
-  for (const std::int64_t number :
-       {report.idle_limit_ms, report.idle_ms, report.running_ms, report.host_bytes,
-        report.disk_bytes, report.want.patience_ms, report.slice_ms, report.swap_ms})
-    plausible = plausible && is_size(number);
-  if (!plausible) throw Error(Errc::keeper_failure, "keeper", "the report is malformed");
 }
 
 }  // namespace
@@ -154,7 +115,7 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
         by_driver, by_driver.empty() ? GpuBytes() : leased_by(session->pid), now));
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now))
-      (tenancy.report.role == Role::worker ? found.wishes : found.queue)
+      (tenancy.report.role == Role::worker ? found.optional_requests : found.queue)
           .push_back({occupant.id, std::move(*want)});
     found.has_one_offs = found.has_one_offs || tenancy.report.role == Role::one_off;
     if (tenancy.report.role == Role::one_off && now < tenancy.granted_at + kLongestOneOff)
@@ -167,6 +128,8 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
                               [&](const auto& one) { return one.second == occupant.group; }) == 1)
       occupant.is_evictable = false;
   }
+  for (const std::vector<Session*>& members : joint_resumes(all, groups))
+    join_requests(found.queue, members, now);
   bundle_evictions_.add_occupants(found.occupants);
   return found;
 }
@@ -259,104 +222,6 @@ void Admissions::draw_on_reservation(Session& asker) {
   }
 }
 
-void Admissions::answer(Session& session, const AskHeadroom& question) {
-  require_plausible(question.report);
-  // Its next report may be a moment away, and what it has been promised it can have anyway.
-  auto as_it_asks = std::make_unique<TenancyRecord>();
-  as_it_asks->update(question.report, time_now());
-  as_it_asks->report.promised.clear();
-  const std::vector<GpuUsage> usage = gpu_usage();
-  // A process that has only started NVML is no tenant, and counts as one for this question.
-  Session* const known = tenant(question.report.id);
-  Session& asker = known != nullptr ? *known : session;
-  const bool is_guest = !asker.tenancy;
-  if (is_guest) tenants_.push_back(&asker);
-  std::swap(asker.tenancy, as_it_asks);
-  Situation now = situation(usage);
-  std::swap(asker.tenancy, as_it_asks);
-  if (is_guest) tenants_.pop_back();
-  // What its tree has reserved is its own to take.
-  std::erase_if(now.occupants, [&](const Occupant& one) {
-    const Session* holder = tenant(one.id);
-    return holder != nullptr && holder->tenancy->report.role == Role::reservation &&
-           holder->tenancy->report.tree == question.report.tree;
-  });
-  Headroom headroom{.ceiling = ceiling_for(now, question.report.id, question.uuid),
-                    .is_alone = true};
-  for (const Occupant& one : now.occupants) {
-    if (one.id == question.report.id) {
-      headroom.used = bytes_on(one.held, question.uuid) - bytes_on(one.promised, question.uuid);
-    } else if (one.is_evictable || total_of(one.absent) > 0 || one.phase != Phase::running) {
-      headroom.is_alone = false;
-    }
-    const Session* const neighbour = one.id != question.report.id ? tenant(one.id) : nullptr;
-    if (neighbour != nullptr && (one.phase == Phase::leaving || one.phase == Phase::returning ||
-                                 neighbour->tenancy->report.is_commanded)) {
-      headroom.is_moving = true;
-      headroom.is_alone = false;
-    }
-  }
-  if (now.budget.contains(question.uuid)) headroom.budget = now.budget.at(question.uuid);
-  if (!now.free.contains(question.uuid)) headroom.is_alone = true;
-  session.send(headroom);
-}
-
-void Admissions::answer(Session& session, const AskPlace& question) {
-  std::int64_t on_host = std::clamp<std::int64_t>(question.bytes, 0, kLargestSize);
-  const std::int64_t own = on_host;
-  for (const Session* other : tenants()) {
-    if (other->tenancy->report.id != question.id) on_host += other->tenancy->host_bytes(time_now());
-  }
-  const bool fits = on_host <= budget().host.value_or(INT64_MAX);
-  if (Session* asker = tenant(question.id); asker != nullptr && fits) {
-    asker->tenancy->expected_on_host = own;
-    asker->tenancy->expected_until = time_now() + 30s;
-  }
-  const std::string spill = budget_.spill_folder();
-  if (!fits) {
-    ++counts_.decisions["spill"];
-    log(text("{} goes to {}: host memory would pass its budget", name_of(question.id),
-             spill.empty() ? "no disk" : quote(spill)));
-  }
-  session.send(Place{fits, spill});
-}
-
-void Admissions::answer(Session& session, const AskOverview& /*question*/) {
-  const std::vector<GpuUsage> usage = gpu_usage();
-  const Situation now = situation(usage);
-  Overview overview = counts_;
-  overview.free = now.free;
-  overview.waiting = now.queue.size();
-  const std::vector<Wait> waits = explain_waits(now);
-  for (const GpuUsage& gpu : usage)
-    overview.total[gpu.uuid] = static_cast<std::int64_t>(gpu.memory.total);
-  for (const Occupant& one : now.occupants) {
-    add_to(overview.used, one.held);
-    if (const Session* found = tenant(one.id)) {
-      const TenancyRecord& tenancy = *found->tenancy;
-      GpuBytes held = one.held;
-      for (const auto& [uuid, bytes] : one.absent) held.try_emplace(uuid);
-      for (const auto& [uuid, bytes] : tenancy.report.want.bytes) {
-        if (bytes > 0) held.try_emplace(uuid);
-      }
-      TenantView view{tenancy.report.name,        found->pid,
-                      tenancy.state(time_now()),  held,
-                      tenancy.report.host_bytes,  tenancy.report.disk_bytes,
-                      tenancy.report.savings,     tenancy.report.role == Role::worker,
-                      tenancy.report.pinned_bytes};
-      if (const auto wait = std::ranges::find(waits, one.id, &Wait::occupant);
-          wait != waits.end()) {
-        const Session* const other = tenant(wait->for_whom);
-        view.waits_for = other != nullptr ? other->pid : 0;
-        view.why_waiting = in_words(wait->reason, other != nullptr ? name_of(wait->for_whom)
-                                                                   : "a bundle or a shared object");
-      }
-      session.send(view);
-    }
-  }
-  session.send(overview);
-}
-
 bool Admissions::needs_timer() const {
   return process_evictions_.is_under_way() ||
          std::ranges::any_of(tenants(), [](const Session* session) {
@@ -413,7 +278,8 @@ void Admissions::serve() {
 void Admissions::decide_and_act() {
   const std::vector<GpuUsage> usage = needs_gpu_usage() ? gpu_usage() : std::vector<GpuUsage>();
   if (time_now() >= next_reserve_check_) next_reserve_check_ = time_now() + 200ms;
-  const std::vector<Decision> decisions = decide(situation(usage));
+  const Situation present = situation(usage);
+  const std::vector<Decision> decisions = decide(present);
   if (!has_fresh_reports_for(decisions) || decisions.empty()) return;
   const auto groups = groups_by_tenant(tenants(), catalog_);
   std::map<std::uint64_t, std::vector<Session*>> evicted_by_group;
@@ -422,7 +288,13 @@ void Admissions::decide_and_act() {
     if (decision.kind != Decision::Kind::grant && decision.kind != Decision::Kind::refuse) {
       if (evict(decision)) evicted_by_group[groups.at(decision.occupant)].push_back(session);
     } else if (session != nullptr && decision.kind == Decision::Kind::grant) {
-      grant(*session, decision.bytes);
+      const auto request =
+          std::ranges::find(present.queue, decision.occupant, &RoomRequest::occupant);
+      if (request == present.queue.end() || request->companions.empty()) {
+        grant(*session, decision.bytes);
+      } else {
+        grant_jointly(*request);
+      }
     } else if (session != nullptr) {
       refuse(*session, decision);
     }
@@ -446,11 +318,18 @@ void Admissions::grant(Session& session, const GpuBytes& bytes) {
   const std::int64_t waited = milliseconds_since(tenancy.wanting_since);
   ++counts_.decisions[want.resumes ? "resume" : "grant"];
   counts_.waits.add(waited);
-  counts_.waited_ms = counts_.waits.sum_ms;
   // A program's many allocations that fit would bury the rest.
   if (want.resumes || waited >= 20 || tenancy.report.role != Role::process) {
     log(text("{} has its room{} after {} ms", name_of(tenancy.report.id),
              want.resumes ? " to resume" : ", " + shown_bytes(want.bytes) + ",", waited));
+  }
+}
+
+void Admissions::grant_jointly(const RoomRequest& request) {
+  std::vector<std::uint64_t> ids = request.companions;
+  ids.push_back(request.occupant);
+  for (const std::uint64_t id : ids) {
+    if (Session* member = tenant(id)) grant(*member, member->tenancy->report.want.bytes);
   }
 }
 

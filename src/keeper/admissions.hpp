@@ -52,6 +52,7 @@ class Admissions {
   void wake_group_of(const TenancyRecord& caller);
   void draw_on_reservation(Session& asker);
   void grant(Session& session, const GpuBytes& bytes);
+  void grant_jointly(const RoomRequest& request);
   void refuse(Session& session, const Decision& decision);
 
   /// Returns whether the occupant is a process, which is left for its group's eviction.

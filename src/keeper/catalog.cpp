@@ -19,8 +19,10 @@ std::string content_key(const StorageRecord& record) {
 /// A link that now leads to newer weights still names the same model, and so does another path to
 /// the same folder. So both the path as it was given and the real one count.
 std::set<std::string> model_keys(const BundleRecord& bundle) {
+  const Reading& reading = bundle.storage.reading;
   const auto key = [&](const std::string& path) {
-    return bundle.storage.device_uuid + ' ' + model_of(path).native();
+    return text("{} {} {} {} {}", bundle.storage.device_uuid, reading.variant, reading.dtype,
+                reading.form, model_of(path).native());
   };
   std::set<std::string> keys{key(bundle.source)};
   if (!bundle.storage.locations.empty()) keys.insert(key(bundle.storage.locations.front()));
@@ -96,6 +98,18 @@ Storage& Catalog::add(const BundleRecord& bundle, std::vector<Descriptor> descri
   storage.descriptors = std::move(held);
   bind(bundle, storage);
   return storage;
+}
+
+void Catalog::recall(const BundleRecord& bundle) {
+  if (entries_.contains(bundle.name)) return;
+  Storage* storage = storage_like(bundle.storage);
+  if (storage == nullptr) {
+    StorageRecord record = bundle.storage;
+    record.id = new_storage_id();
+    record.is_parked = true;
+    storage = &insert(std::move(record));
+  }
+  bind(bundle, *storage);
 }
 
 void Catalog::bind(const BundleRecord& bundle, Storage& storage) {
@@ -294,7 +308,7 @@ void Catalog::index(Storage& storage) {
   const GpuBytes bytes = storage.gpu_bytes();
   add_to(gpu_bytes_, bytes);
   if (!bytes.empty() && storage.descriptors && storage.users.empty() &&
-      storage.record.traits.kind == Kind::bundle)
+      storage.record.traits.kind == Kind::bundle && !storage.record.locations.empty())
     unused_.insert(&storage);
 }
 

@@ -61,7 +61,7 @@ class Catalog {
   [[nodiscard]] const std::set<Storage*>& awaited() const noexcept { return awaited_; }
   [[nodiscard]] const std::set<Storage*>& dropped() const noexcept { return dropped_; }
 
-  /// The bundles that take room on a GPU and have no user.
+  /// The bundles that take room on a GPU, have no user, and have files to come back from.
   [[nodiscard]] const std::set<Storage*>& unused_on_gpus() const noexcept { return unused_; }
 
   /// What all storages take on each GPU, dropped ones included.
@@ -81,6 +81,9 @@ class Catalog {
 
   /// Makes a storage of the manifest and the pieces, and binds the bundle's name to it.
   Storage& add(const BundleRecord& bundle, std::vector<Descriptor> descriptors);
+
+  /// Adds a remembered name, parked, unless the name exists.
+  void recall(const BundleRecord& bundle);
 
   /// Gives the bundle's name to `storage`, as a new generation unless it has it already.
   void bind(const BundleRecord& bundle, Storage& storage);

@@ -264,6 +264,10 @@ Dispatcher::Wait Dispatcher::answer(Session& session, const Park& park, Request&
     throw Refused(cannot_park(bundle, Errc::refused, user + " has it attached",
                               "It can be parked once every process has let go of it."));
   }
+  if (storage.record.locations.empty()) {
+    throw Refused(cannot_park(bundle, Errc::refused, "no local file could give it back",
+                              "It is still resident. `vramp drop` frees it."));
+  }
   if (!storage.is_parked()) {
     if (std::exchange(request.checked_storage, storage.record.id) != storage.record.id)
       request.check = start_file_check(storage.record, {}, sessions_.waker());

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <set>
 
@@ -79,8 +78,7 @@ void Ledger::erase_token(std::uint64_t storage_id) const noexcept {
 
 // A name may have any character, so it cannot be a file's.
 std::filesystem::path Ledger::file_of(const std::string& name) const {
-  const XXH128_hash_t hash = XXH3_128bits(name.data(), name.size());
-  return folder_ / text("name-{:016x}{:016x}", hash.high64, hash.low64);
+  return folder_ / ("name-" + hex_hash(name));
 }
 
 std::filesystem::path Ledger::token_of(std::uint64_t storage_id) const {

@@ -1,5 +1,7 @@
 #include "keeper/process_evictions.hpp"
 
+#include "base/random.hpp"
+
 namespace vramp::detail {
 namespace {
 
@@ -27,7 +29,8 @@ void ProcessEvictions::start(std::span<Session* const> members) {
                          : MemberState());
   }
   const Stage goal = members.front()->tenancy->may_stay ? Stage::partly_parked : Stage::parked;
-  evictions_.push_back({Coordinator(Operation::sleep, goal, states), std::move(ids)});
+  evictions_.push_back(
+      {Coordinator(Operation::sleep, goal, states), std::move(ids), unpredictable_number() | 1U});
 }
 
 void ProcessEvictions::advance(const FindTenant& find_tenant) {
@@ -59,7 +62,7 @@ void ProcessEvictions::send(GroupEviction& eviction, const Coordinator::Order& o
     tenancy.ordered_step = step;
     tenancy.was_displaced = tenancy.was_displaced || tenancy.report.want.resumes;
     session->send(Eviction{tenancy.last_order, step, tenancy.may_stay.value_or(GpuBytes()),
-                           tenancy.is_preempted});
+                           tenancy.is_preempted, eviction.meeting});
   }
 }
 

@@ -29,6 +29,7 @@ class ProcessEvictions {
   struct GroupEviction {
     Coordinator coordinator;
     std::vector<std::uint64_t> members;
+    std::uint64_t meeting = 0;
   };
 
   void send(GroupEviction& eviction, const Coordinator::Order& order, Session* session);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/log.hpp"
+#include "protocol/remembered.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -21,6 +22,8 @@ Server::Server(const KeeperDirectory& directory)
       catalog_(ledger_),
       admissions_(directory, catalog_, sessions_),
       dispatcher_(catalog_, admissions_, sessions_) {
+  for (const BundleRecord& bundle : RememberedNames(directory.path()).all())
+    catalog_.recall(bundle);
   listen();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scheduler/victims.hpp"
+#include "vramp/error.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -35,6 +36,27 @@ GpuBytes unmanaged_bytes(const TenantReport& report, const Occupant& occupant,
 }
 
 }  // namespace
+
+void require_plausible(const TenantReport& report) {
+  const auto is_size = [](std::int64_t number) {
+    return number >= kNever && number <= kLargestSize;
+  };
+  bool plausible = report.id != 0 && report.name.size() <= 1024 &&
+                   report.savings.why_copied.size() <= 1024 &&
+                   (report.want.serial == 0 || !report.want.bytes.empty());
+  for (const GpuBytes* all : {&report.own, &report.context, &report.shared, &report.promised,
+                              &report.absent, &report.handed, &report.prefilled, &report.want.bytes,
+                              &report.want.minimum_to_start, &report.want.margin}) {
+    plausible = plausible && all->size() <= 64 && std::ranges::all_of(*all, [&](const auto& on) {
+                  return is_size(on.second) && on.first.size() <= 64;
+                });
+  }
+  for (const std::int64_t number : {report.idle_limit_ms, report.idle_ms, report.running_ms,
+                                    report.host_bytes, report.disk_bytes, report.want.patience_ms,
+                                    report.slice_ms, report.swap_ms, report.drain_ms})
+    plausible = plausible && is_size(number);
+  if (!plausible) throw Error(Errc::keeper_failure, "keeper", "the report is malformed");
+}
 
 bool TenancyRecord::update(TenantReport newer, Time now) {
   const bool wants_anew = newer.want.serial != 0 && newer.want.serial != report.want.serial;
@@ -74,9 +96,9 @@ bool TenancyRecord::is_behind(Time moment, Time now) const {
 bool TenancyRecord::is_silent(Time now) const {
   using namespace std::chrono_literals;
   const bool saves = ordered_step == Step::save_and_evacuate || ordered_step == Step::park_part;
-  const bool is_long =
-      (saves && report.phase == Phase::leaving) || (is_preempted && ordered_step == Step::drain);
-  return has_unanswered_order() && now > ordered_at + (is_long ? 600s : 2s);
+  std::chrono::milliseconds patience = saves && report.phase == Phase::leaving ? 600s : 2s;
+  if (is_preempted && ordered_step == Step::drain) patience += report.drain_ms * 1ms;
+  return has_unanswered_order() && milliseconds_between(ordered_at, now) > patience.count();
 }
 
 void TenancyRecord::note_grant(const Grant& grant) {

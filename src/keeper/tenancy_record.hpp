@@ -7,6 +7,9 @@
 
 namespace vramp::detail {
 
+/// Throws Error if a sum over such reports could overflow.
+void require_plausible(const TenantReport& report);
+
 /// What the keeper knows of one tenant: its last report, and what has been sent to it since.
 struct TenancyRecord {
   using Time = Deadline::Clock::time_point;

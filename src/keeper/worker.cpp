@@ -46,15 +46,16 @@ class WorkerSession {
   WorkerSession& operator=(const WorkerSession&) = delete;
   ~WorkerSession() { --worker_.clients; }
 
-  /// The next fill is queued before the last one is waited for, so that the link stays busy.
+  /// Every fill that has been asked for is queued before one is waited for, so that the link stays
+  /// busy.
   void serve() {
     for (;;) {
       Packet packet;
       const SocketStatus status = receive_packet(socket_, packet);
       if (status == SocketStatus::closed) return;
-      if (status == SocketStatus::done) obey(packet);
-      if (status == SocketStatus::done && under_way_.size() < 2) continue;
-      if (!under_way_.empty()) {
+      if (status == SocketStatus::done) {
+        obey(packet);
+      } else if (!under_way_.empty()) {
         finish_oldest();
       } else {
         finished_.clear();  // Unmapping waits for the GPU, so it is left for a pause.
@@ -101,10 +102,13 @@ class WorkerSession {
       AddressRange& range = fill->range.emplace(*gpu, request.bytes);
       range.map(0, *fill->memory);
       range.set_access(Access::read_write);
+      std::vector<OneCopy> copies;
       for (std::size_t i = 0; const WorkerCopy& copy : request.copies) {
-        fill->sources[i++]->upload(*stream_, range.addresses().data() + copy.target, copy.offset,
-                                   copy.bytes);
+        std::ranges::copy(fill->sources[i++]->copies_to(
+                              range.addresses().subspan(copy.target, copy.bytes), copy.offset),
+                          std::back_inserter(copies));
       }
+      stream_->copy_all(CopyKind::upload, copies);
       fill->copied = gpu->backend().create_event();
       stream_->record(*fill->copied);
       return fill;

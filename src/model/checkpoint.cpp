@@ -1,7 +1,5 @@
 #include "vramp/checkpoint.hpp"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -12,8 +10,11 @@
 #include "format/json_events.hpp"
 #include "format/namesakes.hpp"
 #include "format/safetensors.hpp"
+#include "model/conversion.hpp"
 #include "model/folder.hpp"
 #include "model/open_checkpoint.hpp"
+#include "model/remote_checkpoint.hpp"
+#include "remote/url.hpp"
 
 namespace vramp {
 namespace detail {
@@ -24,22 +25,10 @@ template <class Wanted>
 void add_file(OpenCheckpoint& checkpoint, const std::filesystem::path& path,
               const std::string& prefix, Wanted wanted) {
   const SourceFile& file = *checkpoint.files.emplace_back(std::make_unique<SourceFile>(path));
-  const std::uint64_t file_bytes = file.stamp().bytes;
-  const std::uint64_t json_bytes =
-      header_length(file.read_text(0, std::min(file_bytes, kSniffBytes)), file_bytes, path);
-  const std::uint64_t data = kLengthBytes + json_bytes;
-  Header header = parse_header(file.read_text(kLengthBytes, json_bytes), file_bytes - data, path);
-
-  CheckpointInfo& info = checkpoint.info;
-  if (info.tensors.empty()) info.tensors.reserve(header.tensors.size());
-  for (HeaderEntry& entry : header.tensors) {
-    if (!wanted(entry.name)) continue;
-    entry.name.insert(0, prefix);
-    info.tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape),
-                            entry.end - entry.begin, info.files.size(), data + entry.begin});
-    info.bytes += entry.end - entry.begin;
-  }
-  info.files.push_back({path, file_bytes, std::move(header.metadata)});
+  add_tensors_of_file(
+      checkpoint.info, path, file.stamp().bytes, prefix,
+      [&](std::uint64_t offset, std::size_t bytes) { return file.read_text(offset, bytes); },
+      wanted);
 }
 
 Error lacking_tensor(const Component& component, const std::filesystem::path& shard,
@@ -89,25 +78,82 @@ void require_unique_names(const CheckpointInfo& info, const std::filesystem::pat
   }
 }
 
-}  // namespace
-
-OpenCheckpoint OpenCheckpoint::open(const std::filesystem::path& path) {
+OpenCheckpoint open_local_checkpoint(const std::filesystem::path& path,
+                                     const std::string& variant) {
   OpenCheckpoint checkpoint;
-  for (const Component& component : find_components(path)) {
+  for (const Component& component : find_components(path, variant)) {
     if (!component.index.empty()) add_indexed(checkpoint, component);
     for (const auto& file : component.files) {
       add_file(checkpoint, file, component.prefix, [](const std::string&) { return true; });
     }
   }
-  require_unique_names(checkpoint.info, path);
   checkpoint.location = real_location(path);
   return checkpoint;
+}
+
+}  // namespace
+
+void add_tensors_of_file(
+    CheckpointInfo& info, const std::filesystem::path& path, std::uint64_t file_bytes,
+    const std::string& prefix,
+    const std::function<std::string(std::uint64_t offset, std::size_t bytes)>& read,
+    const std::function<bool(const std::string& name)>& wanted) {
+  const std::uint64_t json_bytes =
+      header_length(read(0, std::min(file_bytes, kSniffBytes)), file_bytes, path);
+  const std::uint64_t data = kLengthBytes + json_bytes;
+  Header header = parse_header(read(kLengthBytes, json_bytes), file_bytes - data, path);
+
+  if (info.tensors.empty()) info.tensors.reserve(header.tensors.size());
+  for (HeaderEntry& entry : header.tensors) {
+    if (!wanted(entry.name)) continue;
+    entry.name.insert(0, prefix);
+    info.tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape),
+                            entry.end - entry.begin, info.files.size(), data + entry.begin});
+    info.bytes += entry.end - entry.begin;
+  }
+  info.files.push_back({path, file_bytes, std::move(header.metadata)});
+}
+
+OpenCheckpoint OpenCheckpoint::open(const std::filesystem::path& path, const Reading& reading) {
+  require_no_nul(shown_path(path));
+  if (is_url(path.native()) && !reading.dtype.empty())
+    throw Error(Errc::invalid_argument, reading.dtype, "only local files can be converted");
+  OpenCheckpoint checkpoint = is_url(path.native()) ? open_remote_checkpoint(path, reading.variant)
+                                                    : open_local_checkpoint(path, reading.variant);
+  require_unique_names(checkpoint.info, shown_path(path));
+  checkpoint.reading.variant = reading.variant;
+  if (reading.dtype.empty()) return checkpoint;
+  const DType to = parse_conversion_type(reading.dtype);
+  if (std::ranges::any_of(checkpoint.info.tensors,
+                          [&](const TensorInfo& one) { return converts(one.dtype, to); }))
+    checkpoint.reading.dtype = name_of_conversion_type(to);
+  return checkpoint;
+}
+
+std::vector<TensorInfo> OpenCheckpoint::tensors_on_device() const {
+  std::vector<TensorInfo> tensors = info.tensors;
+  if (reading.dtype.empty()) return tensors;
+  const DType to = parse_conversion_type(reading.dtype);
+  for (TensorInfo& tensor : tensors) {
+    if (!converts(tensor.dtype, to)) continue;
+    tensor.bytes = tensor.bytes / (bits_per_element(tensor.dtype) / 8) * (bits_per_element(to) / 8);
+    tensor.dtype = to;
+  }
+  return tensors;
+}
+
+std::uint64_t OpenCheckpoint::bytes_on_device() const {
+  if (reading.dtype.empty()) return info.bytes;
+  std::uint64_t bytes = 0;
+  for (const TensorInfo& tensor : tensors_on_device()) bytes += tensor.bytes;
+  return bytes;
 }
 
 std::string OpenCheckpoint::fingerprint() const {
   std::string facts;
   protozero::pbf_writer writer(facts);
   for (const auto& file : files) record_encoding::put(writer, 1, file->stamp());
+  for (const auto& file : remote_files) record_encoding::put(writer, 8, file->identity());
   for (const TensorInfo& tensor : info.tensors) {
     record_encoding::put(writer, 2, tensor.name);
     record_encoding::put(writer, 3, tensor.dtype);
@@ -115,8 +161,8 @@ std::string OpenCheckpoint::fingerprint() const {
     record_encoding::put(writer, 5, tensor.file);
     record_encoding::put(writer, 6, tensor.offset);
   }
-  const XXH128_hash_t hash = XXH3_128bits(facts.data(), facts.size());
-  return text("{:016x}{:016x}", hash.high64, hash.low64);
+  if (!reading.dtype.empty()) record_encoding::put(writer, 7, reading.dtype);
+  return hex_hash(facts);
 }
 
 }  // namespace detail

@@ -7,6 +7,7 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "format/safetensors.hpp"
+#include "model/folder.hpp"
 #include "model/loader.hpp"
 #include "model/private_load.hpp"
 #include "model/tensor_memory.hpp"
@@ -66,6 +67,10 @@ CheckpointReader::CheckpointReader(std::filesystem::path path, Device& device)
     : path_(std::move(path)),
       device_(device),
       checkpoint_(naming_the_model(path_, [&] { return OpenCheckpoint::open(path_); })) {
+  if (!checkpoint_.remote_files.empty()) {
+    throw Error(Errc::invalid_argument, shown_path(path_),
+                "a model at a URL can only be loaded whole", "Use load_file or load.");
+  }
   if (device.kind() != DeviceKind::host) return;
   for (const auto& file : checkpoint_.files) file->keep_across_fork();
 }

@@ -27,7 +27,7 @@ FileCheck check_files(const StorageRecord& storage, const std::string& source) {
   bool is_superseded = false;
   failure_of([&] {
     is_superseded = !source.empty() && real_location(source) != location &&
-                    OpenCheckpoint::open(source).fingerprint() != storage.content;
+                    OpenCheckpoint::open(source, storage.reading).fingerprint() != storage.content;
   });
   return {is_superseded ? FileCheck::State::superseded : FileCheck::State::unchanged};
 }
@@ -38,14 +38,15 @@ OpenCheckpoint reopen_files(const StorageRecord& storage) {
   std::exception_ptr other_failure;
   for (const std::string& location : storage.locations) {
     try {
-      OpenCheckpoint checkpoint = OpenCheckpoint::open(location);
+      OpenCheckpoint checkpoint = OpenCheckpoint::open(location, storage.reading);
       if (checkpoint.fingerprint() == storage.content) return checkpoint;
     } catch (const Error& error) {
       if (!shows_a_change(error)) other_failure = std::current_exception();
     }
   }
   if (other_failure) std::rethrow_exception(other_failure);
-  const std::string latest = storage.locations.empty() ? "" : storage.locations.front();
+  if (storage.locations.empty()) throw Error(Errc::file_changed, "", "no local file has its bytes");
+  const std::string& latest = storage.locations.front();
   throw Error(Errc::file_changed, latest,
               text("{} has changed since it was loaded, or has gone", quote(latest)),
               "It stays parked. `vramp load` gives the name to what is there now.");

@@ -12,6 +12,7 @@
 #include "format/index.hpp"
 #include "format/json_events.hpp"
 #include "model/weight_names.hpp"
+#include "remote/url.hpp"
 #include "transfer/source_file.hpp"
 
 namespace vramp::detail {
@@ -43,8 +44,9 @@ Error undecided(const fs::path& folder, const WeightName& one, const WeightName&
                       "Name the file or the index to load, or move the others away.");
 }
 
-/// Variants count only where their plain weights are absent.
-std::vector<WeightName> weights_in(const fs::path& folder, const std::set<std::string>& names) {
+/// Other variants than the wanted one count only where their plain weights are absent.
+std::vector<WeightName> weights_in(const fs::path& folder, const std::set<std::string>& names,
+                                   const std::string& variant) {
   std::vector<WeightName> weights;
   std::set<std::string> plain_families;
   for (const std::string& name : names) {
@@ -53,8 +55,12 @@ std::vector<WeightName> weights_in(const fs::path& folder, const std::set<std::s
     if (parsed->variant.empty()) plain_families.insert(parsed->family);
     weights.push_back(std::move(*parsed));
   }
+  const bool has_variant =
+      !variant.empty() &&
+      std::ranges::find(weights, variant, &WeightName::variant) != weights.end();
   std::erase_if(weights, [&](const WeightName& weight) {
-    return !weight.variant.empty() && plain_families.contains(weight.family);
+    return has_variant ? weight.variant != variant
+                       : !weight.variant.empty() && plain_families.contains(weight.family);
   });
   return weights;
 }
@@ -141,10 +147,14 @@ Component component_of_file(const fs::path& file) {
 }
 
 /// Nothing if the folder itself holds no safetensors.
-std::optional<Component> component_in(const fs::path& folder, const std::set<std::string>& names) {
-  auto weights = weights_in(folder, names);
+std::optional<Component> component_in(const fs::path& folder, const std::set<std::string>& names,
+                                      const std::string& variant) {
+  auto weights = weights_in(folder, names, variant);
   if (weights.empty()) return std::nullopt;
-  if (const auto chosen = weights.size() > 1 ? choice_of_transformers(folder, names) : std::nullopt)
+  const bool is_that_variant = !variant.empty() && weights.front().variant == variant;
+  if (const auto chosen = weights.size() > 1 && !is_that_variant
+                              ? choice_of_transformers(folder, names)
+                              : std::nullopt)
     return component_of_file(folder / *chosen);
   Component component;
   if (const auto index = choose_index(folder, weights);
@@ -165,13 +175,14 @@ void refuse_pickles(const fs::path& folder, const std::set<std::string>& names) 
 
 /// A sub-folder each: those `listed`, or, if there is no list, all that are not hidden.
 std::vector<Component> components_below(const fs::path& folder, const std::set<std::string>& names,
-                                        const std::set<std::string>& listed) {
+                                        const std::set<std::string>& listed,
+                                        const std::string& variant) {
   std::vector<Component> components;
   for (const std::string& name : names) {
     const bool wanted = listed.empty() ? !name.starts_with('.') : listed.contains(name);
     if (!wanted || !is_folder(folder / name)) continue;
     const auto inside = list_folder(folder / name);
-    if (auto component = component_in(folder / name, inside)) {
+    if (auto component = component_in(folder / name, inside, variant)) {
       component->prefix = name + '.';
       components.push_back(std::move(*component));
     } else {
@@ -237,21 +248,21 @@ fs::path snapshot_of(fs::path folder) {
       advice);
 }
 
-std::vector<Component> components_of_folder(const fs::path& folder) {
+std::vector<Component> components_of_folder(const fs::path& folder, const std::string& variant) {
   const auto names = list_folder(folder);
   // A pipeline often has a single-file export of itself on top, so its components come first.
   if (names.contains("model_index.json")) {
     const auto list = folder / "model_index.json";
     const auto listed = parse_components(read_small_file(list), list);
-    auto components = components_below(folder, names, listed);
+    auto components = components_below(folder, names, listed, variant);
     if (!components.empty()) {
       require_complete(folder, listed, components);
       return components;
     }
   }
-  if (auto component = component_in(folder, names)) return {std::move(*component)};
+  if (auto component = component_in(folder, names, variant)) return {std::move(*component)};
   refuse_pickles(folder, names);
-  auto components = components_below(folder, names, {});
+  auto components = components_below(folder, names, {}, variant);
   refuse_training_run(folder, components);
   if (!components.empty()) return components;
   throw Error(
@@ -259,12 +270,32 @@ std::vector<Component> components_of_folder(const fs::path& folder) {
       "Name a *.safetensors file, a *.safetensors.index.json, or the folder that has them.");
 }
 
+/// On the Hugging Face Hub a file's address ends in REPOSITORY/resolve/REVISION/FILE.
+std::string default_name_of_url(const std::string& url) {
+  fs::path path = public_url(url);
+  const auto weights = WeightName::parse(path.filename());
+  if (weights && !weights->is_index && !weights->is_generic())
+    return printable(path.stem().native());
+  if (weights || !path.has_filename()) path = path.parent_path();
+  if (path.parent_path().filename() == "resolve") path = path.parent_path().parent_path();
+  return printable(path.filename().native());
+}
+
 }  // namespace
 
-std::vector<Component> find_components(const fs::path& path) {
+std::vector<Component> find_components(const fs::path& path, const std::string& variant) {
   require_no_nul(path);
-  if (is_folder(path)) return components_of_folder(snapshot_of(path));
-  return {component_of_file(path)};
+  std::vector<Component> components = is_folder(path)
+                                          ? components_of_folder(snapshot_of(path), variant)
+                                          : std::vector{component_of_file(path)};
+  const auto is_that_variant = [&](const Component& one) {
+    const auto name = WeightName::parse((one.files.empty() ? one.index : one.files[0]).filename());
+    return name && name->variant == variant;
+  };
+  if (variant.empty() || std::ranges::any_of(components, is_that_variant)) return components;
+  throw Error(Errc::not_found, path,
+              text("{} has no weights of the variant {}", quote(path.native()), quote(variant)),
+              "Those are named as in model.fp16.safetensors. To convert weights, give a dtype.");
 }
 
 fs::path real_location(const fs::path& path) {
@@ -296,7 +327,12 @@ fs::path model_of(const fs::path& path) {
   return model;
 }
 
+std::string shown_path(const fs::path& path) {
+  return is_url(path.native()) ? public_url(path.native()) : path.native();
+}
+
 std::string default_bundle_name(const fs::path& path) {
+  if (is_url(path.native())) return default_name_of_url(path);
   // So many files are called model.safetensors that their folder has to tell them apart.
   const auto weights = WeightName::parse(path.filename());
   const bool generic = weights && weights->shards == 0 && weights->is_generic();

@@ -16,7 +16,9 @@ struct Component {
 };
 
 /// Throws Error if there are no weights, a shard is missing, or nothing decides between two sets.
-std::vector<Component> find_components(const std::filesystem::path& path);
+/// With a `variant`, a folder's weights of that variant are taken wherever there are some.
+std::vector<Component> find_components(const std::filesystem::path& path,
+                                       const std::string& variant = {});
 
 /// A path that means the same files as `path` does now, to any process, even after a link or a
 /// Hugging Face branch on the way has been pointed elsewhere.
@@ -25,6 +27,9 @@ std::filesystem::path real_location(const std::filesystem::path& path);
 /// Equal for absolute paths that lead to versions of one model: a folder and the weights in it,
 /// whatever their sharding, and the snapshots of a Hugging Face repository. It reads no file.
 std::filesystem::path model_of(const std::filesystem::path& path);
+
+/// The path itself, or a URL without its secrets.
+std::string shown_path(const std::filesystem::path& path);
 
 /// The name that a bundle from `path` gets unless the user gives one.
 std::string default_bundle_name(const std::filesystem::path& path);

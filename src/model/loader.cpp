@@ -8,8 +8,10 @@
 #include "base/text.hpp"
 #include "device/trace_range.hpp"
 #include "io/gds_reads.hpp"
+#include "model/folder.hpp"
+#include "model/remote_checkpoint.hpp"
 #include "snapshot/origins.hpp"
-#include "transfer/pipeline.hpp"
+#include "transfer/pinned_reads.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -48,8 +50,10 @@ Layout lay_out(const OpenCheckpoint& checkpoint, std::vector<TensorInfo> tensors
   std::size_t offset = 0;
   for (TensorInfo& tensor : tensors) {
     const std::size_t padded = round_up(tensor.bytes, kTensorAlignment);
-    layout.ranges.push_back({checkpoint.files[tensor.file].get(), tensor.offset, tensor.bytes,
-                             base + offset, padded - tensor.bytes});
+    const SourceFile* file =
+        checkpoint.files.empty() ? nullptr : checkpoint.files[tensor.file].get();
+    layout.ranges.push_back(
+        {file, tensor.offset, tensor.bytes, base + offset, padded - tensor.bytes, tensor.file});
     // An empty tensor could otherwise point just past the region, at no device's memory.
     layout.manifest.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape),
                                tensor.bytes, tensor.bytes == 0 ? 0 : offset});
@@ -65,11 +69,22 @@ void read_ranges(const OpenCheckpoint& checkpoint, std::span<const FileRange> ra
     if (device.kind() == DeviceKind::host) require_room_for_the_rest(device, done, total);
     if (options.progress) options.progress(done, total);
   };
+  if (!checkpoint.remote_files.empty()) {
+    download_ranges(checkpoint, ranges, device, {options.deadline, watch});
+    return;
+  }
   if (device.kind() == DeviceKind::cuda && gds_setting()) {
     read_by_gds(device, ranges, {options.deadline, watch});
     log("read by libcufile");
   } else {
-    const ReadReport report = Pipeline::of(device).read(ranges, {options.deadline, watch});
+    const std::vector<FileRange> rest = read_by_pinning(
+        device, ranges, PipelineOptions::for_this_process(), {options.deadline, watch});
+    const std::uint64_t pinned = bytes_in(ranges) - bytes_in(rest);
+    const ReadReport report = Pipeline::of(device).read(
+        rest, {options.deadline, [&](std::uint64_t done, std::uint64_t total) {
+                 watch(pinned + done, pinned + total);
+               }});
+    if (pinned > 0) log(text("read {} by pinning the page cache", human_bytes(pinned)));
     log(text("read {} through the page cache and {} by O_DIRECT",
              human_bytes(report.bytes_buffered), human_bytes(report.bytes_direct)));
   }
@@ -79,8 +94,8 @@ void read_ranges(const OpenCheckpoint& checkpoint, std::span<const FileRange> ra
 }
 
 void name_the_model(Error& error, const std::filesystem::path& path) {
-  if (error.code() == Errc::invalid_file || error.subject().starts_with(path.native())) return;
-  error.add_context(text("cannot load {}", quote(path.native())));
+  if (error.code() == Errc::invalid_file || error.subject().starts_with(shown_path(path))) return;
+  error.add_context(text("cannot load {}", quote(shown_path(path))));
 }
 
 }  // namespace vramp::detail

@@ -5,6 +5,7 @@
 #include "base/sizes.hpp"
 #include "device/account.hpp"
 #include "memory/reserved_bytes.hpp"
+#include "model/folder.hpp"
 #include "model/tensor_memory.hpp"
 #include "protocol/room.hpp"
 #include "vramp/bundle.hpp"
@@ -67,7 +68,7 @@ std::vector<std::shared_ptr<TensorBlock>> allocate_with_room(std::span<const Ten
     if (account() != nullptr) {
       const GatePass pass;
       if (!account()->await_room(device, region_bytes_for(tensors))) throw;
-    } else if (room = RoomClaim::for_memory("loading " + path.native(), device,
+    } else if (room = RoomClaim::for_memory("loading " + shown_path(path), device,
                                             region_bytes_for(tensors), options.deadline);
                !room || !room->is_granted()) {
       throw;

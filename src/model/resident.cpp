@@ -1,23 +1,21 @@
 #include "vramp/resident.hpp"
 
 #include <algorithm>
-#include <map>
 #include <thread>
 
 #include "base/failure.hpp"
-#include "base/mutex.hpp"
+#include "base/settings.hpp"
 #include "base/text.hpp"
 #include "device/discovery.hpp"
-#include "device/shared_region.hpp"
+#include "model/conversion.hpp"
 #include "model/description.hpp"
 #include "model/file_check.hpp"
 #include "model/folder.hpp"
 #include "model/loader.hpp"
+#include "model/publishing.hpp"
 #include "model/resident_model.hpp"
-#include "model/tensor_memory.hpp"
 #include "protocol/client.hpp"
-#include "protocol/lease.hpp"
-#include "protocol/room.hpp"
+#include "protocol/remembered.hpp"
 
 namespace vramp {
 namespace detail {
@@ -50,50 +48,45 @@ void outwait_clock_tick(const OpenCheckpoint& checkpoint) {
   if (age > -kTwoTicks) std::this_thread::sleep_for(kTwoTicks - age);
 }
 
-/// Links stay, so that the path goes on meaning what the user meant, and so does a ".." after one.
-std::string source_of(const std::filesystem::path& path) {
-  std::error_code left_as_it_is;
-  std::filesystem::path source;
-  for (const auto& part : std::filesystem::absolute(path, left_as_it_is)) {
-    if (part == "..") source = std::filesystem::weakly_canonical(source, left_as_it_is);
-    source = (source / part).lexically_normal();
-  }
-  // Such a path as /dev/fd/3 means something else in every process.
-  const bool is_private =
-      source.native().starts_with("/dev/") || source.native().starts_with("/proc/");
-  return is_private ? real_location(path) : source;
+/// The keeper never goes to a server, so it cannot park what came from one.
+std::vector<std::string> locations_of(const OpenCheckpoint& checkpoint) {
+  if (checkpoint.location.empty()) return {};
+  return {checkpoint.location};
 }
 
 BundleRecord record_for(const OpenCheckpoint& checkpoint, const std::filesystem::path& path,
                         std::string_view name, const Device& device) {
   BundleRecord record;
-  record.name = name.empty() ? default_bundle_name(path) : name;
-  record.has_default_name = record.name == default_bundle_name(path);
+  std::string default_name = default_bundle_name(path);
+  for (const std::string& part : {checkpoint.reading.variant, checkpoint.reading.dtype})
+    default_name += part.empty() ? "" : '-' + printable(part);
+  record.name = name.empty() ? default_name : name;
+  record.has_default_name = record.name == default_name;
+  record.storage.reading = checkpoint.reading;
   record.source = source_of(path);
   record.storage.content = checkpoint.fingerprint();
   record.storage.device_uuid = device.uuid();
-  record.storage.bytes = checkpoint.info.bytes;
+  record.storage.bytes = checkpoint.bytes_on_device();
   record.storage.tensors = checkpoint.info.tensors.size();
-  record.storage.locations = {checkpoint.location};
+  record.storage.locations = locations_of(checkpoint);
   return record;
 }
 
 /// Reads the files, unless the keeper says that there is no need, and returns whether it did.
 bool complete_load(LoadClaim& claim, OpenCheckpoint checkpoint, const std::string& name,
                    Device& device, const LoadOptions& options) {
-  // No context exists before this, so loads that only wait take no GPU memory.
   if (!claim.has_turn()) return false;
-  const std::size_t bytes = region_bytes_for(checkpoint.info.tensors);
-  auto room = RoomClaim::for_memory("loading " + name, device, bytes, options.deadline);
-  SharedRegion memory = create_shared_region(device, bytes);
-  if (room) room->note_taken();
-  outwait_clock_tick(checkpoint);
-  std::vector<TensorInfo> tensors = std::move(checkpoint.info.tensors);
-  const Layout layout = lay_out(checkpoint, std::move(tensors), memory.region.data());
-  read_ranges(checkpoint, layout.ranges, device, options);
-  memory.descriptors.insert(memory.descriptors.begin(), write_manifest(layout.manifest));
-  claim.publish(memory.piece_sizes, memory.descriptors, options.deadline);
-  return true;
+  const bool is_as_stored = checkpoint.reading.dtype.empty();
+  const std::size_t bytes = is_as_stored ? region_bytes_for(checkpoint.info.tensors)
+                                         : region_bytes_for(checkpoint.tensors_on_device());
+  return publish_region(claim, name, bytes, device, options.deadline, [&](std::byte* base) {
+    outwait_clock_tick(checkpoint);
+    if (!is_as_stored) return read_converted(checkpoint, base, device, options);
+    std::vector<TensorInfo> tensors = std::move(checkpoint.info.tensors);
+    Layout layout = lay_out(checkpoint, std::move(tensors), base);
+    read_ranges(checkpoint, layout.ranges, device, options);
+    return std::move(layout.manifest);
+  });
 }
 
 /// Throws Error (wrong_type) for a shared object.
@@ -108,84 +101,78 @@ bool is_parked_bundle(const BundleRecord& found) {
 Attachment wake_once(BundleRecord parked, bool attaches, const Deadline& deadline) {
   const std::string name = parked.name;
   return while_trying(text("cannot wake {}", quote(name)), [&] {
-    OpenCheckpoint checkpoint = reopen_files(parked.storage);
-    parked.storage.locations = {checkpoint.location};
+    // A reboot may renumber the disks, so a remembered name takes what its source has now.
+    const bool is_remembered = RememberedNames(keeper_directory_setting()).contains(name);
+    OpenCheckpoint checkpoint = is_remembered
+                                    ? OpenCheckpoint::open(parked.source, parked.storage.reading)
+                                    : reopen_files(parked.storage);
+    parked.storage.locations = locations_of(checkpoint);
     Device& device = Device::open(parked.storage.device_uuid);
-    LoadClaim claim({std::move(parked), Naming::keep, attaches}, deadline);
+    const bool is_same = !is_remembered || checkpoint.fingerprint() == parked.storage.content;
+    if (!is_same) parked = record_for(checkpoint, parked.source, name, device);
+    LoadClaim claim({std::move(parked), is_same ? Naming::keep : Naming::replace, attaches},
+                    deadline);
     complete_load(claim, std::move(checkpoint), name, device, {.deadline = deadline});
     return std::move(claim).outcome();
   });
 }
 
-class AttachedMemory final : public TensorMemory {
- public:
-  AttachedMemory(Region region, Manifest manifest, std::unique_ptr<Lease> lease)
-      : lease_(std::move(lease)), region_(std::move(region)) {
-    end = manifest.size();
-    table = std::make_shared<TensorTable>(region_.device(), region_.data(), std::move(manifest));
-  }
-
-  [[nodiscard]] bool read_only() const noexcept override { return true; }
-
- private:
-  std::unique_ptr<Lease> lease_;  // It outlasts the mapping.
-  Region region_;
-};
-
-/// So that a process maps each storage once, and counts as one user, however often it attaches.
-struct AttachedStorages {
-  Mutex mutex;
-  std::map<std::uint64_t, std::weak_ptr<const TensorMemory>> by_id GUARDED_BY(mutex);
-};
-
-std::shared_ptr<const TensorMemory> map_attachment(Attachment attachment) {
-  const BundleRecord& bundle = attachment.bundle;
-  try {
-    Region region = import_region(Device::open(bundle.storage.device_uuid),
-                                  std::span(attachment.descriptors).subspan(kFirstPiecePosition),
-                                  bundle.storage.piece_sizes, Access::read);
-    auto manifest =
-        read_manifest(attachment.descriptors[kManifestPosition], region.size(), bundle.name);
-    return std::make_shared<AttachedMemory>(
-        std::move(region), std::move(manifest),
-        std::make_unique<Lease>(std::move(attachment.connection), bundle,
-                                std::move(attachment.descriptors)));
-  } catch (Error& error) {
-    error.add_context(text("cannot attach {}", quote(bundle.name)));
-    throw;
-  }
-}
-
-Bundle bundle_of(Attachment attachment) {
-  auto& attached = process_local<AttachedStorages>();
-  const MutexLock lock(attached.mutex);
-  std::erase_if(attached.by_id, [](const auto& entry) { return entry.second.expired(); });
-  auto& known = attached.by_id[attachment.bundle.storage.id];
-  auto contents = known.lock();
-  if (!contents) known = contents = map_attachment(std::move(attachment));
-  return Bundle({std::move(contents)});
-}
-
 }  // namespace
 
-std::optional<Bundle> attach_if_resident(const std::filesystem::path& path, Device& device,
-                                         const Deadline& deadline) {
+std::optional<Bundle> attach_if_resident(const std::filesystem::path& path, const Reading& reading,
+                                         Device& device, const Deadline& deadline) {
   return naming_the_model(path, [&]() -> std::optional<Bundle> {
-    auto found =
-        request_content(record_for(OpenCheckpoint::open(path), path, {}, device), deadline);
+    auto found = request_content(record_for(OpenCheckpoint::open(path, reading), path, {}, device),
+                                 deadline);
     if (!found) return std::nullopt;
     return bundle_of(std::move(*found));
   });
 }
 
-Bundle load_and_attach(const std::filesystem::path& path, Device& device,
-                       const Deadline& deadline) {
+Attachment attach_again(const BundleRecord& earlier, Device& device) {
+  if (auto found = request_content(earlier, {})) return std::move(*found);
+  OpenCheckpoint checkpoint = reopen_files(earlier.storage);
+  const BundleRecord wanted = record_for(checkpoint, earlier.source, earlier.name, device);
+  LoadClaim claim({wanted, Naming::choose, true}, {});
+  complete_load(claim, std::move(checkpoint), wanted.name, device, {});
+  return std::move(claim).outcome();
+}
+
+AttachedModel load_and_attach(const std::filesystem::path& path, const Reading& reading,
+                              Device& device, const Deadline& deadline) {
   return naming_the_model(path, [&] {
-    OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
+    OpenCheckpoint checkpoint = OpenCheckpoint::open(path, reading);
     const BundleRecord wanted = record_for(checkpoint, path, {}, device);
     LoadClaim claim({wanted, Naming::choose, true}, deadline);
-    complete_load(claim, std::move(checkpoint), wanted.name, device, {.deadline = deadline});
-    return bundle_of(std::move(claim).outcome());
+    const bool was_read =
+        complete_load(claim, std::move(checkpoint), wanted.name, device, {.deadline = deadline});
+    Attachment attachment = std::move(claim).outcome();
+    const std::string name = was_read ? attachment.bundle.name : "";
+    return AttachedModel{bundle_of(std::move(attachment)), name};
+  });
+}
+
+LoadResult load_as(const std::filesystem::path& path, const Reading& reading, std::string_view name,
+                   Device& device, const LoadOptions& options, Remember remember) {
+  return naming_the_model(path, [&] {
+    const bool can_be_remembered = shown_path(path) == path.native();
+    if (remember == Remember::yes && !can_be_remembered) {
+      throw Error(Errc::invalid_argument, "remember",
+                  "an address with a query or a password cannot be remembered");
+    }
+    OpenCheckpoint checkpoint = OpenCheckpoint::open(path, reading);
+    if (!options.tag.empty())
+      throw Error(Errc::invalid_argument, options.tag,
+                  "a resident bundle is the keeper's, and cannot have a tag");
+    const BundleRecord wanted = record_for(checkpoint, path, name, device);
+    LoadClaim claim({wanted}, options.deadline);
+    const bool was_read = complete_load(claim, std::move(checkpoint), wanted.name, device, options);
+    const BundleRecord loaded = std::move(claim).outcome().bundle;
+    const RememberedNames remembered(keeper_directory_setting());
+    if (!can_be_remembered) remembered.forget(loaded.name);
+    if (remember == Remember::yes || remembered.contains(loaded.name))
+      while_trying("it is resident, but is not remembered", [&] { remembered.remember(loaded); });
+    return LoadResult{describe(loaded), !was_read};
   });
 }
 
@@ -193,17 +180,7 @@ Bundle load_and_attach(const std::filesystem::path& path, Device& device,
 
 LoadResult load(const std::filesystem::path& path, std::string_view name, Device& device,
                 const LoadOptions& options) {
-  using namespace detail;
-  return naming_the_model(path, [&] {
-    OpenCheckpoint checkpoint = OpenCheckpoint::open(path);
-    if (!options.tag.empty())
-      throw Error(Errc::invalid_argument, options.tag,
-                  "a resident bundle is the keeper's, and cannot have a tag");
-    const BundleRecord wanted = record_for(checkpoint, path, name, device);
-    LoadClaim claim({wanted}, options.deadline);
-    const bool was_read = complete_load(claim, std::move(checkpoint), wanted.name, device, options);
-    return LoadResult{describe(std::move(claim).outcome().bundle), !was_read};
-  });
+  return detail::load_as(path, {}, name, device, options, detail::Remember::if_it_was);
 }
 
 Bundle attach(std::string_view name, const Deadline& deadline) {

@@ -1,12 +1,14 @@
 #include "program/holdings.hpp"
 
+#include <algorithm>
+
 #include "program/program.hpp"
 #include "program/virtual_memory.hpp"
 
 namespace vramp::detail {
 
-void note_obstacle_at(std::uint64_t address, const char* what, CUcontext owner) {
-  const HeldObstacle obstacle{what, owner};
+void note_obstacle_at(std::uint64_t address, const Obstacle& what, CUcontext owner) {
+  const HeldObstacle obstacle{&what, owner};
   auto& held = process_local<Holdings>();
   const MutexLock lock(held.mutex);
   held.obstacles.emplace(address, obstacle);
@@ -33,10 +35,10 @@ void forget_obstacles_at(std::uint64_t address) {
   held.obstacles.erase(address);
 }
 
-void note_lasting_obstacle(const char* what) {
+void note_lasting_obstacle(const Obstacle& what) {
   auto& held = process_local<Holdings>();
   const MutexLock lock(held.mutex);
-  held.lasting_obstacle = what;
+  held.lasting_obstacles.insert(&what);
 }
 
 void note_unmanaged_memory(const char* kind) {
@@ -45,13 +47,14 @@ void note_unmanaged_memory(const char* kind) {
   held.unmanaged.insert(kind);
 }
 
-std::optional<std::string> obstacle_to_suspension() {
+const Obstacle* obstacle_to_suspension() {
+  std::set<const Obstacle*> all = obstacles_among_mappings();
   auto& held = process_local<Holdings>();
   const MutexLock lock(held.mutex);
-  const char* found =
-      held.obstacles.empty() ? held.lasting_obstacle : held.obstacles.begin()->second.what;
-  if (found == nullptr) found = obstacle_among_mappings();
-  return found != nullptr ? std::optional<std::string>(found) : std::nullopt;
+  all.insert(held.lasting_obstacles.begin(), held.lasting_obstacles.end());
+  for (const auto& [address, obstacle] : held.obstacles) all.insert(obstacle.what);
+  const auto worst = std::ranges::min_element(all, {}, &Obstacle::allows_keep_context);
+  return worst != all.end() ? *worst : nullptr;
 }
 
 std::vector<std::string> unmanaged_kinds_of_memory() {

@@ -11,7 +11,7 @@ namespace vramp::detail {
 namespace {
 
 // Below these sizes the driver's own copy is faster, as bench/copies.py shows.
-constexpr std::size_t kSmallestUpload = 32 * kMiB;
+constexpr std::size_t kSmallestUpload = 16 * kMiB;
 constexpr std::size_t kSmallestDownload = 8 * kMiB;
 
 bool is_in_one_allocation(std::span<std::byte> range, const Device& gpu) {

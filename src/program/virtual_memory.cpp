@@ -44,33 +44,68 @@ class ParkedAllocation final : public ForeignMemory {
 
 }  // namespace
 
-const char* obstacle_among_mappings() {
-  return with_virtual_memory([](const VirtualMemory& memory) -> const char* {
-    for (const auto& [name, allocation] : memory.by_name) {
-      if (allocation->obstacle != nullptr) return allocation->obstacle;
-    }
-    for (const auto& [address, mapping] : memory.by_address) {
-      if (mapping.allocation->obstacle != nullptr) return mapping.allocation->obstacle;
-    }
-    return nullptr;
+std::set<const Obstacle*> obstacles_among_mappings() {
+  std::set<const Obstacle*> found;
+  with_virtual_memory([&](const VirtualMemory& memory) {
+    for (const auto& [name, allocation] : memory.by_name) found.insert(allocation->obstacle);
+    for (const auto& [address, mapping] : memory.by_address)
+      found.insert(mapping.allocation->obstacle);
+  });
+  Share::visit_all([&](const Share& share) {
+    if (share.is_pinned_by(ShareTable::Pin::unseen_imports)) found.insert(&kExportedMemory);
+    if (share.is_pinned_by(ShareTable::Pin::other_uses)) found.insert(&kUnfollowedMemory);
+  });
+  found.erase(nullptr);
+  return found;
+}
+
+bool has_host_memory_open_to_cpu() {
+  return with_virtual_memory([](const VirtualMemory& memory) {
+    return std::ranges::any_of(
+        memory.by_address, [](const auto& entry) { return is_open_to_cpu(entry.second.granted); });
   });
 }
 
 bool has_mappings_for_the_driver() {
   return with_virtual_memory([](const VirtualMemory& memory) {
-    return std::any_of(memory.by_address.begin(), memory.by_address.end(),
-                       [](const auto& entry) { return !entry.second.can_be_parked(); }) ||
-           std::any_of(memory.by_name.begin(), memory.by_name.end(),
-                       [](const auto& entry) { return entry.second->mappings == 0; });
+    const auto is_not_parked = [](const auto& entry) {
+      return !entry.second.allocation->share && !entry.second.can_be_parked();
+    };
+    const auto is_not_mapped = [](const auto& entry) {
+      return !entry.second->share && entry.second->mappings == 0;
+    };
+    return std::ranges::any_of(memory.by_address, is_not_parked) ||
+           std::ranges::any_of(memory.by_name, is_not_mapped);
   });
 }
 
+std::map<Device*, HeldBytes> bytes_of_shares() {
+  std::map<Device*, HeldBytes> held;
+  Share::visit_all([&](const Share& share) {
+    if (share.home() == nullptr) return;
+    HeldBytes& on_gpu = held[share.home()];
+    (share.is_owned() ? on_gpu.own : on_gpu.shared) += share.size();
+    if (share.is_owned() && share.handle() == 0) on_gpu.evacuated += share.size();
+  });
+  return held;
+}
+
 std::map<Device*, HeldBytes> held_bytes() {
+  std::map<Device*, HeldBytes> held = unshared_bytes();
+  for (const auto& [gpu, shares] : bytes_of_shares()) {
+    held[gpu].own += shares.own;
+    held[gpu].evacuated += shares.evacuated;
+    held[gpu].shared += shares.shared;
+  }
+  return held;
+}
+
+std::map<Device*, HeldBytes> unshared_bytes() {
   const auto by_ordinal = with_virtual_memory([](const VirtualMemory& memory) {
     std::map<int, std::size_t> sums;
-    const auto add = [&](const VirtualAllocation& allocation, std::size_t shares) {
-      if (allocation.properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE)
-        sums[allocation.properties.location.id] += allocation.bytes / shares;
+    const auto add = [&](const VirtualAllocation& allocation, std::size_t parts) {
+      if (!allocation.share && allocation.properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE)
+        sums[allocation.properties.location.id] += allocation.bytes / parts;
     };
     for (const auto& [name, allocation] : memory.by_name) {
       if (allocation->mappings == 0) add(*allocation, 1);

@@ -1,6 +1,7 @@
 #include "protocol/client.hpp"
 
 #include "base/settings.hpp"
+#include "protocol/remembered.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -101,7 +102,9 @@ Attachment request_offer(const BundleRecord& wanted, std::span<const Descriptor>
 
 BundleRecord request_drop(const std::string& name, const Deadline& deadline) {
   require_valid_name(name);
-  return found_in(connection_to_ask().request(Drop{name}, {}, deadline), name);
+  const auto reply = connection_to_ask().request(Drop{name}, {}, deadline);
+  RememberedNames(keeper_directory_setting()).forget(name);
+  return found_in(reply, name);
 }
 
 BundleRecord request_park(const std::string& name, const Deadline& deadline) {

@@ -12,6 +12,7 @@
 #include "base/text.hpp"
 #include "protocol/keeper_directory.hpp"
 #include "protocol/launcher.hpp"
+#include "protocol/remembered.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -123,14 +124,16 @@ void KeeperConnection::await_keeper(short events, const Deadline& deadline) {
 }
 
 bool KeeperConnection::connect(const Deadline& deadline) {
-  const auto directory = start_ == StartKeeper::always
-                             ? std::optional(KeeperDirectory::create(directory_))
-                             : KeeperDirectory::open(directory_);
+  const auto is_needed = [&] {
+    return start_ == StartKeeper::always || !RememberedNames(directory_).empty();
+  };
+  auto directory = KeeperDirectory::open(directory_);
+  if (!directory && is_needed()) directory = KeeperDirectory::create(directory_);
   if (!directory) return false;
   // A keeper that is just starting or exiting holds the lock without listening.
   const auto give_up = Deadline::Clock::now() + std::chrono::seconds(10);
   for (std::chrono::milliseconds pause(0); !(socket_ = connect_to(directory->socket())); ++pause) {
-    if (start_ != StartKeeper::always && !directory->has_ledger()) return false;
+    if (!is_needed() && !directory->has_ledger()) return false;
     if (Deadline::Clock::now() > give_up) throw keeper_trouble(directory_, "does not answer");
     deadline.check(kKeeper);
     std::this_thread::sleep_for(std::min(pause, std::chrono::milliseconds(50)));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/fields.hpp"
+#include "protocol/reading.hpp"
 #include "protocol/tenancy.hpp"
 #include "protocol/traits.hpp"
 #include "vramp/error.hpp"
@@ -35,13 +36,16 @@ struct StorageRecord {
   bool is_parked = false;  ///< It then has no descriptors, and is read from its files again.
 
   /// Where the model's files have been found, the latest first, with links resolved. Any of these
-  /// that still has the content can wake the storage.
+  /// that still has the content can wake the storage. One that was copied from memory or a URL has
+  /// none.
   std::vector<std::string> locations{};
+  Reading reading{};
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.id), field(2, self.content), field(3, self.device_uuid),
                       field(4, self.bytes), field(5, self.tensors), field(6, self.piece_sizes),
-                      field(7, self.traits), field(8, self.is_parked), field(9, self.locations));
+                      field(7, self.traits), field(8, self.is_parked), field(9, self.locations),
+                      field(10, self.reading));
   }
 };
 

@@ -32,7 +32,8 @@ struct MemberState {
 };
 
 /// What a process can be asked to do. suspend/coordinator.cpp has the stages between which each
-/// leads. A step that fails leaves the process where it was.
+/// leads. A step that fails leaves the process where it was, or partly parked if some of its memory
+/// had left.
 enum class Step : std::uint8_t {
   status = 0,  ///< It changes nothing.
   claim = 1,   ///< Gets the right to ask for the others. See AgentClaim.
@@ -49,6 +50,9 @@ enum class Step : std::uint8_t {
   enable_auto_wake = 12,   ///< Sets it to on_call.
   request_wake = 13,       ///< Has a sleeping process wake itself, as a call would.
   park_part = 14,          ///< As save_and_evacuate, but only as much as is asked for.
+  detach = 15,   ///< Readies a checkpointed process for CRIU. The stage stays, as for the next.
+  adopt = 16,    ///< Tells a process that CRIU has restored where it is now.
+  unshare = 17,  ///< Has a parked process let go of the memory that it shares. The stage stays.
 };
 
 }  // namespace vramp::detail

@@ -26,12 +26,13 @@ enum class Role : std::uint8_t {
 struct Eviction {
   std::uint64_t serial = 0;
   Step step = Step::close;
-  GpuBytes may_stay{};    ///< For Step::park_part: how much of the member's own memory.
-  bool preempts = false;  ///< The member leaves even if it is busy.
+  GpuBytes may_stay{};        ///< For Step::park_part: how much of the member's own memory.
+  bool preempts = false;      ///< The member leaves even if it is busy.
+  std::uint64_t meeting = 0;  ///< The same for all members. See agent/meeting.hpp.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.serial), field(2, self.step), field(3, self.may_stay),
-                      field(4, self.preempts));
+                      field(4, self.preempts), field(5, self.meeting));
   }
 };
 
@@ -83,7 +84,9 @@ struct TenantReport {
   std::int64_t slice_ms = kNever;
   std::int64_t swap_ms = 0;  ///< How long it last took to leave and to return.
   bool is_preemptible = false;
-  bool rotates_alone = false;  ///< Its tree does not tie it to others.
+  bool rotates_alone = false;       ///< Its tree does not tie it to others.
+  std::int64_t drain_ms = 600'000;  ///< The longest that a preemption waits for its GPU work.
+  std::vector<std::uint64_t> share_ties{};  ///< The numbers of its tables of shares.
 
   static auto fields(auto& self) {
     return std::tuple(
@@ -98,7 +101,8 @@ struct TenantReport {
         field(24, self.report_requests_seen), field(25, self.want), field(26, self.savings),
         field(27, self.can_park_part), field(28, self.handed), field(29, self.pinned_bytes),
         field(30, self.prefilled), field(31, self.priority), field(32, self.slice_ms),
-        field(33, self.swap_ms), field(34, self.is_preemptible), field(35, self.rotates_alone));
+        field(33, self.swap_ms), field(34, self.is_preemptible), field(35, self.rotates_alone),
+        field(36, self.drain_ms), field(37, self.share_ties));
   }
 };
 
@@ -167,14 +171,13 @@ struct Overview {
   GpuBytes used;                                   ///< What counts against the budget.
   std::map<std::string, std::uint64_t> decisions;  ///< Counts, by kind.
   std::uint64_t waiting = 0;
-  std::uint64_t waited_ms = 0;
   Histogram waits;  ///< From a request to its grant.
   Histogram wakes;  ///< From a sleeper's request until it runs.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.total), field(2, self.free), field(3, self.used),
-                      field(4, self.decisions), field(5, self.waiting), field(6, self.waited_ms),
-                      field(7, self.waits), field(8, self.wakes));
+                      field(4, self.decisions), field(5, self.waiting), field(7, self.waits),
+                      field(8, self.wakes));
   }
 };
 

@@ -24,7 +24,6 @@ namespace {
 
 using Pending = std::shared_future<std::size_t>;
 using PyEntry = std::tuple<int, File, std::uintptr_t, std::size_t, std::uint64_t, std::uint64_t>;
-using PyView = std::tuple<std::string, std::string, std::vector<std::int64_t>, std::uintptr_t>;
 
 void* at_address(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 std::string decoded(const nb::bytes& path) { return {path.c_str(), path.size()}; }
@@ -124,6 +123,15 @@ void bind_batch(nb::module_& module) {
 
 void save_views(const std::vector<PyView>& given, const nb::bytes& encoded_path,
                 const std::map<std::string, std::string>& metadata, bool sync) {
+  const std::vector<TensorView> tensors = to_tensor_views(given);
+  const std::string path = decoded(encoded_path);
+  without_gil(
+      [&](const Deadline& deadline) { save_file(tensors, path, {metadata, sync, deadline}); });
+}
+
+}  // namespace
+
+std::vector<TensorView> to_tensor_views(const std::vector<PyView>& given) {
   std::vector<TensorView> tensors;
   tensors.reserve(given.size());
   for (const auto& [name, type, shape, address] : given) {
@@ -134,12 +142,8 @@ void save_views(const std::vector<PyView>& given, const nb::bytes& encoded_path,
           detail::text("safetensors has no type for {}, which is {}", detail::quote(name), type));
     tensors.push_back({name, *dtype, shape, at_address(address)});
   }
-  const std::string path = decoded(encoded_path);
-  without_gil(
-      [&](const Deadline& deadline) { save_file(tensors, path, {metadata, sync, deadline}); });
+  return tensors;
 }
-
-}  // namespace
 
 void bind_files(nb::module_& module) {
   const nb::call_guard<GilReleased> released;

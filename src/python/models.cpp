@@ -8,8 +8,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "model/checkpoint_reader.hpp"
-#include "model/resident_model.hpp"
-#include "python/gil.hpp"
 #include "python/tensor.hpp"
 
 namespace nb = nanobind;
@@ -19,50 +17,10 @@ namespace {
 
 using detail::CheckpointReader;
 
-std::filesystem::path path_of(const nb::bytes& encoded) {
-  return std::string(encoded.c_str(), encoded.size());
-}
-
-/// Runs `load(path, device, deadline)` without the GIL.
-template <class Load>
-auto with_model(const nb::bytes& encoded_path, const std::string& device, Load load) {
-  const std::filesystem::path path = path_of(encoded_path);
-  return without_gil(
-      [&](const Deadline& deadline) { return load(path, Device::open(device), deadline); });
-}
-
 nb::dict load_privately(const nb::bytes& model, const std::string& device, const std::string& tag) {
   return to_dict(with_model(model, device, [&](const auto& path, Device& on, const auto& deadline) {
     return load_file(path, on, {.deadline = deadline, .tag = tag});
   }));
-}
-
-std::string make_resident(const nb::bytes& model, const std::string& device,
-                          const std::string& name) {
-  return with_model(model, device, [&](const auto& path, Device& on, const auto& deadline) {
-    return load(path, name, on, {.deadline = deadline}).bundle.name;
-  });
-}
-
-nb::dict attach_name(const std::string& name) {
-  return to_dict(without_gil([&](const Deadline& deadline) { return attach(name, deadline); }));
-}
-
-void park_name(const std::string& name) {
-  without_gil([&](const Deadline& deadline) { park(name, deadline); });
-}
-
-void wake_name(const std::string& name) {
-  without_gil([&](const Deadline& deadline) { wake(name, deadline); });
-}
-
-nb::dict attach_path(const nb::bytes& model, const std::string& device) {
-  return to_dict(with_model(model, device, detail::load_and_attach));
-}
-
-nb::object attach_path_if_resident(const nb::bytes& model, const std::string& device) {
-  auto bundle = with_model(model, device, detail::attach_if_resident);
-  return bundle ? nb::object(to_dict(std::move(*bundle))) : nb::none();
 }
 
 std::unique_ptr<CheckpointReader> open_reader(const nb::bytes& model, const std::string& device) {
@@ -123,13 +81,7 @@ nb::tuple read_share(const CheckpointReader& reader, std::size_t index, std::siz
 }  // namespace
 
 void bind_models(nb::module_& module) {
-  module.def("load_file", load_privately)
-      .def("load", make_resident)
-      .def("attach", attach_name)
-      .def("park", park_name)
-      .def("wake", wake_name)
-      .def("load_and_attach", attach_path)
-      .def("attach_if_resident", attach_path_if_resident);
+  module.def("load_file", load_privately);
   nb::class_<CheckpointReader>(module, "CheckpointReader")
       .def_static("open", open_reader)
       .def("tensors", list_tensors)

@@ -17,6 +17,7 @@ NB_MODULE(_core, module) {
   register_errors();
   bind_tensor(module);
   bind_models(module);
+  bind_bundles(module);
   bind_memory(module);
   bind_files(module);
   bind_processes(module);

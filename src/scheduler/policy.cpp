@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "scheduler/tally.hpp"
+#include "scheduler/totals.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -12,13 +12,13 @@ constexpr std::int64_t kSlack = std::int64_t{256} << 20U;
 
 class Round {
  public:
-  explicit Round(const Situation& situation) : situation_(situation), tally_(situation) {
+  explicit Round(const Situation& situation) : situation_(situation), totals_(situation) {
     std::set<const Group*> waiting;
     for (const RoomRequest* request : queue_in_order()) {
-      waiting.insert(&tally_.group_of(request->occupant));
+      waiting.insert(&totals_.group_of(request->occupant));
       if (const auto ahead = consider(*request)) waits_.emplace_back(request->occupant, *ahead);
     }
-    for (auto& [id, group] : tally_.groups()) {
+    for (auto& [id, group] : totals_.groups()) {
       if (group.can_evict_now() && group.is_due && !waiting.contains(&group))
         evict({&group}, Decision::Kind::evict_as_idle, 0);
     }
@@ -26,7 +26,7 @@ class Round {
     if (situation_.is_settling) return;
     keep_the_reserve({}, nullptr);
     if (!waiting.empty() || situation_.has_one_offs) return;
-    for (const RoomRequest& wish : situation_.wishes) consider_wish(wish);
+    for (const RoomRequest& request : situation_.optional_requests) consider_optional(request);
   }
 
   [[nodiscard]] const std::vector<Decision>& decisions() const noexcept { return decisions_; }
@@ -41,7 +41,7 @@ class Round {
     ranked.reserve(situation_.queue.size());
     for (const RoomRequest& one : situation_.queue) {
       ranked.push_back(
-          {{has_begun(one), one.want.is_urgent, tally_.group_of(one.occupant).priority}, &one});
+          {{has_begun(one), one.want.is_urgent, totals_.group_of(one.occupant).priority}, &one});
     }
     std::ranges::stable_sort(ranked, std::greater(), [](const auto& one) { return one.first; });
     std::vector<const RoomRequest*> queue(ranked.size());
@@ -50,7 +50,7 @@ class Round {
   }
 
   [[nodiscard]] bool has_begun(const RoomRequest& request) const {
-    return tally_.occupant(request.occupant).phase == Phase::returning;
+    return totals_.occupant(request.occupant).phase == Phase::returning;
   }
 
   /// The request that is first in line on any of its GPUs; 0 if there is none.
@@ -74,7 +74,7 @@ class Round {
     const std::uint64_t ahead = head_before(request.want);
     const std::size_t decided = decisions_.size();
     // An evicted process asks again when it is back.
-    if (!tally_.group_of(request.occupant).is_evicted) serve(request, ahead == 0);
+    if (!totals_.group_of(request.occupant).is_evicted) serve(request, ahead == 0);
     const bool is_answered =
         decisions_.size() > decided && decisions_.back().occupant == request.occupant;
     return is_answered ? std::nullopt : std::optional(ahead);
@@ -82,16 +82,16 @@ class Round {
 
   void serve(const RoomRequest& request, bool is_first) {
     const Want& want = request.want;
-    const Group& group = tally_.group_of(request.occupant);
+    const Group& group = totals_.group_of(request.occupant);
     const auto beside_head = [&](const std::string& uuid) {
       return -bytes_on(kept_for_heads_, uuid);
     };
-    if ((is_first || !want.resumes) && tally_.lack_of(want, beside_head).empty()) {
+    if ((is_first || !want.resumes) && totals_.lack_of(want, beside_head).empty()) {
       if (want.resumes || !keep_the_reserve(want.bytes, &group)) grant_whole(request, is_first);
       return;
     }
-    const GpuBytes hopeless = tally_.lack_of(
-        want, [&](const std::string& uuid) { return tally_.reclaimable(group, uuid); });
+    const GpuBytes hopeless = totals_.lack_of(
+        want, [&](const std::string& uuid) { return totals_.reclaimable(group, uuid); });
     if (situation_.is_settling) {
       if (hopeless.empty()) stand_in_line(request);
       return;
@@ -102,8 +102,8 @@ class Round {
       if (!want.resumes || has_begun(request)) refuse(request, hopeless, is_first);
       return;
     }
-    const GpuBytes lack_without_busy_groups = tally_.lack_of(want, [&](const std::string& uuid) {
-      return tally_.reclaimable(group, uuid) - tally_.held_by_long_busy(group, uuid);
+    const GpuBytes lack_without_busy_groups = totals_.lack_of(want, [&](const std::string& uuid) {
+      return totals_.reclaimable(group, uuid) - totals_.held_by_long_busy(group, uuid);
     });
     if (!lack_without_busy_groups.empty() && !is_under_way) {
       if (want.patience_ms == 0 || has_begun(request))
@@ -111,7 +111,7 @@ class Round {
     } else if (is_first) {
       make_room_for(request, is_under_way);
     } else if (want.patience_ms == 0) {
-      refuse(request, tally_.lack_of(want), is_first);
+      refuse(request, totals_.lack_of(want), is_first);
     } else {
       stand_in_line(request);
     }
@@ -120,12 +120,12 @@ class Round {
   /// Busy groups are preempted only if that ends the wait. What the victims free is taken off
   /// `lack`.
   std::vector<Victim> victims_for(const RoomRequest& request, GpuBytes& lack) {
-    const Group& asker = tally_.group_of(request.occupant);
-    std::vector<Group*> candidates = tally_.idle_groups(&asker);
+    const Group& asker = totals_.group_of(request.occupant);
+    std::vector<Group*> candidates = totals_.idle_groups(&asker);
     GpuBytes lack_with_busy_groups = lack;
     std::vector<Victim> victims = choose_victims(candidates, lack);
     if (lack.empty() || request.want.patience_ms == 0) return victims;
-    std::ranges::copy(tally_.busy_groups_that_yield_to(asker), std::back_inserter(candidates));
+    std::ranges::copy(totals_.busy_groups_that_yield_to(asker), std::back_inserter(candidates));
     std::vector<Victim> with_busy_groups = choose_victims(candidates, lack_with_busy_groups);
     if (!lack_with_busy_groups.empty()) return victims;
     lack.clear();
@@ -134,11 +134,11 @@ class Round {
 
   void make_room_for(const RoomRequest& request, bool is_under_way) {
     const Want& want = request.want;
-    GpuBytes lack = less(tally_.lack_of(want), tally_.coming());
+    GpuBytes lack = less(totals_.lack_of(want), totals_.coming());
     GpuBytes certain_lack = less(lack, situation_.possibly_counted_twice);
     std::vector<Victim> victims;
     if (!is_under_way) victims = victims_for(request, certain_lack);
-    GpuBytes for_reserve = less(tally_.short_of_reserve(want.bytes), tally_.coming());
+    GpuBytes for_reserve = less(totals_.short_of_reserve(want.bytes), totals_.coming());
     for (const Victim& victim : victims) for_reserve = less(for_reserve, victim.freed());
     for (Victim& victim : victims) {
       for_reserve = less(for_reserve, victim.enlarge(for_reserve));
@@ -147,7 +147,7 @@ class Round {
       lack = less(lack, victim.freed());
     }
     if (want.patience_ms == 0 && !less(certain_lack, staying_beside(request)).empty()) {
-      refuse(request, tally_.lack_of(want), true);
+      refuse(request, totals_.lack_of(want), true);
       return;
     }
     stand_in_line(request);
@@ -157,67 +157,69 @@ class Round {
             request.occupant);
     }
     if (!lack.empty() && !is_under_way) return;
-    const GpuBytes granted = want.resumes ? grant_part(request) : GpuBytes();
-    add_to(kept_for_heads_, less(less(want.bytes, granted), tally_.coming()));
+    const bool is_divisible = want.resumes && request.companions.empty();
+    const GpuBytes granted = is_divisible ? grant_part(request) : GpuBytes();
+    add_to(kept_for_heads_, less(less(want.bytes, granted), totals_.coming()));
   }
 
   /// What the evictions under way will leave of other groups. It can be had as soon as they end.
   GpuBytes staying_beside(const RoomRequest& request) {
     GpuBytes bytes;
-    for (const auto& [id, other] : tally_.groups()) {
-      if (&other != &tally_.group_of(request.occupant) && other.is_evictable)
+    for (const auto& [id, other] : totals_.groups()) {
+      if (&other != &totals_.group_of(request.occupant) && other.is_evictable)
         add_to(bytes, other.staying);
     }
     return bytes;
   }
 
-  void consider_wish(const RoomRequest& wish) {
-    const auto is_entered = [&](const auto& on) { return tally_.has_arrival(on.first); };
-    if (total_of(tally_.coming()) > 0 || std::ranges::any_of(wish.want.bytes, is_entered)) return;
-    for (const auto& entry : tally_.groups()) {
+  void consider_optional(const RoomRequest& request) {
+    const auto is_entered = [&](const auto& on) { return totals_.has_arrival(on.first); };
+    if (total_of(totals_.coming()) > 0 || std::ranges::any_of(request.want.bytes, is_entered))
+      return;
+    for (const auto& entry : totals_.groups()) {
       const Group& group = entry.second;
-      const auto lack = tally_.lack_of(wish.want, [&](const std::string& uuid) {
-        return tally_.reclaimable(group, uuid) - bytes_on(group.absent, uuid);
+      const auto lack = totals_.lack_of(request.want, [&](const std::string& uuid) {
+        return totals_.reclaimable(group, uuid) - bytes_on(group.absent, uuid);
       });
       if (total_of(group.absent) > 0 && !lack.empty()) return;
     }
-    GpuBytes lack = tally_.lack_of(wish.want);
-    if (lack.empty()) grant(wish, wish.want.bytes);
-    const std::vector<Victim> victims = choose_victims(tally_.sleeping_groups(nullptr), lack);
+    GpuBytes lack = totals_.lack_of(request.want);
+    if (lack.empty()) grant(request, request.want.bytes);
+    const std::vector<Victim> victims = choose_victims(totals_.sleeping_groups(nullptr), lack);
     if (!lack.empty()) return;
     for (const Victim& victim : victims)
-      evict(victim, Decision::Kind::evict_for_room, wish.occupant);
+      evict(victim, Decision::Kind::evict_for_room, request.occupant);
   }
 
   void keep_to_the_budget() {
     GpuBytes excess;
     for (const auto& [uuid, budget] : situation_.budget) {
-      const std::int64_t bytes = -tally_.left_in_budget(uuid) - bytes_on(tally_.coming(), uuid);
+      const std::int64_t bytes = -totals_.left_in_budget(uuid) - bytes_on(totals_.coming(), uuid);
       // A context is counted only once it is there, and may pass the budget by a little.
       if (bytes > budget / 16) excess[uuid] = bytes;
     }
-    for (const Victim& victim : choose_victims(tally_.idle_groups(nullptr), excess))
+    for (const Victim& victim : choose_victims(totals_.idle_groups(nullptr), excess))
       evict(victim, Decision::Kind::evict_for_budget, 0);
   }
 
   /// Evicts from sleepers if less than half of the reserve would be left once `taken` has gone, so
   /// it seldom does. Returns whether that much is missing, and is on its way.
   bool keep_the_reserve(const GpuBytes& taken, const Group* asker) {
-    GpuBytes missing = less(tally_.short_of_reserve(taken), situation_.possibly_counted_twice);
+    GpuBytes missing = less(totals_.short_of_reserve(taken), situation_.possibly_counted_twice);
     std::erase_if(missing, [&](const auto& on) {
       return on.second <= situation_.reserve / 2 ||
-             (taken.empty() ? tally_.has_arrival(on.first) : !taken.contains(on.first));
+             (taken.empty() ? totals_.has_arrival(on.first) : !taken.contains(on.first));
     });
     if (missing.empty()) return false;
-    const std::vector<Group*> sleepers = tally_.sleeping_groups(asker);
+    const std::vector<Group*> sleepers = totals_.sleeping_groups(asker);
     // Even a context that does not make up the lack is better off the GPU.
     GpuBytes all;
     for (const Group* group : sleepers) add_to(all, group->freed_by_eviction);
-    GpuBytes lack = less(missing, tally_.coming());
+    GpuBytes lack = less(missing, totals_.coming());
     lack = less(lack, less(lack, all));
     for (const Victim& victim : choose_victims(sleepers, lack))
       evict(victim, Decision::Kind::evict_for_reserve, 0);
-    return less(missing, tally_.coming()) != missing;
+    return less(missing, totals_.coming()) != missing;
   }
 
   void evict(const Victim& victim, Decision::Kind kind, std::uint64_t for_whom) {
@@ -231,18 +233,18 @@ class Round {
       decision.bytes = less(divisible, *decision.may_stay);
       rest = less(rest, decision.bytes);
     }
-    tally_.note_eviction(victim);
+    totals_.note_eviction(victim);
   }
 
   void grant(const RoomRequest& request, const GpuBytes& bytes) {
-    tally_.note_grant(tally_.group_of(request.occupant), bytes);
+    totals_.note_grant(totals_.group_of(request.occupant), bytes);
     decisions_.push_back({Decision::Kind::grant, request.occupant, bytes});
   }
 
   void grant_whole(const RoomRequest& request, bool is_first) {
     GpuBytes bytes = request.want.bytes;
     for (auto& [uuid, count] : bytes) {
-      if (!request.want.resumes && is_first && tally_.available(uuid, 0) - count >= 8 * kSlack)
+      if (!request.want.resumes && is_first && totals_.available(uuid, 0) - count >= 8 * kSlack)
         count += kSlack;
     }
     grant(request, bytes);
@@ -253,9 +255,9 @@ class Round {
     GpuBytes part;
     for (const auto& [uuid, bytes] : request.want.bytes) {
       const std::int64_t first = bytes_on(request.want.minimum_to_start, uuid);
-      if (first > 0 && tally_.available(uuid, bytes_on(request.want.margin, uuid)) < first)
+      if (first > 0 && totals_.available(uuid, bytes_on(request.want.margin, uuid)) < first)
         return {};
-      part[uuid] = std::clamp<std::int64_t>(tally_.available(uuid, 0), 0, bytes);
+      part[uuid] = std::clamp<std::int64_t>(totals_.available(uuid, 0), 0, bytes);
     }
     if (total_of(part) > 0) grant(request, part);
     return part;
@@ -267,9 +269,9 @@ class Round {
       return;
     const auto& [uuid, missing] = lack.empty() ? *request.want.bytes.begin() : *lack.begin();
     const std::int64_t wanted = request.want.bytes.at(uuid);
-    const bool is_final = tally_.left_in_budget(uuid) < wanted || !is_first ||
-                          bytes_on(tally_.promised(), uuid) >
-                              bytes_on(tally_.occupant(request.occupant).promised, uuid);
+    const bool is_final = totals_.left_in_budget(uuid) < wanted || !is_first ||
+                          bytes_on(totals_.promised(), uuid) >
+                              bytes_on(totals_.occupant(request.occupant).promised, uuid);
     decisions_.push_back({Decision::Kind::refuse,
                           request.occupant,
                           {{uuid, std::max<std::int64_t>(0, wanted - missing)}},
@@ -278,7 +280,7 @@ class Round {
   }
 
   const Situation& situation_;
-  Tally tally_;
+  Totals totals_;
   std::map<std::string, std::uint64_t> heads_;  // By GPU.
   GpuBytes kept_for_heads_;
   std::vector<Decision> decisions_;
@@ -298,26 +300,27 @@ std::vector<Decision> decide(const Situation& situation) { return Round(situatio
 
 std::vector<Wait> explain_waits(const Situation& situation) {
   const Round round(situation);
-  Tally tally(situation);
+  Totals totals(situation);
   std::vector<Wait> waits;
   for (const auto& [id, ahead] : round.waits()) {
     Wait& wait = waits.emplace_back(Wait{id, ahead});
     if (ahead != 0) continue;
     const Want& want = std::ranges::find(situation.queue, id, &RoomRequest::occupant)->want;
-    const bool is_hopeless = !tally
-                                  .lack_of(want,
-                                           [&, asker = id](const std::string& uuid) {
-                                             return tally.reclaimable(tally.group_of(asker), uuid);
-                                           })
-                                  .empty();
+    const bool is_hopeless =
+        !totals
+             .lack_of(want,
+                      [&, asker = id](const std::string& uuid) {
+                        return totals.reclaimable(totals.group_of(asker), uuid);
+                      })
+             .empty();
     // It names the largest holder among those that decide the matter.
     std::pair<bool, std::int64_t> best{false, 0};
     wait.reason = Wait::Reason::no_room;
     for (const Occupant& one : situation.occupants) {
       const std::int64_t bytes = total_of(less(one.held, less(one.held, want.bytes)));
-      const Wait::Reason reason = why_it_stays(one, tally.group_of(one.id));
+      const Wait::Reason reason = why_it_stays(one, totals.group_of(one.id));
       const std::pair rank(reason != Wait::Reason::leaving, bytes);
-      if (one.group == tally.occupant(id).group || bytes == 0 || rank <= best ||
+      if (one.group == totals.occupant(id).group || bytes == 0 || rank <= best ||
           is_hopeless != (reason == Wait::Reason::never_evicted))
         continue;
       best = rank;
@@ -329,7 +332,7 @@ std::vector<Wait> explain_waits(const Situation& situation) {
 
 std::int64_t ceiling_for(const Situation& situation, std::uint64_t occupant,
                          const std::string& uuid) {
-  return Tally(situation).ceiling(occupant, uuid);
+  return Totals(situation).ceiling(occupant, uuid);
 }
 
 }  // namespace vramp::detail

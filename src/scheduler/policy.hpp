@@ -48,6 +48,10 @@ struct Occupant {
 struct RoomRequest {
   std::uint64_t occupant = 0;
   Want want{};  ///< Its patience is what is left.
+
+  /// Other members of its group that are waiting to resume, and whose wants are part of this one.
+  /// Such a request is granted only as a whole.
+  std::vector<std::uint64_t> companions{};
 };
 
 struct Situation {
@@ -72,7 +76,7 @@ struct Situation {
 
   /// Requests that can go unmet, as the worker's can. One is granted only while nobody else waits
   /// or moves, at the cost of sleepers alone, and if every process would still fit beside it.
-  std::vector<RoomRequest> wishes{};
+  std::vector<RoomRequest> optional_requests{};
 };
 
 struct Decision {

@@ -9,7 +9,10 @@ namespace vramp::detail {
 namespace {
 
 std::unique_ptr<ParkedBytes> make_room(const CopyPlace& where, std::size_t bytes) {
-  if (!where.folder.empty()) return ParkedBytes::in_folder(where.folder, bytes);
+  if (!where.folder.empty())
+    return ParkedBytes::in_folder(
+        where.folder, bytes,
+        where.is_for_image ? ParkedBytes::Name::kept : ParkedBytes::Name::none);
   return where.is_for_worker ? ParkedBytes::in_shareable_memory(bytes)
                              : ParkedBytes::in_memory(bytes);
 }
@@ -42,8 +45,7 @@ std::vector<std::uint64_t> CopyStore::take_places(std::span<const std::size_t> s
 }
 
 void CopyStore::vacate(std::uint64_t offset) {
-  vacant_[std::prev(extents_.upper_bound(offset))->second.folder].emplace(sizes_.at(offset),
-                                                                          offset);
+  vacant_[extent_at(offset).second.folder].emplace(sizes_.at(offset), offset);
 }
 
 void CopyStore::commit() {
@@ -51,7 +53,7 @@ void CopyStore::commit() {
 }
 
 SourcePlace CopyStore::locate(std::uint64_t offset) const {
-  const auto& [start, extent] = *std::prev(extents_.upper_bound(offset));
+  const auto& [start, extent] = extent_at(offset);
   return {extent.bytes->as_source(), offset - start};
 }
 
@@ -76,12 +78,12 @@ void CopyStore::clear() noexcept {
 }
 
 void CopyStore::get(std::uint64_t offset, std::span<std::byte> target) {
-  const auto& [start, extent] = *std::prev(extents_.upper_bound(offset));
+  const auto& [start, extent] = extent_at(offset);
   extent.bytes->get(offset - start, target);
 }
 
 void CopyStore::put(std::uint64_t offset, std::span<const std::byte> source) {
-  const auto& [start, extent] = *std::prev(extents_.upper_bound(offset));
+  const auto& [start, extent] = extent_at(offset);
   extent.bytes->put(offset - start, source);
 }
 

@@ -14,6 +14,7 @@ namespace vramp::detail {
 struct CopyPlace {
   std::filesystem::path folder{};  ///< Empty for host memory.
   bool is_for_worker = false;      ///< In host memory: whether the worker is to pin them.
+  bool is_for_image = false;       ///< In a folder: whether their files are to stay there.
 };
 
 /// The room for a snapshot's copies: one space of offsets, which grows by an extent at a time. Each
@@ -53,6 +54,11 @@ class CopyStore final : public HostBytes {
 
   /// By their sizes and offsets.
   using Places = std::set<std::pair<std::size_t, std::uint64_t>>;
+
+  [[nodiscard]] const std::pair<const std::uint64_t, Extent>& extent_at(
+      std::uint64_t offset) const {
+    return *std::prev(extents_.upper_bound(offset));
+  }
 
   std::map<std::uint64_t, Extent> extents_;     // By their first offset.
   std::map<std::uint64_t, std::size_t> sizes_;  // Of all places, by their offsets.

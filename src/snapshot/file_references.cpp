@@ -22,6 +22,10 @@ void FileReferences::note_trouble(const std::string& trouble) {
 }
 
 void FileReferences::open(const std::string& path, File& file) {
+  if (!may_refer_) {
+    file = {};
+    return;
+  }
   try {
     file.open = std::make_unique<GuardedFile>(path);
     file.stamp = file.open->stamp();
@@ -45,7 +49,8 @@ bool FileReferences::is_reliable(std::uint64_t offset) const {
   return found != references_.end() && found->second.file->second.is_reliable;
 }
 
-void FileReferences::reopen_files() {
+void FileReferences::reopen_files(bool may_refer) {
+  may_refer_ = may_refer;
   trouble_.clear();
   close_files();
   close_unused_files();

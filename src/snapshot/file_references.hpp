@@ -21,7 +21,8 @@ class FileReferences final : public HostBytes {
   static constexpr std::uint64_t kFirstOffset = std::uint64_t{1} << 62U;
 
   /// Guards the files again, and removes the references to any that may have changed meanwhile.
-  void reopen_files();
+  /// Unless it `may_refer`, no file is relied on until the next call.
+  void reopen_files(bool may_refer);
 
   /// Notes which of the open files have changed. Those go on being read, but are relied on for
   /// nothing more.
@@ -75,6 +76,7 @@ class FileReferences final : public HostBytes {
   Files files_;
   std::map<std::uint64_t, Reference> references_;
   std::uint64_t next_offset_ = kFirstOffset;
+  bool may_refer_ = true;
   std::string trouble_;
 };
 

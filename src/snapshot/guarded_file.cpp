@@ -9,8 +9,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <fstream>
-#include <sstream>
 
 #include "base/detached.hpp"
 #include "base/failure.hpp"
@@ -58,20 +56,22 @@ bool is_reliable(const FileStamp& stamp, const Descriptor& file) {
   return age > 2s && fstatfs(file.get(), &disk) == 0 && disk.f_type != TMPFS_MAGIC;
 }
 
-/// Closing any descriptor of a file releases all of the process's POSIX locks on it.
+/// Closing any descriptor of a file releases all of the process's POSIX locks on it, so this asks
+/// through the program's own descriptors. Reading /proc/locks would take 20 ms.
 void refuse_if_locked(const std::string& path) {
   struct stat file{};
   if (stat(path.c_str(), &file) != 0) return;
-  std::ifstream locks("/proc/locks");
-  for (std::string line; std::getline(locks, line);) {
-    std::string kind;
-    std::string place;
-    std::string skipped;
-    pid_t owner = 0;
-    std::istringstream(line) >> skipped >> kind >> skipped >> skipped >> owner >> place;
-    if (kind == "POSIX" && owner == getpid() && place.ends_with(text(":{}", file.st_ino))) {
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int fd = std::stoi(entry.path().filename());
+    struct stat open{};
+    struct flock lock{};
+    lock.l_type = F_WRLCK;
+    // The answer is any one lock, which may hide this process's. So every lock counts.
+    if (stat(entry.path().c_str(), &open) == 0 && open.st_dev == file.st_dev &&
+        open.st_ino == file.st_ino && fcntl(fd, F_OFD_GETLK, &lock) == 0 &&
+        lock.l_type != F_UNLCK) {
       throw Error(Errc::refused, path,
-                  text("the program has a lock on {}, which it would lose", quote(path)));
+                  text("{} is locked, and the program could lose its lock", quote(path)));
     }
   }
 }

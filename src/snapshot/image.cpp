@@ -16,22 +16,31 @@
 // with no threads and no pinned memory.
 
 namespace vramp::detail {
+namespace {
+
+/// It asks for each one's key only once.
+void sort_mappings(std::vector<Mapping>& mappings,
+                   const std::function<double(const Mapping&)>& key_of) {
+  std::map<const std::byte*, double> keys;
+  for (const Mapping& mapping : mappings) keys[mapping.addresses.data()] = key_of(mapping);
+  std::ranges::stable_sort(mappings, {},
+                           [&](const Mapping& one) { return keys.at(one.addresses.data()); });
+}
+
+}  // namespace
 
 void Image::refresh(std::span<const Mapping> mappings) {
+  const auto chunks = chunks_of(mappings);
   std::vector<Snapshot::Range> ranges;
-  std::vector<std::byte*> starts;
-  for (const std::span<std::byte> chunk : chunks_of(mappings)) {
-    ranges.push_back({chunk});
-    starts.push_back(chunk.data());
-  }
+  ranges.reserve(chunks.size());
+  for (const std::span<std::byte> chunk : chunks) ranges.push_back({chunk});
   try {
-    const std::vector<Fingerprint> prints =
-        fingerprint_chunks(gpu_, starts, gpu_.backend().granularity(), fingerprint_key_);
+    const std::vector<Fingerprint> prints = fingerprint_chunks(gpu_, chunks, fingerprint_key_);
     for (std::size_t i = 0; i < ranges.size(); ++i) ranges[i].fingerprint = prints[i];
   } catch (const Error& error) {
     log(text("every chunk is copied, since none has a fingerprint: {}", error.what()));
   }
-  snapshot_.refresh(ranges);
+  snapshot_.refresh(ranges, purpose_);
 }
 
 std::vector<Packing> Image::measure(std::span<std::byte* const> chunks) {
@@ -45,20 +54,16 @@ std::vector<Packing> Image::measure(std::span<std::byte* const> chunks) {
 }
 
 // A mapping leaves whole, so it counts with the mean of its chunks' costs.
-void Image::sort_by_cost(std::vector<Mapping>& mappings) const {
-  std::map<const std::byte*, double> costs;
-  for (const Mapping& mapping : mappings) {
-    const auto chunks = chunks_of({&mapping, 1});
-    double sum = 0;
-    for (const auto chunk : chunks) sum += static_cast<int>(snapshot_.cost_of(chunk));
-    costs[mapping.addresses.data()] = chunks.empty() ? 0 : sum / static_cast<double>(chunks.size());
-  }
-  std::ranges::stable_sort(mappings, {},
-                           [&](const Mapping& one) { return costs.at(one.addresses.data()); });
+double Image::cost_of(const Mapping& mapping) const {
+  const auto chunks = chunks_of({&mapping, 1});
+  double sum = 0;
+  for (const auto chunk : chunks) sum += static_cast<int>(snapshot_.cost_of(chunk));
+  return chunks.empty() ? 0 : sum / static_cast<double>(chunks.size());
 }
 
 std::uint64_t Image::select(std::vector<Mapping> mappings, std::optional<std::uint64_t> bytes,
-                            const Deadline& deadline) {
+                            const Deadline& deadline, SavePurpose purpose) {
+  purpose_ = purpose;
   if (!is_refreshed_) refresh(mappings);
   is_refreshed_ = true;
   std::set<const std::byte*> gone;
@@ -66,7 +71,7 @@ std::uint64_t Image::select(std::vector<Mapping> mappings, std::optional<std::ui
   std::erase_if(mappings, [&](const Mapping& one) {
     return gone.contains(one.addresses.data()) || (bytes && one.shared);
   });
-  sort_by_cost(mappings);
+  sort_mappings(mappings, [&](const Mapping& mapping) { return cost_of(mapping); });
   chosen_.clear();
   for (std::uint64_t sum = 0; Mapping& mapping : mappings) {
     if (bytes && sum >= *bytes) break;
@@ -100,6 +105,10 @@ std::uint64_t Image::save_and_evacuate(const Destination& destination,
   const auto all = chunks_of(chosen_);
   const CopyPlace place = place_for(destination);
   const std::uint64_t copied = bytes_in(snapshot_.plan_save(all, place));  // It takes the room.
+  // What needs the least copying goes first, so that another process can fill its room meanwhile.
+  sort_mappings(chosen_, [&](const Mapping& mapping) {
+    return static_cast<double>(bytes_in(snapshot_.plan_save(chunks_of({&mapping, 1}), place)));
+  });
   std::optional<Pipeline> pipeline;
   for (; !chosen_.empty(); freed()) {
     auto last = chosen_.begin();
@@ -147,10 +156,15 @@ bool Image::is_worth_a_worker(std::uint64_t bytes) const {
 CopyPlace Image::place_for(const Destination& destination) const {
   std::uint64_t bytes = saved_bytes();
   for (const Mapping& mapping : chosen_) bytes += mapping.private_bytes();
-  return {destination.folder, destination.keeps_copy && is_worth_a_worker(bytes)};
+  return {destination.folder, destination.keeps_copy && is_worth_a_worker(bytes),
+          purpose_ != SavePurpose::parking};
 }
 
 void Image::offer_to_worker() {
+  if (!is_worth_a_worker(saved_bytes())) {
+    worker_.disconnect();
+    return;
+  }
   std::map<const SharedSource*, std::uint64_t> parked;
   for (const CopyRange& upload : snapshot_.plan_restore(chunks_of(saved_)).uploads) {
     if (const SharedSource* source = snapshot_.locate(upload.offset).source)

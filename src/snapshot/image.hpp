@@ -18,7 +18,7 @@ namespace vramp::detail {
 class Image {
  public:
   /// Throws Error if a setting is wrong.
-  explicit Image(Device& gpu) : gpu_(gpu), worker_(gpu.uuid()) {}
+  explicit Image(Device& gpu) : gpu_(gpu), worker_(gpu) {}
 
   struct Destination {
     std::filesystem::path folder{};  ///< Empty for host memory.
@@ -29,7 +29,7 @@ class Image {
   /// all of them, or with `bytes` the private ones that are cheapest to save, until they have that
   /// many. Returns the room that all copies will take after that save.
   std::uint64_t select(std::vector<Mapping> mappings, std::optional<std::uint64_t> bytes,
-                       const Deadline& deadline);
+                       const Deadline& deadline, SavePurpose purpose = SavePurpose::parking);
 
   /// Copies the chosen private memory, and changes nothing on the GPU.
   /// Returns the bytes that it had to copy.
@@ -70,7 +70,7 @@ class Image {
 
  private:
   void refresh(std::span<const Mapping> mappings);
-  void sort_by_cost(std::vector<Mapping>& mappings) const;
+  [[nodiscard]] double cost_of(const Mapping& mapping) const;
   std::vector<Packing> measure(std::span<std::byte* const> chunks);
   [[nodiscard]] bool is_worth_a_worker(std::uint64_t bytes) const;
   [[nodiscard]] CopyPlace place_for(const Destination& destination) const;
@@ -81,6 +81,7 @@ class Image {
   std::vector<Mapping> saved_;
   std::uint64_t fingerprint_key_ = unpredictable_number();
   bool is_refreshed_ = false;
+  SavePurpose purpose_ = SavePurpose::parking;
   bool compresses_ = compression_setting();
   WorkerPolicy worker_policy_ = worker_setting();
   WorkerLink worker_;

@@ -32,21 +32,6 @@ struct Releases {
   std::atomic<int> under_way{0};
 };
 
-void require_host_memory(std::size_t bytes, std::string_view advice) {
-  const auto room = [] {
-    const std::uint64_t available = host_memory().available;
-    return available - std::min(available, kHostHeadroom);
-  };
-  if (bytes <= room()) return;
-  poll_until([] { return process_local<Releases>().under_way == 0; }, "host memory", {});
-  if (const auto free = room(); bytes > free) {
-    throw OutOfMemory(
-        "host", bytes, free, Limit::device,
-        text("it needs {} of host memory and {} is free", human_bytes(bytes), human_bytes(free)),
-        advice);
-  }
-}
-
 /// In pieces, since one munmap would hold up every page fault of the process meanwhile.
 void release_memory(std::span<std::byte> memory, std::shared_ptr<const Descriptor> file) noexcept {
   constexpr std::size_t kPiece = 64 * kMiB;
@@ -121,12 +106,13 @@ class ParkedInMemory final : public ParkedBytes {
 
 class ParkedInFile final : public ParkedBytes {
  public:
-  ParkedInFile(const std::filesystem::path& folder, std::size_t bytes) : folder_(folder) {
+  ParkedInFile(const std::filesystem::path& folder, std::size_t bytes, Name kept)
+      : folder_(folder), is_named_(kept == Name::kept) {
     require_no_nul(folder);
     std::string name = folder / "vramp-parked-XXXXXX";
     file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
     if (!file_) throw system_error(errno, "make a file in", folder_);
-    unlink(name.c_str());
+    if (!is_named_) unlink(name.c_str());
     require_room_in_file(file_, bytes, folder_);
     claim_room(file_.get(), bytes, folder_);
   }
@@ -156,11 +142,12 @@ class ParkedInFile final : public ParkedBytes {
   void commit() override {
     // Write errors show only now, and only clean pages can leave the host's memory.
     if (fdatasync(file_.get()) != 0) throw system_error(errno, "write to", folder_);
-    posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);
+    if (!is_named_) posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);
   }
 
  private:
   std::string folder_;
+  bool is_named_;  // Its checksum is about to be taken, so it stays in the page cache.
   Descriptor file_;
   Mutex mutex_;
   // By the part's offset.
@@ -168,6 +155,21 @@ class ParkedInFile final : public ParkedBytes {
 };
 
 }  // namespace
+
+void require_host_memory(std::size_t bytes, std::string_view advice) {
+  const auto room = [] {
+    const std::uint64_t available = host_memory().available;
+    return available - std::min(available, kHostHeadroom);
+  };
+  if (bytes <= room()) return;
+  poll_until([] { return process_local<Releases>().under_way == 0; }, "host memory", {});
+  if (const auto free = room(); bytes > free) {
+    throw OutOfMemory(
+        "host", bytes, free, Limit::device,
+        text("it needs {} of host memory and {} is free", human_bytes(bytes), human_bytes(free)),
+        advice);
+  }
+}
 
 void require_room_in_file(const Descriptor& file, std::size_t bytes, const std::string& folder) {
   struct statfs disk{};
@@ -201,8 +203,8 @@ std::unique_ptr<ParkedBytes> ParkedBytes::in_shareable_memory(std::size_t bytes)
 }
 
 std::unique_ptr<ParkedBytes> ParkedBytes::in_folder(const std::filesystem::path& folder,
-                                                    std::size_t bytes) {
-  return std::make_unique<ParkedInFile>(folder, bytes);
+                                                    std::size_t bytes, Name name) {
+  return std::make_unique<ParkedInFile>(folder, bytes, name);
 }
 
 }  // namespace vramp::detail

@@ -1,68 +1,25 @@
 #include "snapshot/pinned_sources.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "base/log.hpp"
-#include "base/system_error.hpp"
-#include "device/host/host_backend.hpp"
+#include "base/sizes.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
 namespace {
 
-/// Pinning holds up the process's other calls of the driver, so it is done in steps of this size.
-/// One copy may not span two of them.
-constexpr std::size_t kPinningStep = 256 * kMiB;
-
 bool is_in_page_cache(const Descriptor& file, std::uint64_t bytes) {
+  constexpr std::uint64_t kSampled = 256 * kMiB;
   const SourceFile source("a model's file", duplicate(file.get(), "a model's file"));
-  for (std::uint64_t at = 0; at < bytes; at += kPinningStep) {
-    if (!source.is_cached(at, std::min<std::uint64_t>(kPinningStep, bytes - at))) return false;
+  for (std::uint64_t at = 0; at < bytes; at += kSampled) {
+    if (!source.is_cached(at, std::min<std::uint64_t>(kSampled, bytes - at))) return false;
   }
   return true;
 }
 
 }  // namespace
-
-PinnedFile::PinnedFile(Device& device, int fd, std::size_t bytes)
-    : device_(device),
-      bytes_(bytes),
-      mapping_(map_huge_aligned(round_up(bytes, kHugePage), PROT_NONE)) {
-  try {
-    if (mmap(mapping_.data(), bytes, PROT_READ, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
-      throw system_error(errno, "map", "a source");
-    for (; pinned_ < bytes; pinned_ += kPinningStep) {
-      const std::size_t step = std::min(kPinningStep, round_up(bytes, 4 * kKiB) - pinned_);
-      device.backend().pin(mapping_.subspan(pinned_, step), Access::read);
-    }
-  } catch (...) {
-    release();
-    throw;
-  }
-}
-
-PinnedFile::~PinnedFile() { release(); }
-
-void PinnedFile::release() noexcept {
-  for (std::size_t at = 0; at < pinned_; at += kPinningStep)
-    device_.backend().unpin(mapping_.subspan(at, 1));
-  munmap(mapping_.data(), mapping_.size());
-}
-
-void PinnedFile::upload(BackendStream& stream, std::byte* target, std::uint64_t offset,
-                        std::size_t bytes) const {
-  if (offset > bytes_ || bytes > bytes_ - offset)
-    throw Error(Errc::invalid_argument, "source", "a copy passes the end of its source");
-  for (std::size_t done = 0; done < bytes;) {
-    const std::size_t count =
-        std::min(bytes - done, kPinningStep - ((offset + done) % kPinningStep));
-    stream.copy(CopyKind::upload, target + done, &mapping_[offset + done], count);
-    done += count;
-  }
-}
 
 // All but the first two are guarded by the mutex of the PinnedSources.
 struct PinnedSources::Source {
@@ -129,7 +86,7 @@ bool PinnedSources::pin_next(Device& device, std::uint64_t available) {
   try {
     const std::uint64_t bytes = next->offered.stamp.bytes;
     if (!next->offered.is_copy && !is_in_page_cache(next->file, bytes)) return true;
-    auto pinned = std::make_shared<PinnedFile>(device, next->file.get(), bytes);
+    auto pinned = std::make_shared<PinnedFile>(device, next->file.get(), ByteRange{0, bytes});
     lock.lock();
     next->pinned = std::move(pinned);
     lock.unlock();

@@ -5,33 +5,10 @@
 #include <memory>
 
 #include "base/mutex.hpp"
-#include "device/backend.hpp"
 #include "snapshot/worker_protocol.hpp"
+#include "transfer/pinned_file.hpp"
 
 namespace vramp::detail {
-
-/// A whole file, mapped for reading and pinned. No CPU touches the mapping, so the file may be
-/// truncated.
-class PinnedFile {
- public:
-  /// Throws Error.
-  PinnedFile(Device& device, int fd, std::size_t bytes);
-  PinnedFile(const PinnedFile&) = delete;
-  PinnedFile& operator=(const PinnedFile&) = delete;
-  ~PinnedFile();
-
-  /// Queues the copy. Throws Error (invalid_argument) if it passes the file's end.
-  void upload(BackendStream& stream, std::byte* target, std::uint64_t offset,
-              std::size_t bytes) const;
-
- private:
-  void release() noexcept;
-
-  Device& device_;
-  std::size_t bytes_;
-  std::span<std::byte> mapping_;
-  std::size_t pinned_ = 0;
-};
 
 /// The sources that the worker's clients have offered, and the limit on pinning them: half of the
 /// host memory that would be available without the copies among them. The kernel counts a pinned

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/failure.hpp"
+#include "base/sizes.hpp"
 #include "base/thread.hpp"
 #include "device/account.hpp"
 
@@ -65,12 +66,22 @@ std::optional<std::size_t> Prefill::next_to_ask() {
 
 void Prefill::run() {
   using namespace std::chrono_literals;
-  constexpr std::size_t kMostAsked = 3;  // One is finishing, one is copying, and one comes next.
   struct Asked {
     std::size_t index;
     bool leaves_room;
   };
   std::deque<Asked> asked;
+  // A restore holds up the worker's calls of the driver for milliseconds at a time, so the link
+  // needs a long queue. The requests also have to fit in the socket's buffer.
+  const auto is_queue_short = [&] {
+    std::uint64_t bytes = 0;
+    std::size_t copies = 0;
+    for (const Asked& one : asked) {
+      bytes += pieces_[one.index].bytes;
+      copies += pieces_[one.index].copies.size() + 32;
+    }
+    return bytes < 3 * kGiB && copies < 2500;
+  };
   auto owed_since = Deadline::Clock::now();
   auto next_ask = owed_since;
   MutexLock lock(mutex_);
@@ -78,7 +89,7 @@ void Prefill::run() {
   while (!has_ended_ && worker_.is_connected() && !std::ranges::all_of(states_, is_settled)) {
     if (asked.empty()) owed_since = Deadline::Clock::now();
     const bool may_ask =
-        asked.size() < kMostAsked && (leave_free_ == 0 || Deadline::Clock::now() >= next_ask);
+        is_queue_short() && (leave_free_ == 0 || Deadline::Clock::now() >= next_ask);
     if (const auto index = may_ask ? next_to_ask() : std::nullopt) {
       const Piece& piece = pieces_[*index];
       worker_.send({WorkerRequest::Verb::fill, {}, piece.bytes, piece.copies, leave_free_});

@@ -7,6 +7,10 @@
 
 namespace vramp::detail {
 
+/// What memory is saved for. A saved image keeps the files of the copies, and a standalone one
+/// leaves no bytes in the files that they came from.
+enum class SavePurpose : std::uint8_t { parking = 0, image = 1, standalone_image = 2 };
+
 /// The parked bytes that take no room.
 struct Savings {
   std::uint64_t file_bytes = 0;  ///< They will be read again from the files that they came from.

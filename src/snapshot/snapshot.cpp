@@ -27,8 +27,8 @@ void Snapshot::discard_pieces(Entry& entry) {
   }
 }
 
-void Snapshot::refresh(std::span<const Range> ranges) {
-  references_.reopen_files();
+void Snapshot::refresh(std::span<const Range> ranges, SavePurpose purpose) {
+  references_.reopen_files(purpose != SavePurpose::standalone_image);
   has_commits_ = false;
   savings_ = {};
   auto earlier = std::exchange(entries_, {});

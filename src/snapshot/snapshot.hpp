@@ -44,7 +44,7 @@ class Snapshot final : public HostBytes {
 
   /// Makes these the table's ranges. A fingerprint spares a range that is all zero, or that is as
   /// it was at the last save.
-  void refresh(std::span<const Range> ranges);
+  void refresh(std::span<const Range> ranges, SavePurpose purpose = SavePurpose::parking);
 
   [[nodiscard]] Cost cost_of(std::span<std::byte> range) const;
 

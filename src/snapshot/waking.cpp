@@ -1,6 +1,7 @@
 #include "snapshot/waking.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/log.hpp"
 #include "base/resources.hpp"
@@ -25,28 +26,12 @@ std::size_t most_handed_pieces() {
 
 }  // namespace
 
-std::vector<std::span<std::byte>> chunks_of(std::span<const Mapping> mappings) {
-  std::vector<std::span<std::byte>> chunks;
-  for (const Mapping& mapping : mappings) {
-    const std::size_t chunk_bytes = mapping.device->backend().granularity();
-    for (std::size_t at = 0; at < mapping.private_bytes(); at += chunk_bytes)
-      chunks.push_back(mapping.addresses.subspan(at, chunk_bytes));
-  }
-  return chunks;
-}
-
-std::uint64_t bytes_in(std::span<const CopyRange> ranges) {
-  std::uint64_t bytes = 0;
-  for (const CopyRange& range : ranges) bytes += chunk_around(range.device, range.packing).size();
-  return bytes;
-}
-
 // A program's own virtual memory has properties of its choice, so only it can make that again.
 Waking::Share Waking::share_of(const Mapping& mapping, const Pinned& pinned) const {
   Share share{{mapping.addresses.size(), {}}, 0, {}};
+  if (pinned.empty() || mapping.foreign) return share;
   const auto chunks = chunks_of({&mapping, 1});
-  const auto can_be_checked = [&](auto chunk) { return snapshot_.has_fingerprint(chunk); };
-  if (pinned.empty() || mapping.foreign || !std::ranges::all_of(chunks, can_be_checked))
+  if (!std::ranges::all_of(chunks, [&](auto chunk) { return snapshot_.has_fingerprint(chunk); }))
     return share;
   std::vector<WorkerCopy>& copies = share.piece.copies;
   for (const CopyRange& upload : snapshot_.plan_restore(chunks).uploads) {
@@ -111,21 +96,22 @@ void Waking::refill(Snapshot::Restoration restoration, const std::set<const std:
   if (codec_ && !packed.empty()) codec_->unpack(packed, stream.native_handle());
 }
 
-std::vector<std::span<std::byte>> Waking::wrong_chunks(Snapshot::Ranges chunks,
-                                                       std::uint64_t key) const {
-  std::vector<std::byte*> starts;
-  for (const std::span<std::byte> chunk : chunks) starts.push_back(chunk.data());
+// The worker reads a file's pages as they are now, and the file may have been written.
+void Waking::mend(Snapshot::Ranges handed, std::uint64_t key, Pipeline& pipeline,
+                  BackendStream& stream) {
+  stream.synchronize();
   std::vector<Fingerprint> prints;
   try {
-    prints = fingerprint_chunks(gpu_, starts, gpu_.backend().granularity(), key);
+    prints = fingerprint_chunks(gpu_, handed, key);
   } catch (const Error& error) {
     log(text("the worker's bytes cannot be checked: {}", error.what()));
   }
   std::vector<std::span<std::byte>> wrong;
-  for (std::size_t i = 0; i < chunks.size(); ++i) {
-    if (prints.empty() || !snapshot_.matches(chunks[i], prints[i])) wrong.push_back(chunks[i]);
+  for (std::size_t i = 0; i < handed.size(); ++i) {
+    if (prints.empty() || !snapshot_.matches(handed[i], prints[i])) wrong.push_back(handed[i]);
   }
-  return wrong;
+  for (const std::span<std::byte> chunk : wrong)
+    refill(snapshot_.plan_restore({&chunk, 1}), {}, pipeline, stream);
 }
 
 std::uint64_t Waking::finish(std::uint64_t fingerprint_key) {
@@ -153,12 +139,10 @@ std::uint64_t Waking::finish(std::uint64_t fingerprint_key) {
     }
     copied += bytes_in(batch.uploads);
     refill(std::move(batch), done, pipeline, *stream);
+    // Most of it is checked while the worker is still copying.
+    if (unchecked.size() * gpu_.backend().granularity() >= 4 * kGiB || next == mappings_.size())
+      mend(std::exchange(unchecked, {}), fingerprint_key, pipeline, *stream);
   }
-  stream->synchronize();
-
-  // The worker reads a file's pages as they are now, and the file may have been written.
-  for (const std::span<std::byte> chunk : wrong_chunks(unchecked, fingerprint_key))
-    refill(snapshot_.plan_restore({&chunk, 1}), {}, pipeline, *stream);
   stream->synchronize();
   for (const Mapping& mapping : mappings_) {
     if (!mapping.shared && mapping.access == Access::read)

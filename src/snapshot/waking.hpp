@@ -40,8 +40,7 @@ class Waking {
   [[nodiscard]] Share share_of(const Mapping& mapping, const Pinned& pinned) const;
   void refill(Snapshot::Restoration restoration, const std::set<const std::byte*>& done,
               Pipeline& pipeline, BackendStream& stream);
-  [[nodiscard]] std::vector<std::span<std::byte>> wrong_chunks(Snapshot::Ranges chunks,
-                                                               std::uint64_t key) const;
+  void mend(Snapshot::Ranges handed, std::uint64_t key, Pipeline& pipeline, BackendStream& stream);
 
   Device& gpu_;
   std::vector<Mapping> mappings_;  // Those of `shares_` come first.
@@ -50,11 +49,5 @@ class Waking {
   std::unique_ptr<Prefill> prefill_;
   std::optional<Codec> codec_;
 };
-
-/// The private memory of `mappings`, in pieces of the GPU's granularity.
-std::vector<std::span<std::byte>> chunks_of(std::span<const Mapping> mappings);
-
-/// Of the GPU's memory, whether or not they are packed on their way.
-std::uint64_t bytes_in(std::span<const CopyRange> ranges);
 
 }  // namespace vramp::detail

@@ -18,7 +18,7 @@ namespace vramp::detail {
 void WorkerLink::connect() {
   // The worker sends nothing unasked, so an event means that it has gone.
   if (pollfd gone{socket_.get(), POLLIN, 0}; socket_ && poll(&gone, 1, 0) == 0) return;
-  const std::string name = keeper_directory_setting() / gpu_uuid_;
+  const std::string name = keeper_directory_setting() / gpu_.uuid();
   socket_ = connect_to(worker_address(name));
   if (!socket_) {
     const std::string complaint = start_detached({std::string(kWorkerArgument), name}, "the worker",

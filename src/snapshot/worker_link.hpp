@@ -6,6 +6,7 @@
 #include "base/socket.hpp"
 #include "snapshot/shared_source.hpp"
 #include "snapshot/worker_protocol.hpp"
+#include "vramp/device.hpp"
 
 namespace vramp::detail {
 
@@ -17,7 +18,7 @@ class WorkerLink {
   /// A worker that owes a reply for this long may be stopped.
   static constexpr std::chrono::seconds kPatience{3};
 
-  explicit WorkerLink(std::string gpu_uuid) : gpu_uuid_(std::move(gpu_uuid)) {}
+  explicit WorkerLink(const Device& gpu) : gpu_(gpu) {}
 
   /// Has the worker pin these in place of the last ones, and starts it if none runs.
   void offer(std::span<const SharedSource* const> sources);
@@ -41,7 +42,7 @@ class WorkerLink {
  private:
   void connect();
 
-  std::string gpu_uuid_;
+  const Device& gpu_;
   Descriptor socket_;
   std::vector<OfferedSource> offered_;
 };

@@ -20,6 +20,10 @@ std::optional<std::string> agent_label_of(const ProcessHandle& process) {
   return std::nullopt;
 }
 
+Error ended_process(pid_t pid) {
+  return {Errc::not_found, std::to_string(pid), text("process {} has ended", pid)};
+}
+
 }  // namespace
 
 std::optional<AgentLink> AgentLink::open(const ProcessHandle& process) {
@@ -53,11 +57,38 @@ void AgentLink::greet(const Deadline& deadline) {
 
 void AgentLink::ask(const AgentRequest& request, const Deadline& deadline,
                     std::span<const Descriptor> lent) {
-  std::string answer = exchange(request, deadline, lent);
+  send(request, lent);
+  std::string answer = receive(deadline);
   if (!is_of_first_release_ && !answer.starts_with(kEnvelopePrefix)) {
     is_of_first_release_ = true;  // It could not read the request, so it has done nothing.
-    answer = exchange(request, deadline, lent);
+    send(request, lent);
+    answer = receive(deadline);
   }
+  take_in(answer);
+}
+
+void AgentLink::send(const AgentRequest& request, std::span<const Descriptor> lent) {
+  step_under_way_ = request.step;
+  const std::string bytes =
+      is_of_first_release_ ? first_release::encode(request) : encode_record(request);
+  if (send_packet(socket_, bytes, lent) != SocketStatus::done) throw ended_process(pid_);
+}
+
+void AgentLink::await_reply(const Deadline& deadline) { take_in(receive(deadline)); }
+
+std::string AgentLink::receive(const Deadline& deadline) {
+  try {
+    wait_for(socket_.get(), POLLIN, deadline, text("process {}", pid_));
+  } catch (...) {
+    abandon();
+    throw;
+  }
+  Packet packet;
+  if (receive_packet(socket_, packet) != SocketStatus::done) throw ended_process(pid_);
+  return std::move(packet.bytes);
+}
+
+void AgentLink::take_in(std::string_view answer) {
   auto reply = first_release::decode_either<AgentReply>(answer);
   if (!reply) {
     throw Error(Errc::refused, std::to_string(pid_),
@@ -67,30 +98,9 @@ void AgentLink::ask(const AgentRequest& request, const Deadline& deadline,
   reply->error.rethrow();
 }
 
-std::string AgentLink::exchange(const AgentRequest& request, const Deadline& deadline,
-                                std::span<const Descriptor> lent) {
-  const std::string pid = std::to_string(pid_);
-  Packet packet;
-  SocketStatus outcome = send_packet(
-      socket_, is_of_first_release_ ? first_release::encode(request) : encode_record(request),
-      lent);
-  if (outcome == SocketStatus::done) {
-    try {
-      wait_for(socket_.get(), POLLIN, deadline, "process " + pid);
-    } catch (...) {
-      abandon(request.step);
-      throw;
-    }
-    outcome = receive_packet(socket_, packet);
-  }
-  if (outcome != SocketStatus::done)
-    throw Error(Errc::not_found, pid, text("process {} has ended", pid));
-  return std::move(packet.bytes);
-}
-
-void AgentLink::abandon(Step step) {
+void AgentLink::abandon() {
   shutdown(socket_.get(), SHUT_WR);
-  if (step == Step::drain || step == Step::save) {
+  if (step_under_way_ == Step::drain || step_under_way_ == Step::save) {
     failure_of([&] {
       wait_for(socket_.get(), 0, Deadline::after(std::chrono::seconds(10)), "the agent");
     });

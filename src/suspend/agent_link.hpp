@@ -24,19 +24,24 @@ class AgentLink {
   void ask(const AgentRequest& request, const Deadline& deadline = {},
            std::span<const Descriptor> lent = {});
 
+  /// The two halves of ask(), so that several agents can work at once. Call greet() first.
+  void send(const AgentRequest& request, std::span<const Descriptor> lent);
+  void await_reply(const Deadline& deadline);
+
   /// As of the last answer.
   [[nodiscard]] const AgentStatus& status() const noexcept { return status_; }
   [[nodiscard]] bool connected() const noexcept { return static_cast<bool>(socket_); }
 
  private:
   AgentLink(pid_t pid, Descriptor socket) : pid_(pid), socket_(std::move(socket)) {}
-  std::string exchange(const AgentRequest& request, const Deadline& deadline,
-                       std::span<const Descriptor> lent);
-  void abandon(Step step);
+  std::string receive(const Deadline& deadline);
+  void take_in(std::string_view answer);
+  void abandon();
 
   pid_t pid_;
   Descriptor socket_;
   AgentStatus status_;
+  Step step_under_way_ = Step::status;
   bool is_of_first_release_ = false;
 };
 

@@ -22,6 +22,18 @@ inline constexpr std::string_view kAgentLabel = "vramp-agent-";  ///< A random n
 
 inline std::filesystem::path agent_address(const std::string& label) { return '\0' + label; }
 
+/// Step::detach puts symbolic links with these names into the image's folder: to the files that the
+/// process's memory was loaded from, and to those of its bundles.
+inline constexpr std::string_view kModelLinkPrefix = "model-";
+inline constexpr std::string_view kBundleLinkPrefix = "bundle-";
+
+/// From the UUID of each GPU that a process had to that of the one in its place.
+using GpuMoves = std::map<std::string, std::string>;
+
+inline std::string after_moves(const std::string& uuid, const GpuMoves& moves) {
+  return moves.contains(uuid) ? moves.at(uuid) : uuid;
+}
+
 struct AgentRequest {
   static constexpr RecordKind kKind = RecordKind::agent_request;
 
@@ -30,10 +42,17 @@ struct AgentRequest {
   std::string folder{};         ///< For saving; empty for host memory.
   bool keep_copy = false;
   Footprint footprint{};  ///< For a checkpoint, so that the process can restore itself.
+  SavePurpose purpose = SavePurpose::parking;
+  std::string name{};  ///< This and the moves are for Step::adopt.
+  GpuMoves moves{};
+  bool keeps_context = false;  ///< For closing and draining: no checkpoint is to follow.
+  std::uint64_t meeting = 0;   ///< For closing; 0 for none. See agent/meeting.hpp.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.step), field(2, self.timeout_ms), field(3, self.folder),
-                      field(4, self.keep_copy), field(5, self.footprint));
+                      field(4, self.keep_copy), field(5, self.footprint), field(6, self.purpose),
+                      field(7, self.name), field(8, self.moves), field(9, self.keeps_context),
+                      field(10, self.meeting));
   }
 };
 
@@ -42,6 +61,13 @@ struct BytesOnGpu {
   std::uint64_t bytes = 0;
 
   static auto fields(auto& self) { return std::tuple(field(1, self.uuid), field(2, self.bytes)); }
+};
+
+/// Something that the process uses, and that would not survive a suspension.
+struct ReportedObstacle {
+  std::string what;  ///< Empty if there is none.
+  std::string remedy{};
+  bool allows_keep_context = false;
 };
 
 struct AgentStatus {
@@ -53,16 +79,19 @@ struct AgentStatus {
   std::uint64_t disk_bytes = 0;     ///< and in `folder`.
   std::string folder;
   std::vector<std::string> unmanaged;
-  std::string obstacle;  ///< Empty if there is none.
+  ReportedObstacle obstacle;
   Savings savings;
-  std::vector<BytesOnGpu> left;  ///< What a partly parked process still has of `regions`.
+  std::vector<BytesOnGpu> left;      ///< What a partly parked process still has of `regions`.
+  std::vector<BytesOnGpu> detached;  ///< The shares that it owns, while they are off the GPU.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.state.stage), field(2, self.state.wake), field(3, self.gated),
                       field(4, self.regions), field(5, self.copied_bytes),
                       field(6, self.host_bytes), field(7, self.disk_bytes), field(8, self.folder),
-                      field(9, self.unmanaged), field(10, self.obstacle), field(11, self.savings),
-                      field(12, self.left));
+                      field(9, self.unmanaged), field(10, self.obstacle.what),
+                      field(11, self.savings), field(12, self.left),
+                      field(13, self.obstacle.remedy), field(14, self.obstacle.allows_keep_context),
+                      field(15, self.detached));
   }
 };
 

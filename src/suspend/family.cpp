@@ -2,19 +2,24 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
+#include "base/failure.hpp"
 #include "base/text.hpp"
+#include "suspend/peers.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
 
 std::vector<Member> cuda_family(pid_t pid, FileLocks* locks, const Deadline& deadline) {
   const Process root(pid);
-  std::vector<pid_t> pids = root.handle().descendants();
-  std::erase(pids, getpid());
-  pids.push_back(pid);
-  std::sort(pids.begin(), pids.end());
+  std::set<pid_t> pids{pid};
+  for (const pid_t descendant : root.handle().descendants()) pids.insert(descendant);
+  if (pid != getpid()) pids.erase(getpid());
+  add_sharers(pids);
+  if (pid != getpid() && pids.erase(getpid()) > 0 && locks != nullptr &&
+      has_shares(ProcessHandle(getpid()))) {
+    throw Error(Errc::refused, std::to_string(pid), "it shares memory with the calling process",
+                "Nothing has changed. Ask from a process outside the group.");
+  }
 
   const auto purpose = locks != nullptr ? Member::Purpose::change : Member::Purpose::look;
   std::vector<Member> family;
@@ -29,6 +34,21 @@ std::vector<Member> cuda_family(pid_t pid, FileLocks* locks, const Deadline& dea
     }
   }
   return family;
+}
+
+void refuse_newcomers(std::span<const Member> family) {
+  std::set<pid_t> pids;
+  for (const Member& member : family) pids.insert(member.pid());
+  add_sharers(pids);
+  for (const Member& member : family) pids.erase(member.pid());
+  for (const pid_t pid : pids) {
+    bool is_sharer = false;
+    failure_of([&] { is_sharer = has_shares(ProcessHandle(pid)); });
+    if (!is_sharer) continue;
+    throw Error(Errc::refused, std::to_string(pid),
+                text("process {} has just begun to share its memory", pid),
+                "Nothing has changed. Try again, and that process is suspended too.");
+  }
 }
 
 void require_cuda(pid_t pid, std::span<const Member> family) {

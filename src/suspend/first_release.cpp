@@ -71,7 +71,7 @@ bool decode(std::string_view bytes, AgentReply& reply) {
   status.folder = in.string();
   (status.folder.empty() ? status.host_bytes : status.disk_bytes) = stored_bytes;
   in.list([&] { status.unmanaged.push_back(in.string()); });
-  status.obstacle = in.string();
+  status.obstacle.what = in.string();
   return in.is_at_end();
 }
 

@@ -76,6 +76,12 @@ void require_readable(const std::string& uuid, std::span<const GpuUsage> usage) 
               "Nothing has changed. See what `nvidia-smi` says, or use --keep-context.");
 }
 
+Error may_use_unreadable_gpu(pid_t pid, std::string_view advice) {
+  return {Errc::refused, std::to_string(pid),
+          text("process {} may be on a GPU whose free memory NVML may not read", pid),
+          text("{} See what `nvidia-smi` says.", advice)};
+}
+
 void require_host_room(pid_t pid, std::uint64_t bytes) {
   const std::uint64_t free = host_memory("/", std::to_string(pid)).available;
   if (bytes <= free) return;

@@ -66,6 +66,9 @@ void require_room(const BytesByUuid& needed, std::span<const GpuUsage> usage);
 /// free memory cannot be read could never be resumed safely.
 void require_readable(const std::string& uuid, std::span<const GpuUsage> usage);
 
+/// Nothing tells which GPU the process uses, and a restore there could not be checked for room.
+Error may_use_unreadable_gpu(pid_t pid, std::string_view advice);
+
 /// For the driver's share of that process. Throws OutOfMemory.
 void require_host_room(pid_t pid, std::uint64_t bytes);
 

@@ -122,7 +122,7 @@ void become_program(const LaunchOptions& options) {
   if (options.legacy_ipc) set_variable("VRAMP_LEGACY_IPC", "1");
   if (options.trust_files) set_variable("VRAMP_TRUST_FILES", "1");
   if (environment("VRAMP_DIR")) set_variable("VRAMP_DIR", keeper_directory_setting());
-  enroll_this_process(options.name);
+  enroll(ProcessHandle(getpid()), options.name);
   RunSettings settings = options.rotation;
   settings.tree = unpredictable_number();
   settings.name = options.name.empty() ? title_of(options.command) : options.name;

@@ -21,6 +21,10 @@ void add_bytes(const Member& member, std::uint64_t by_driver, ListedProcess& lis
   if (const AgentStatus* agent = member.agent()) {
     for (const auto& [uuid, bytes] : agent->regions) regions += bytes;
     for (const auto& [uuid, bytes] : agent->left) left += bytes;
+    for (const auto& [uuid, bytes] : agent->detached) {
+      regions += bytes;
+      listed.host_bytes += bytes;
+    }
     listed.host_bytes += agent->host_bytes;
     listed.disk_bytes += agent->disk_bytes;
     listed.savings.add(agent->savings);

@@ -12,6 +12,9 @@
 
 namespace vramp::detail {
 
+/// The part of the lock file in which groups meet. See agent/meeting.hpp.
+inline constexpr ByteRange kMeetingBytes{std::uint64_t{1} << 62U, std::uint64_t{1} << 60U};
+
 struct HostClaim {
   pid_t pid = 0;            ///< The process whose cgroup limits the memory.
   std::uint64_t bytes = 0;  ///< The most that will be filled.

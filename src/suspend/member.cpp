@@ -32,7 +32,7 @@ std::optional<Member> Member::of(const Process& process, Purpose purpose,
   const auto state = static_cast<ProcessState>(*value);
   if (!agent && state == ProcessState::running && only_uses_nvml(process.pid()))
     return std::nullopt;
-  std::string obstacle = agent ? agent->status().obstacle : "";
+  ReportedObstacle obstacle = agent ? agent->status().obstacle : ReportedObstacle();
   if (agent && agent->status().state.stage == Stage::running) {
     // Without the gate only the program knows a safe point. And what another tool has begun, the
     // driver has to finish.
@@ -58,21 +58,31 @@ Member::Member(Process process, ProcessState state, std::optional<AgentLink> age
   }
 }
 
-void Member::take(const AgentRequest& request, Stage next, const Deadline& deadline,
-                  const StepLocks& locks) {
+std::uint64_t Member::detached_bytes() const noexcept {
+  std::uint64_t sum = 0;
+  if (!agent_) return sum;
+  for (const auto& [uuid, bytes] : agent_->status().detached) sum += bytes;
+  return sum;
+}
+
+void Member::begin(const AgentRequest& request, const StepLocks& locks) {
   // The driver opens its devices anew, and a restore that fails is final.
   if (request.step == Step::restore) process_.handle().require_spare_descriptors(64);
   if (!agent_) {
     take_by_driver(request);
   } else if (agent_->connected()) {
-    const bool can_end = request.step == Step::drain || request.step == Step::save;
     // Another user's process could write to the file, or keep root's locks for ever.
-    agent_->ask(request, can_end ? deadline : Deadline(),
-                process_.handle().is_own_users() ? locks.descriptors() : std::vector<Descriptor>());
+    agent_->send(request, process_.handle().is_own_users() ? locks.descriptors()
+                                                           : std::vector<Descriptor>());
   } else if (request.step != Step::release) {
     // An agent releases its process when the connection ends, but takes no other step.
     throw Error(Errc::refused, std::to_string(pid()), "the connection to its agent has ended");
   }
+}
+
+void Member::finish(Step step, Stage next, const Deadline& deadline) {
+  const bool can_end = step == Step::drain || step == Step::save;
+  if (agent_ && agent_->connected()) agent_->await_reply(can_end ? deadline : Deadline());
   stage_ = next;
 }
 

@@ -31,18 +31,23 @@ class Member {
     return agent_ ? &agent_->status() : nullptr;
   }
 
-  /// What its agent knows would not survive, even if the driver takes the steps; or empty.
-  [[nodiscard]] const std::string& obstacle() const noexcept { return obstacle_; }
+  /// What its agent knows would not survive, even if the driver takes the steps.
+  [[nodiscard]] const ReportedObstacle& obstacle() const noexcept { return obstacle_; }
+
+  /// The shared memory that it has let go of, and has to make again.
+  [[nodiscard]] std::uint64_t detached_bytes() const noexcept;
 
   [[nodiscard]] WakeRule wake_rule() const noexcept {
     return agent_ ? agent_->status().state.wake : WakeRule::on_command;
   }
 
-  /// Takes a step, which leads to `next`. `deadline` ends a drain or a save, and the process then
-  /// runs again. An agent of this user's keeps `locks` through the step, even if the caller is
-  /// killed.
-  void take(const AgentRequest& request, Stage next, const Deadline& deadline,
-            const StepLocks& locks);
+  /// Has an agent begin a step, or has the driver take all of it. An agent of this user's keeps
+  /// `locks` through the step, even if the caller is killed.
+  void begin(const AgentRequest& request, const StepLocks& locks);
+
+  /// Waits for that step, which leads to `next`. `deadline` ends a drain or a save, and the process
+  /// then runs again.
+  void finish(Step step, Stage next, const Deadline& deadline);
 
  private:
   Member(Process process, ProcessState state, std::optional<AgentLink> agent);
@@ -51,7 +56,7 @@ class Member {
   Process process_;
   ProcessState state_;
   std::optional<AgentLink> agent_;
-  std::string obstacle_;
+  ReportedObstacle obstacle_;
   Stage stage_ = Stage::running;
 };
 

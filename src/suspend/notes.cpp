@@ -1,6 +1,7 @@
 #include "suspend/notes.hpp"
 
 #include "base/text.hpp"
+#include "suspend/peers.hpp"
 
 namespace vramp::detail {
 
@@ -27,7 +28,8 @@ std::vector<std::string> notes_about(const Member& member, const std::string& fo
              "imported from another process, with which it could never resume",
              member.pid(), why_without_agent(member))};
   }
-  std::string kinds;
+  std::string kinds =
+      keep_context && has_shares(member.process().handle()) ? "what it shares with others" : "";
   for (const std::string& kind : agent->unmanaged) kinds += (kinds.empty() ? "" : "; ") + kind;
   if (!agent->gated) kinds = "all that it did not get from vramp";
   if (kinds.empty()) return notes;

@@ -69,6 +69,15 @@ Error unseen_process(pid_t pid) {
 
 }  // namespace
 
+std::vector<pid_t> all_process_ids() {
+  std::vector<pid_t> pids;
+  for (const auto& entry : fs::directory_iterator("/proc")) {
+    const auto pid = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    if (pid > 0) pids.push_back(pid);
+  }
+  return pids;
+}
+
 fs::path live_entry(pid_t pid, const char* name) { return proc_entry(live_thread_of(pid), name); }
 
 bool has_mapped(pid_t pid, std::string_view part) {
@@ -166,10 +175,8 @@ std::vector<std::string> ProcessHandle::open_files() const {
 
 std::vector<pid_t> ProcessHandle::descendants() const {
   std::multimap<pid_t, pid_t> children;
-  for (const auto& entry : fs::directory_iterator("/proc")) {
-    const auto pid = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
-    if (const auto status = pid > 0 ? kernel_status(pid) : std::nullopt)
-      children.emplace(status->parent, pid);
+  for (const pid_t pid : all_process_ids()) {
+    if (const auto status = kernel_status(pid)) children.emplace(status->parent, pid);
   }
   std::vector<pid_t> found{pid_};
   for (std::size_t next = 0; next < found.size(); ++next) {

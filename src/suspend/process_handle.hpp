@@ -49,6 +49,9 @@ class ProcessHandle {
   std::uint64_t start_time_ = 0;
 };
 
+/// Of all users.
+std::vector<pid_t> all_process_ids();
+
 /// /proc/PID/`name`, or that of another of its threads if the first has exited.
 std::filesystem::path live_entry(pid_t pid, const char* name);
 

@@ -1,7 +1,5 @@
 #include "suspend/roster.hpp"
 
-#include <unistd.h>
-
 #include "base/fields.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
@@ -29,15 +27,19 @@ std::string fault_in_process_name(std::string_view name) {
   return is_utf8(name) ? "" : "the name is not UTF-8";
 }
 
-void enroll_this_process(const std::string& name) {
-  const auto directory = KeeperDirectory::create(keeper_directory_setting());
-  FileLocks locks(directory);
-  locks.take_names();
-  if (const auto holder = named_in(directory, name); holder && *holder != getpid()) {
+void require_free_name(const KeeperDirectory& directory, const std::string& name, pid_t wanted_by) {
+  if (const auto holder = named_in(directory, name); holder && *holder != wanted_by) {
     throw Error(Errc::refused, name, text("process {} is already named {}", *holder, quote(name)),
                 "Choose another name, or end that process.");
   }
-  ProcessFiles(directory.roster()).save(ProcessHandle(getpid()), Enrolment{name, true});
+}
+
+void enroll(const ProcessHandle& process, const std::string& name) {
+  const auto directory = KeeperDirectory::create(keeper_directory_setting());
+  FileLocks locks(directory);
+  locks.take_names();
+  require_free_name(directory, name, process.pid());
+  ProcessFiles(directory.roster()).save(process, Enrolment{name, true});
 }
 
 void enroll_while_suspended(const KeeperDirectory& directory, const ProcessHandle& process) {

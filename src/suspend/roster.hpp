@@ -33,8 +33,9 @@ struct Enrolled {
 /// Why that cannot be a process's name; empty if it can.
 std::string fault_in_process_name(std::string_view name);
 
-/// Throws Error (refused) if another process has that name.
-void enroll_this_process(const std::string& name);
+/// Both throw Error (refused) if another process has that name.
+void require_free_name(const KeeperDirectory& directory, const std::string& name, pid_t wanted_by);
+void enroll(const ProcessHandle& process, const std::string& name);
 
 void enroll_while_suspended(const KeeperDirectory& directory, const ProcessHandle& process);
 void unenroll_if_only_suspended(const KeeperDirectory& directory, const ProcessHandle& process);

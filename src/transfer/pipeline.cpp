@@ -89,9 +89,13 @@ ReadReport Pipeline::read(std::span<const FileRange> ranges, const TransferContr
 
 void Pipeline::copy(Direction direction, HostBytes& host, std::span<const CopyRange> ranges,
                     const TransferControl& control) {
-  // A worker takes a whole chunk of a download, and smaller ones keep more workers busy.
+  // A worker takes a whole chunk of a download, and smaller ones keep more workers busy. A long
+  // download fills fresh memory, and workers that share a huge page would each clear it.
+  const bool is_short = bytes_in(ranges) <= 32 * options_.chunk_bytes;
+  const std::size_t in_memory =
+      is_short ? std::min(options_.chunk_bytes / 2, 2 * kPartBytes) : options_.chunk_bytes / 2;
   transfer(
-      plan_copies(ranges, options_.chunk_bytes / (host.waits_for_disk() ? 1 : 2)),
+      plan_copies(ranges, host.waits_for_disk() ? options_.chunk_bytes : in_memory),
       [&](const CopyRange& chunk) { return Copy{direction, &host, chunk}; }, control);
 }
 

@@ -59,6 +59,18 @@ void ReadChunk::spread(std::span<std::byte> staged) const noexcept {
   }
 }
 
+std::uint64_t bytes_in(std::span<const CopyRange> ranges) {
+  std::uint64_t bytes = 0;
+  for (const CopyRange& range : ranges) bytes += chunk_around(range.device, range.packing).size();
+  return bytes;
+}
+
+std::uint64_t bytes_in(std::span<const FileRange> ranges) {
+  std::uint64_t bytes = 0;
+  for (const FileRange& range : ranges) bytes += range.bytes;
+  return bytes;
+}
+
 std::vector<ReadChunk> plan_reads(std::span<const FileRange> ranges, std::size_t chunk_bytes) {
   // Below this, a read and a copy of its own cost a range more than moving it within the slot.
   const std::size_t small = chunk_bytes / 16;

@@ -18,6 +18,7 @@ struct FileRange {
   std::size_t bytes = 0;
   std::byte* target = nullptr;  ///< On the device.
   std::size_t padding = 0;      ///< Bytes after the target's end that may be set to zero.
+  std::size_t file_number = 0;  ///< The caller's own. A file on a server has only this.
 };
 
 struct CopyRange {
@@ -53,6 +54,10 @@ struct ReadChunk {
   /// Turns the bytes as read, at the start of `staged`, into the target's contents.
   void spread(std::span<std::byte> staged) const noexcept;
 };
+
+/// Of the device's memory, whether or not the ranges are packed on their way.
+std::uint64_t bytes_in(std::span<const CopyRange> ranges);
+std::uint64_t bytes_in(std::span<const FileRange> ranges);
 
 /// Ranges that follow each other are joined. With its skew, every chunk fits in `chunk_bytes`,
 /// which is a multiple of kDiskBlock.

@@ -1,5 +1,7 @@
 #include "transfer/staging_ring.hpp"
 
+#include "base/cpu_cache.hpp"
+
 namespace vramp::detail {
 namespace {
 
@@ -133,6 +135,8 @@ bool StagingRing::exchange_part() {
     if (Job& job = *held.task.job; !job.failed()) {
       if (auto failure = failure_of([&] { held.task.exchange(staged, from); }))
         job.fail(std::move(failure));
+      // No later bytes will push these out of this core's cache, where the GPU reads them slowly.
+      if (passage.direction == Direction::upload && queue_.empty()) demote_from_core(staged);
     }
   }
   if (--passage.parts_unfinished > 0) return true;

@@ -26,7 +26,7 @@ def offered(*words, status=0):
 
 
 def test_commands_options_and_values():
-    assert offered("s") == ["suspend", "state"]
+    assert offered("s") == ["suspend", "state", "save"]
     assert offered("bench", "i") == ["io", "ipc"]
     assert offered("run", "--name", "x", "--k") == ["--keep-context", "--keep-copy"]
     assert offered("bench", "ipc", "--p") == ["--python", "--peers"]

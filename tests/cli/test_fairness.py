@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import GIB, MIB, eventually, report, run
-from suspension_harness import TEST_PROGRAM, decisions, holders, states
+from suspension_harness import TEST_PROGRAM, await_spent_grants, decisions, states
 
 SIZE = 8 * MIB
 
@@ -16,12 +16,13 @@ def room_for_one(driver, server):
     """Starts servers, and then leaves room for their contexts and the memory of one and a half."""
     if driver:
         driver.set_free(4 * GIB)
+    size = SIZE if driver else 512 * MIB  # The keeper lets an excess of a sixteenth pass.
 
     def room_for_one(**options):
-        servers = [server(name, SIZE, *more) for name, more in options.items()]
+        servers = [server(name, size, *more) for name, more in options.items()]
         used = sum(one["gpu_bytes"] for one in report("ls"))
-        eventually(lambda: sum(one["bytes"] for one in holders().values()) <= used)
-        run("budget", str(used - (len(servers) - 1) * SIZE + SIZE // 2))
+        await_spent_grants(driver, used)
+        run("budget", str(used - (len(servers) - 1) * size + size // 2))
         return servers
 
     return room_for_one

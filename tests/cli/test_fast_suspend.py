@@ -29,7 +29,7 @@ def test_a_round_trip_with_a_graph(driver, program):
 
 
 def test_zero_and_unchanged_chunks_are_not_copied(driver, program):
-    running = program(f"allocate {4 * MIB}", f"zeros {6 * MIB}")
+    running = program(f"allocate {4 * MIB}", f"zeros {6 * MIB}", VRAMP_COMPRESS="off")
 
     def copied(*options):
         chunks = running.cycle("--keep-context", *options)["copied_bytes"] / (2 * MIB)

@@ -38,6 +38,8 @@ def test_a_full_gpu(driver, program, options):
 
 
 def test_a_process_that_filled_the_gpu_fits_again(driver, program):
+    if driver:
+        driver.set_free(160 * MIB)
     running = program(*HOLDS, f"occupy {128 * MIB}")
     running.cycle()
     assert running.is_well()
@@ -62,7 +64,7 @@ def test_a_wake_that_fails_stays_gated(fake, program):
     [
         (["managed"], "managed memory", "free"),
         (["import"], "memory that it imported", "release"),
-        ([f"map {2 * MIB}", "export"], "memory that it exported", None),
+        ([f"map {2 * MIB}", "export"], "memory with an exported descriptor", None),
     ],
 )
 def test_what_would_not_survive_is_refused(driver, program, tmp_path, lines, obstacle, cure):
@@ -76,10 +78,17 @@ def test_what_would_not_survive_is_refused(driver, program, tmp_path, lines, obs
     assert running.is_well()
 
 
+def test_virtual_memory_on_the_host_survives(driver, program):
+    running = program(*HOLDS, "create-on-host")
+    running.cycle()
+    assert running.ask("release") == "ok"
+    assert running.is_well()
+
+
 def test_what_another_tool_has_locked_is_refused_too(fake, program):
     running = program(f"map {2 * MIB}", "export")
     fake.add(running.pid, state=1)
-    assert "memory that it exported" in failure("suspend", running.pid)
+    assert "an exported descriptor" in failure("suspend", running.pid)
     run("resume", running.pid)
     assert running.is_well()
 
@@ -183,7 +192,7 @@ def test_a_cgroups_limit_counts(cgroup, driver, program):
 
 
 def test_a_full_disk(driver, program, tmp_path):
-    running = program(*HOLDS)
+    running = program(*HOLDS, VRAMP_COMPRESS="off")
     mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "none", tmp_path]
     if subprocess.run(mount, capture_output=True, check=False).returncode != 0:
         pytest.skip("cannot mount a small file system")

@@ -69,7 +69,7 @@ CHANGES = [Path.unlink, rename_over, overwrite, lambda path: os.truncate(path, 5
 def test_a_program_keeps_its_lock_on_the_file(driver, engine, weights):
     running = engine()
     assert running.ask(f"lock {weights}") == "ok"
-    assert "has a lock on" in str(running.cycle("--keep-context")["notes"])
+    assert "could lose its lock" in str(running.cycle("--keep-context")["notes"])
     with weights.open("r+b") as file, pytest.raises(BlockingIOError):
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     assert running.is_well()

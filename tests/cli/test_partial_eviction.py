@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import GIB, MIB, eventually, keepers, report, run, start
-from suspension_harness import holders, states
+from suspension_harness import await_spent_grants, states
 
 BLOCK = 10 * MIB
 
@@ -19,6 +19,7 @@ class Gpu:
 
     def __init__(self, fake, program):
         self.fake, self.program = fake, program
+        self.growth = 0 if fake else 8 * MIB  # A real context grows a little in an eviction.
         if fake:
             fake.set_free(4 * GIB)  # So the driver's reserve plays no part.
 
@@ -27,9 +28,8 @@ class Gpu:
 
     def leave_spare(self, spare=0):
         used = sum(one["gpu_bytes"] for one in report("ls"))
-        # Until then a process has room left from its last grant.
-        eventually(lambda: sum(one["bytes"] for one in holders().values()) <= used)
-        run("budget", str(used + spare))
+        await_spent_grants(self.fake, used)
+        run("budget", str(used + spare + self.growth))
 
 
 @pytest.fixture
@@ -58,10 +58,9 @@ def test_it_gives_what_is_lacking_and_keeps_its_context(full):
     assert small.ask(f"allocate {2 * BLOCK}").isdigit()
     after = asleep("large")
     assert (after["state"], after["host_bytes"]) == ("parked", 2 * BLOCK)
-    assert (after["gpu_bytes"], after["bytes"]) == (
-        before["gpu_bytes"] - 2 * BLOCK,
-        before["bytes"],
-    )
+    grown = after["bytes"] - before["bytes"]
+    assert 0 <= grown <= full.growth
+    assert after["gpu_bytes"] == before["gpu_bytes"] - 2 * BLOCK + grown
     assert large.ask("query") == "0 finished"
     assert states()["large"] == "asleep"
     assert large.ask("check") == small.ask("check") == "ok"
@@ -113,16 +112,16 @@ def pair(full):
     return pair
 
 
-def test_the_rest_follows_when_its_idle_time_has_passed(pair):
-    large, _ = pair(idle="4s")
+def test_the_rest_follows_when_its_idle_time_has_passed(full, pair):
+    large, _ = pair(idle="4s" if full.fake else "15s")
     eventually(lambda: large.state() == "checkpointed")
     assert listed("large")["gpu_bytes"] == 0
     assert large.ask("check") == "ok"
 
 
-def test_the_context_goes_when_nothing_else_makes_the_room(pair):
+def test_the_context_goes_when_nothing_else_makes_the_room(full, pair):
     large, small = pair()
-    assert small.ask(f"allocate {4 * BLOCK + 2 * MIB}").isdigit()
+    assert small.ask(f"allocate {4 * BLOCK + 2 * MIB + full.growth}").isdigit()
     eventually(lambda: large.state() == "checkpointed")
     assert large.ask("check") == small.ask("check") == "ok"
 
@@ -232,7 +231,7 @@ def test_memory_that_only_the_driver_can_move_makes_it_leave_whole(full):
     large = full.start("large", f"map {BLOCK}", "map-again", *blocks(1))
     small = full.start("small", *blocks(1))
     full.leave_spare()
-    assert small.ask(f"allocate {BLOCK + 2 * MIB}").isdigit()
+    assert small.ask(f"allocate {BLOCK + 2 * MIB + full.growth}").isdigit()
     eventually(lambda: large.state() == "checkpointed")
     assert large.ask("check") == "ok"
 

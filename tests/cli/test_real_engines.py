@@ -38,3 +38,24 @@ def test_an_engine_sleeps_and_is_suspended(gpu, tmp_path, monkeypatch, variable,
             assert server.answer() == cached
     finally:
         server.stop()
+
+
+@pytest.mark.parametrize("variable", ENGINES)
+def test_an_engine_is_saved_and_restored_twice(gpu, images, tmp_path, variable):
+    if variable not in os.environ:
+        pytest.skip(f"needs {variable}")
+    engine, small = ENGINES[variable]
+    prefix = [COMMAND, "run", "--savable", "--name", "engine", "--"]
+    server = engine(os.environ[variable], tmp_path / "log", prefix, small)
+    try:
+        server.wait_until_ready()
+        server.answer()
+        cached = server.answer()
+        images.pid = str(report("ls")[0]["pid"])
+        run("save", "engine", images.folder)
+    finally:
+        server.stop()
+    for options in [], ["--asleep"]:
+        images.restore(*options)
+        assert server.answer() == cached
+        images.end()

@@ -87,8 +87,8 @@ def test_the_least_recently_used_makes_room(room_for_two, server, keeper_directo
 def test_five_servers_share_room_for_two_while_the_keeper_and_one_die(
     fake, server, verb, keeper_directory
 ):
-    run("budget", "64MiB" if verb != "allocate-async" else "170MiB")
-    size = 20 * MIB if verb != "allocate-async" else 60 * MIB
+    run("budget", "40MiB")
+    size = 8 * MIB
     all_have_allocated = threading.Barrier(5, timeout=120)  # So three of them are asleep.
 
     def serve(number):
@@ -209,13 +209,13 @@ def test_need_makes_room_first_and_keeps_it(fake, server, program):
 
 
 def test_past_the_hosts_budget_bytes_go_to_the_disk(fake, server, tmp_path):
-    run("budget", "--host", "60MiB", "--spill", tmp_path)
+    run("budget", "--host", "14MiB", "--spill", tmp_path)
     servers = []
     for name in ("first", "second"):
         servers.append(server(name, idle="100ms"))
         eventually(lambda name=name: states()[name] == "asleep")
-    assert holders("host")["first"]["bytes"] == 48 * MIB
-    assert {name: one["bytes"] for name, one in holders("disk").items()} == {"second": 40 * MIB}
+    assert holders("host")["first"]["bytes"] == 12 * MIB
+    assert {name: one["bytes"] for name, one in holders("disk").items()} == {"second": 4 * MIB}
     assert any(file.startswith(str(tmp_path)) for file in servers[1].open_files().values())
     assert servers[1].ask("check") == "ok"
 

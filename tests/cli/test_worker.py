@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness import COMMAND, GIB, MIB, ROOT, eventually, failure, keepers, report, run, start
-from suspension_harness import TEST_PROGRAM, holders, states
+from suspension_harness import TEST_PROGRAM, await_spent_grants, holders, states
 
 SIZE = 4 * MIB
 
@@ -274,7 +274,7 @@ def test_it_gives_way_to_an_allocation_and_to_a_resume(roomy, program):
     running = program(f"allocate {SIZE}", options=["--name", "one"])
     worker = wake_by_worker(running)
     used = report("ls")[0]["gpu_bytes"]
-    eventually(lambda: holders()["one"]["bytes"] <= used)
+    await_spent_grants(roomy, used, "one")
     run("budget", str(used + holders()["worker"]["bytes"]))
     assert running.ask(f"allocate {SIZE}").isdigit()
     eventually(lambda: has_ended(worker))
@@ -283,7 +283,7 @@ def test_it_gives_way_to_an_allocation_and_to_a_resume(roomy, program):
     run("budget", "none")
     run("suspend", running.pid, "--keep-copy")
     worker = await_pinned()
-    run("budget", str(used + SIZE))
+    run("budget", str(used + SIZE + (0 if roomy else 16 * MIB)))  # A real context grows.
     run("resume", running.pid)
     assert (has_ended(worker) or "worker" not in holders(), running.is_well()) == (True, True)
 

@@ -188,9 +188,9 @@ class Driver:
 class Peer:
     """Another process with a Driver, whose methods it calls when asked."""
 
-    def __init__(self, *prefix, **options):
+    def __init__(self, *prefix, script=__file__, **options):
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, __file__],
+            [*prefix, sys.executable, script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -210,8 +210,12 @@ class Peer:
         self.process.communicate()
 
 
-if __name__ == "__main__":
-    driver = Driver()
+def serve(driver):
+    """Answers a Peer."""
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         print(json.dumps(getattr(driver, method)(*arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    serve(Driver())

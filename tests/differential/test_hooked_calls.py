@@ -5,29 +5,13 @@ import struct
 import subprocess
 
 import pytest
-from driver_calls import ATTRIBUTES, Peer
+from driver_calls import ATTRIBUTES
 
 from harness import COMMAND, GIB, MIB, eventually, failure, report, run, write_model
 from suspension_harness import holders
 
 INVALID_VALUE = 1
 VRAMP_RUN = (COMMAND, "run", "--")
-
-
-@pytest.fixture
-def peer(monkeypatch):
-    """Starts a Peer, by default under `vramp run`, which ends with the test."""
-    started = []
-
-    def peer(prefix=VRAMP_RUN):
-        monkeypatch.setenv("FAKE_CUDA_JOINS", "1")
-        started.append(Peer(*prefix))
-        monkeypatch.delenv("FAKE_CUDA_JOINS")
-        return started[-1]
-
-    yield peer
-    for one in started:
-        one.end()
 
 
 def cycle(cuda):
@@ -114,20 +98,6 @@ def test_memory_that_the_worker_made_can_be_shared_too(driver, peer, monkeypatch
     assert exporter.read(block) == [6, 6, 5, 5]
 
 
-def test_neither_end_of_a_handle_is_suspended_until_it_lets_go(driver, peer):
-    exporter, importer = peer(), peer()
-    neighbour, block = filled(exporter, 4), filled(exporter, 5)
-    _, opened = importer.open_handle(exporter.ipc_handle(block + 8))
-    for end in exporter, importer:
-        assert "uses a legacy CUDA IPC handle" in failure("suspend", end.pid)
-    assert importer.read(opened) == [5] * 4
-    importer.must("cuIpcCloseMemHandle", opened)
-    exporter.must("cuMemFree", block)
-    for end in exporter, importer:
-        assert cycle(end)["notes"] == []
-    assert exporter.read(neighbour) == [4] * 4
-
-
 def test_a_block_of_several_pieces_is_shared_after_a_suspension(driver, peer, monkeypatch):
     if driver:
         monkeypatch.setenv("FAKE_CUDA_MEMORY_MIB", "4096")
@@ -147,7 +117,7 @@ def test_a_block_of_several_pieces_is_shared_after_a_suspension(driver, peer, mo
 
 def test_open_handles_take_no_descriptors(driver, peer):
     exporter, importer = peer(), peer()
-    handles = [exporter.ipc_handle(filled(exporter, 1)) for _ in range(3)]
+    handles = [exporter.ipc_handle(filled(exporter, 1, 2 * MIB)) for _ in range(3)]
     importer.open_handle(handles[0])
     before = len(os.listdir(f"/proc/{importer.pid}/fd"))
     assert [importer.open_handle(handle)[0] for handle in handles[1:]] == [0, 0]
@@ -190,7 +160,7 @@ def test_a_reset_ends_the_captures_of_its_context(fake, peer):
 
 
 def test_resetting_another_gpu_leaves_an_export_an_obstacle(fake, peer):
-    cuda = peer()
+    cuda = peer((COMMAND, "run", "--legacy-ipc", "--"))
     block = filled(cuda, 1)
     cuda.use_gpu(1)
     cuda.ipc_handle(block)
@@ -276,12 +246,13 @@ def test_handles_reach_the_driver_in_each_position_after_a_suspension(fake, peer
     handles = [own_mapping(cuda) for _ in range(3)]
     cycle(cuda)
     for handle in handles:
-        assert (
-            cuda.evaluate(f"cuda.library.cuMulticastBindMem_v2(0, 0, 0, c_uint64({handle}))") == 0
-        )
         entry = struct.pack("<56xIIQ24x", 1, 0, handle)
         assert cuda.evaluate(f"cuda.call('cuMemMapArrayAsync', {entry!r}, 1, 0)") == 0
     assert "virtual memory that is not mapped exactly once" in cycle(cuda)["notes"][0]
+    for handle in handles:
+        bind = f"cuda.library.cuMulticastBindMem_v2(0, 0, 0, c_uint64({handle}))"
+        assert cuda.evaluate(bind) == 0
+    assert "uses a multicast object" in failure("suspend", cuda.pid)
 
 
 def test_a_recapture_is_not_interrupted(fake, peer):

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdio>
@@ -17,7 +18,8 @@
 namespace fake_cuda {
 namespace {
 
-std::array<CUdevice, kGpus> primary_contexts{0, 1};  // A context is the address of its ordinal.
+// A context is the address of its ordinal.
+std::array<CUdevice, kMostGpus> primary_contexts{0, 1, 2, 3};
 thread_local std::array<CUcontext, 16> context_stack{};
 thread_local std::size_t context_depth = 0;
 
@@ -26,8 +28,8 @@ CUdevice current_ordinal() {
 }
 
 // These are read without the lock. An id is 0 while the context is not active.
-std::array<std::atomic<std::uint64_t>, kGpus> context_ids{};
-std::array<std::atomic<unsigned>, kGpus> context_flags{};
+std::array<std::atomic<std::uint64_t>, kMostGpus> context_ids{};
+std::array<std::atomic<unsigned>, kMostGpus> context_flags{};
 
 std::atomic<std::uint64_t>& id_of(CUdevice ordinal) {
   return context_ids.at(static_cast<std::size_t>(ordinal));
@@ -60,6 +62,11 @@ void require(bool kept, const char* rule) {
   if (kept) return;
   std::fprintf(stderr, "fake CUDA driver: broken rule: %s\n", rule);
   std::abort();
+}
+
+int gpu_count() {
+  const char* setting = std::getenv("FAKE_CUDA_GPUS");
+  return setting != nullptr ? std::min(std::stoi(setting), kMostGpus) : 2;
 }
 
 int gpu_of(CUdevice ordinal) { return state().visible.at(static_cast<std::size_t>(ordinal)); }
@@ -116,8 +123,8 @@ CUresult cuInit(unsigned /*flags*/) {
     return driver.started_by == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
   }
   const char* setting = std::getenv("CUDA_VISIBLE_DEVICES");
-  std::istringstream list(setting != nullptr ? setting : "0,1");
-  for (int gpu = 0; list >> gpu && gpu >= 0 && gpu < kGpus; list.ignore())
+  std::istringstream list(setting != nullptr ? setting : "0,1,2,3");
+  for (int gpu = 0; list >> gpu && gpu >= 0 && gpu < gpu_count(); list.ignore())
     driver.visible.push_back(gpu);
   if (driver.visible.empty()) return CUDA_ERROR_NO_DEVICE;
   driver.started_by = getpid();
@@ -155,8 +162,26 @@ CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuCtxEnablePeerAccess(CUcontext /*peer*/, unsigned /*flags*/) {
-  return can_be_peers() ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+// Whether a real checkpoint survives peer access is not known, so here it does not.
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned /*flags*/) {
+  if (!can_be_peers()) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  return call(Needs::context, [&] {
+    if (!state().peer_access.emplace(context_stack.at(context_depth - 1), peer).second)
+      return CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+    state().traits.insert("imported");
+    publish_own_memory();
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuCtxDisablePeerAccess(CUcontext peer) {
+  return call(Needs::context, [&] {
+    if (state().peer_access.erase({context_stack.at(context_depth - 1), peer}) == 0)
+      return CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
+    state().traits.extract("imported");
+    publish_own_memory();
+    return CUDA_SUCCESS;
+  });
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice /*device*/) { return answer(bytes, capacity()); }
@@ -168,7 +193,7 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   CUuuid made{};
-  std::memset(made.bytes, 0xA0 + gpu_of(device), sizeof made.bytes);
+  std::memset(made.bytes, (is_another_machine() ? 0xB0 : 0xA0) + gpu_of(device), sizeof made.bytes);
   return answer(uuid, made);
 }
 

@@ -2,11 +2,12 @@
 
 #include <cstddef>
 
-// A stand-in for libcuda.so.1 that needs no GPU; LD_LIBRARY_PATH selects it. It has two GPUs of
-// FAKE_CUDA_MEMORY_MIB each (1024 by default, counted per process), and obeys CUDA_VISIBLE_DEVICES.
-// With FAKE_CUDA_MISMATCHED it does not start, as after an update without a reboot.
-// FAKE_CUDA_VERSION replaces its 13000, and with FAKE_CUDA_NO_KERNELS it loads no module. Its GPUs
-// can be peers only with FAKE_CUDA_PEERS. It also has NVML's functions; see fake_processes.cpp.
+// A stand-in for libcuda.so.1 that needs no GPU; LD_LIBRARY_PATH selects it. It has
+// FAKE_CUDA_GPUS GPUs (two by default, four at most) of FAKE_CUDA_MEMORY_MIB each (1024 by default,
+// counted per process), and obeys CUDA_VISIBLE_DEVICES. With FAKE_CUDA_MISMATCHED it does not
+// start, as after an update without a reboot. FAKE_CUDA_VERSION replaces its 13000, and with
+// FAKE_CUDA_NO_KERNELS it loads no module. Its GPUs can be peers only with FAKE_CUDA_PEERS. It also
+// has NVML's functions; see fake_processes.cpp.
 //
 // It is stricter than the real driver wherever that exposes a bug: the CPU cannot touch device
 // addresses, queued work runs only when something waits for it, and breaking a rule, which the real

@@ -1,5 +1,7 @@
 // Modules and launches. The fake runs no code of a module's: it knows a few kernels by name.
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -25,20 +27,27 @@ T parameter(void** parameters, int position) {
   return *static_cast<T*>(parameters[position]);
 }
 
+bool is_hole(CUdeviceptr address, std::size_t bytes) {
+  const auto& [start, mapping] = *mapping_around(address);
+  const off_t data = lseek(mapping.memory->fd, static_cast<off_t>(address - start), SEEK_DATA);
+  return data < 0 || static_cast<std::size_t>(data) >= address - start + bytes;
+}
+
 std::function<void()> fingerprint(unsigned blocks, void** parameters) {
   const auto* const chunks = parameter<const CUdeviceptr*>(parameters, 0);
   const std::size_t bytes = std::size_t{16} * parameter<unsigned>(parameters, 1);
   auto* const results = parameter<std::uint64_t*>(parameters, 3);
   return [=] {
     for (std::size_t block = 0; block < blocks; ++block) {
-      visit_device_range(chunks[block], bytes, CU_MEM_ACCESS_FLAGS_PROT_READ,
-                         [&](const char* view, std::size_t /*done*/, std::size_t count) {
-                           const bool zero =
-                               *view == 0 && std::memcmp(view, view + 1, count - 1) == 0;
-                           results[3 * block] = std::hash<std::string_view>()({view, count});
-                           results[(3 * block) + 1] = 0;
-                           results[(3 * block) + 2] = zero ? 0 : 1;
-                         });
+      visit_device_range(
+          chunks[block], bytes, CU_MEM_ACCESS_FLAGS_PROT_READ,
+          [&](const char* view, std::size_t /*done*/, std::size_t count) {
+            const bool zero = is_hole(chunks[block], count) ||
+                              (*view == 0 && std::memcmp(view, view + 1, count - 1) == 0);
+            results[3 * block] = zero ? 0 : std::hash<std::string_view>()({view, count});
+            results[(3 * block) + 1] = 0;
+            results[(3 * block) + 2] = zero ? 0 : 1;
+          });
     }
   };
 }
@@ -151,6 +160,12 @@ std::function<void()> spin(unsigned /*blocks*/, void** parameters) {
   return [] {};
 }
 
+std::function<void()> meet(unsigned /*blocks*/, void** parameters) {
+  launch_collective({parameter<CUdeviceptr>(parameters, 0), parameter<CUdeviceptr>(parameters, 1),
+                     parameter<std::uint64_t>(parameters, 2)});
+  return [] {};
+}
+
 }  // namespace
 }  // namespace fake_cuda
 
@@ -192,6 +207,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
                                              {"vramp_pause", {pause_stream}},
                                              {"vramp_relay", {relay}},
                                              {"churn", {churn}},
+                                             {"meet", {meet}},
                                              {"spin", {spin}}};
     *function = &known->at(name);
     return CUDA_SUCCESS;

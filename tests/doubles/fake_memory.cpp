@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -55,6 +56,27 @@ void visit_whole_mappings(CUdeviceptr address, std::size_t bytes, Visit visit) {
     address += found->second.memory->bytes;
     visit(found->first);
   }
+}
+
+/// With an `fd` of -1 the CPU can no longer touch those addresses.
+void show_to_cpu(CUdeviceptr start, std::size_t bytes, int fd) {
+  require(
+      mmap(reinterpret_cast<void*>(start), bytes, fd >= 0 ? PROT_READ | PROT_WRITE : PROT_NONE,
+           MAP_FIXED | (fd >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS), fd, 0) != MAP_FAILED,
+      "host memory is mapped at addresses that the CPU has");
+}
+
+bool grant_access(CUdeviceptr start, const CUmemAccessDesc& wanted) {
+  Mapping& mapping = state().mappings[start];
+  if (wanted.location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    if (mapping.memory->is_on_host) show_to_cpu(start, mapping.memory->bytes, mapping.memory->fd);
+    return mapping.memory->is_on_host;
+  }
+  const int gpu = gpu_of(wanted.location.id);
+  if (gpu != mapping.memory->gpu && !mapping.memory->is_on_host && !can_be_peers()) return false;
+  mapping.access = wanted.flags;
+  mapping.open_to.insert(gpu);
+  return true;
 }
 
 }  // namespace
@@ -145,10 +167,11 @@ CUresult cuMemGetAllocationGranularity(size_t* granularity,
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t /*alignment*/,
-                             CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
+                             CUdeviceptr hint, unsigned long long /*flags*/) {
   return call(Needs::context, [&] {
     require(bytes > 0 && bytes % kGranularity == 0, "a reservation is granular");
-    *address = reserve(bytes);
+    // A hint must be of addresses that the caller has set aside. Only those can hold host memory.
+    *address = hint != 0 ? state().reservations.emplace(hint, bytes).first->first : reserve(bytes);
     return CUDA_SUCCESS;
   });
 }
@@ -169,7 +192,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
     require_allowed_beside_captures();
     const int gpu = state().visible.at(static_cast<std::size_t>(properties->location.id));
     if (bytes > free_bytes(gpu)) return CUDA_ERROR_OUT_OF_MEMORY;
-    const int fd = memfd_create(label_of(gpu).c_str(), MFD_CLOEXEC);
+    const bool is_on_host = properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE;
+    const int fd = memfd_create((label_of(gpu) + (is_on_host ? "-host" : "")).c_str(), MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, static_cast<off_t>(bytes)) != 0) return CUDA_ERROR_OPERATING_SYSTEM;
     auto memory = std::make_shared<Memory>(fd, bytes, gpu);
     // New memory is not promised to be zero.
@@ -178,6 +202,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
       memory->shadow[at] = '?';
     memory->is_virtual = true;
     memory->properties = *properties;
+    memory->is_on_host = is_on_host;
+    if (is_on_host) memory->set_trait("imported");
     memory->exportable =
         properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     *handle = add_handle(std::move(memory));
@@ -211,7 +237,9 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle ha
   return call(Needs::context, [&] {
     require(memory_of(handle)->exportable, "only memory created here as shareable is exported");
     memory_of(handle)->set_trait("imported");
-    *static_cast<int*>(out) = dup(memory_of(handle)->fd);
+    // As with the real driver, each export is an open file of its own.
+    const auto path = "/proc/self/fd/" + std::to_string(memory_of(handle)->fd);
+    *static_cast<int*>(out) = open(path.c_str(), O_RDWR | O_CLOEXEC);
     return *static_cast<int*>(out) >= 0 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
   });
 }
@@ -229,6 +257,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
     if (fd < 0) return CUDA_ERROR_OPERATING_SYSTEM;
     *handle = add_handle(std::make_shared<Memory>(fd, std::filesystem::file_size(path), *gpu));
     memory_of(*handle)->is_virtual = true;
+    memory_of(*handle)->is_on_host = label.find("-host") != std::string::npos;
     memory_of(*handle)->set_trait("imported");
     return CUDA_SUCCESS;
   });
@@ -251,7 +280,10 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
   return call(Needs::context_and_never_fails, [&] {
-    visit_whole_mappings(address, bytes, [](CUdeviceptr start) { state().mappings.erase(start); });
+    visit_whole_mappings(address, bytes, [](CUdeviceptr start) {
+      const auto entry = state().mappings.extract(start);
+      if (start < kFirstAddress) show_to_cpu(start, entry.mapped().memory->bytes, -1);
+    });
     return CUDA_SUCCESS;
   });
 }
@@ -259,19 +291,12 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* wanted,
                         size_t count) {
   return call(Needs::context, [&] {
-    require(count == 1, "the fake gives access to one GPU at a time");
-    const int gpu = gpu_of(wanted->location.id);
-    CUresult result = CUDA_SUCCESS;
+    bool is_granted = true;
     visit_whole_mappings(address, bytes, [&](CUdeviceptr start) {
-      Mapping& mapping = state().mappings[start];
-      if (gpu != mapping.memory->gpu && !can_be_peers()) {
-        result = CUDA_ERROR_INVALID_DEVICE;
-        return;
-      }
-      mapping.access = wanted->flags;
-      mapping.open_to.insert(gpu);
+      for (const CUmemAccessDesc& one : std::span(wanted, count))
+        is_granted = grant_access(start, one) && is_granted;
     });
-    return result;
+    return is_granted ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
   });
 }
 
@@ -280,6 +305,16 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
   return call(Needs::context, [&] {
     const Mapping& mapping = mapping_around(address)->second;
     *flags = mapping.open_to.contains(gpu_of(location->id)) ? mapping.access : 0;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMulticastCreate(CUmemGenericAllocationHandle* handle,
+                           const CUmulticastObjectProp* /*properties*/) {
+  return call(Needs::context, [&] {
+    *handle = add_handle(
+        std::make_shared<Memory>(memfd_create("fake-multicast", MFD_CLOEXEC), 4096, current_gpu()));
+    memory_of(*handle)->set_trait("imported");
     return CUDA_SUCCESS;
   });
 }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "doubles/fake_state.hpp"
@@ -25,7 +26,8 @@ bool give_attribute(CUdeviceptr address, CUpointer_attribute attribute, void* pl
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       return give<unsigned>(place, CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-      return give(place, gpu_of(0) == memory.gpu ? 0 : 1);
+      return give(place, static_cast<int>(std::ranges::find(state().visible, memory.gpu) -
+                                          state().visible.begin()));
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       return give(place, address);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:

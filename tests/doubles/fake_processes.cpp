@@ -6,6 +6,7 @@
 //   own-PID  "bytes trait" of a process that has joined, which replace those and a trait of none
 //   steps    a line for each step that was taken
 //   hold     a restore takes for as long as this exists
+//   another-machine   the GPUs have other UUIDs while this exists
 //   fault    "signal N": vramp's worker removes it and raises that at its Nth call from then on
 //
 // The traits are none, busy, managed, imported, unlisted and lost. A test writes PID for any
@@ -117,6 +118,8 @@ CUresult step(const std::string& name, int pid, CUprocessState from, CUprocessSt
 }
 
 }  // namespace
+
+bool is_another_machine() { return access(shared_file("another-machine").c_str(), F_OK) == 0; }
 
 void join_processes() {
   if (std::getenv("FAKE_CUDA_JOINS") == nullptr || has_joined.exchange(true)) return;
@@ -231,7 +234,7 @@ int nvmlDeviceGetPersistenceMode(void* /*gpu*/, int* is_enabled) {
 int nvmlDeviceGetCount_v2(unsigned* count) {
   require(Target(getpid()).state != CU_PROCESS_STATE_CHECKPOINTED,
           "a checkpointed process does not ask NVML, which would never answer");
-  *count = kGpus;
+  *count = static_cast<unsigned>(gpu_count());
   return 0;
 }
 
@@ -239,14 +242,28 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** gpu) {
   constexpr int kNoPermission = 4;
   const char* unreadable = std::getenv("FAKE_NVML_UNREADABLE");
   if (unreadable != nullptr && std::stoul(unreadable) == index) return kNoPermission;
-  *gpu = index == 0 ? nullptr : &state();  // The second is always empty.
+  *gpu = reinterpret_cast<void*>(std::uintptr_t{index});  // All but the first are always empty.
   return 0;
 }
 
 int nvmlDeviceGetUUID(void* gpu, char* uuid, unsigned size) {
-  std::snprintf(uuid, size,
-                gpu == nullptr ? "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0"
-                               : "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1");
+  std::string name = "GPU-XXXX-XX-XX-XX-XXXXXX";
+  const std::string byte =
+      (is_another_machine() ? "b" : "a") + std::to_string(reinterpret_cast<std::uintptr_t>(gpu));
+  for (std::size_t at = 0; (at = name.find('X')) != std::string::npos;) name.replace(at, 1, byte);
+  std::snprintf(uuid, size, "%s", name.c_str());
+  return 0;
+}
+
+int nvmlDeviceGetName(void* /*gpu*/, char* name, unsigned size) {
+  const char* chosen = std::getenv("FAKE_NVML_MODEL");
+  std::snprintf(name, size, "%s", chosen != nullptr ? chosen : "Fake GPU");
+  return 0;
+}
+
+int nvmlSystemGetDriverVersion(char* version, unsigned size) {
+  const char* chosen = std::getenv("FAKE_NVML_DRIVER");
+  std::snprintf(version, size, "%s", chosen != nullptr ? chosen : "580.1");
   return 0;
 }
 

@@ -15,7 +15,7 @@
 namespace fake_cuda {
 
 constexpr std::size_t kGranularity = std::size_t{2} << 20U;
-constexpr int kGpus = 2;
+constexpr int kMostGpus = 4;
 constexpr CUdeviceptr kFirstAddress = CUdeviceptr{1} << 60U;  // No CPU can have it.
 
 /// Physical memory: a memory file, which only the fake itself maps.
@@ -30,6 +30,7 @@ struct Memory {
   int gpu;
   char* shadow;
   bool exportable = false;
+  bool is_on_host = false;
   bool is_virtual = false;  // From the virtual memory API.
   CUmemAllocationProp properties{};
   const char* trait = nullptr;  // What it makes of its process; see fake_processes.cpp.
@@ -58,6 +59,13 @@ struct Graph {
   std::vector<std::shared_ptr<void>> user_objects;
 };
 
+/// A launch of the kernel `meet`.
+struct Collective {
+  CUdeviceptr own_word = 0;
+  CUdeviceptr others_word = 0;
+  std::uint64_t round = 0;
+};
+
 struct State {
   std::mutex mutex;
   int started_by = 0;        // A process id.
@@ -71,6 +79,8 @@ struct State {
   std::set<CUdeviceptr> plain_allocations;
   std::multiset<std::string> traits;
   std::set<CUdevice> active_contexts;
+  std::set<std::pair<CUcontext, CUcontext>> peer_access;  // The user, and the owner.
+  std::deque<Collective> collectives;                     // Launched, and not finished.
   std::chrono::steady_clock::time_point busy_until;
   std::map<const void*, int> streams_and_events;  // With their GPUs.
   std::vector<const void*> lost_at_a_reset;       // Their handles are never given out again.
@@ -90,8 +100,10 @@ void require(bool kept, const char* rule);
 
 /// The GPU of the calling thread's context.
 int current_gpu();
+int gpu_count();
 int gpu_of(CUdevice ordinal);
 bool can_be_peers();
+bool is_another_machine();
 
 /// What every entry point does around `body`: lock, check for a context, and count or fail.
 enum class Needs { start, context, context_and_never_fails };
@@ -102,6 +114,13 @@ void require_allowed_beside_captures();
 
 /// With the lock held. A null stream is the default one.
 void add_step(CUstream stream, const std::function<void()>& step);
+
+/// Unlike other work, it runs by itself, since another process waits for it.
+void launch_collective(const Collective& collective);
+
+/// Call it without the lock.
+void await_collectives();
+
 std::size_t capacity();
 std::size_t free_bytes(int gpu);
 

@@ -1,5 +1,6 @@
 // Streams, events and copies. Work runs as late as it may: when something waits for it.
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -220,10 +221,12 @@ CUresult copy_batch(void* const* targets, const void* const* sources, const size
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, CUstream stream) {
   return enqueue(stream, [=] {
-    visit_device_range(target, bytes, kWrite,
-                       [&](char* view, std::size_t /*done*/, std::size_t count) {
-                         std::memset(view, value, count);
-                       });
+    visit_device_range(
+        target, bytes, kWrite, [&](char* view, std::size_t /*done*/, std::size_t count) {
+          // Whole chunks of zeros are holes in the memory's file, which cost nothing.
+          if (value != 0 || count % kGranularity != 0 || madvise(view, count, MADV_REMOVE) != 0)
+            std::memset(view, value, count);
+        });
   });
 }
 
@@ -297,12 +300,14 @@ CUresult cuStreamQuery(CUstream stream) {
 CUresult cuEventQuery(CUevent event) {
   return call(Needs::context, [&] {
     require_allowed_beside_captures();
-    if (std::chrono::steady_clock::now() < state().busy_until) return CUDA_ERROR_NOT_READY;
+    if (std::chrono::steady_clock::now() < state().busy_until || !state().collectives.empty())
+      return CUDA_ERROR_NOT_READY;
     return query(*live(event).queue, event->position);
   });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
+  await_collectives();
   return call(Needs::context, [&] {
     running(stream).queue->run_until(running(stream).queue->end());
     return CUDA_SUCCESS;

@@ -70,13 +70,16 @@ def test_lookups_know_when_each_version_came():
 
 def test_every_handle_that_a_suspension_replaces_is_translated(versions):
     by_hand = {"cuMemRelease": [0], "cuMemMap": [3], "cuMemExportToShareableHandle": [1]}
+    by_hand |= {"cuMulticastBindAddr": [0], "cuMulticastBindAddr_v2": [0]}
     for symbol, parameters in versions.items():
         positions = [
             at
             for at, one in enumerate(parameters)
             if re.match(r"CUmemGenericAllocationHandle \w", one)
         ]
-        translated = re.fullmatch(r"with_handles<(.*)>", HOOKS.get(symbol, ""))
+        translated = re.fullmatch(
+            r"(?:with_handles<|hook_bind_memory<k\w+, )(.*)>", HOOKS.get(symbol, "")
+        )
         found = list(map(int, translated[1].split(","))) if translated else by_hand.get(symbol, [])
         assert found == positions, symbol
         assert symbol in HOOKS or "CUarrayMapInfo" not in str(parameters)

@@ -60,7 +60,8 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     # The other tests show that an optimized build works, and these take half the time without.
     monkeypatch.setenv(
-        "SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0;VRAMP_GPU_GENERATIONS=90"
+        "SKBUILD_CMAKE_DEFINE",
+        "CMAKE_CXX_FLAGS_RELEASE=-O0;VRAMP_GPU_GENERATIONS=90;VRAMP_PRECOMPILE=ON",
     )
     output_of(sys.executable, "-m", "venv", tmp_path / "venv")
     monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)

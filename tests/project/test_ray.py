@@ -47,7 +47,15 @@ def unused_port():
 
 
 @pytest.fixture
-def start_node(fake_gpus, tmp_path_factory, monkeypatch):
+def short_path():
+    """A folder for Ray's sockets, whose paths may not be long."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield folder
+
+
+@pytest.fixture
+def start_node(fake_gpus, tmp_path_factory, monkeypatch, short_path):
+    """Starts nodes, and ends them before the folder that they write to is removed."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -77,17 +85,16 @@ def start_node(fake_gpus, tmp_path_factory, monkeypatch):
         node.communicate()
 
 
-def test_actors_take_turns_on_each_node(start_node):
+def test_actors_take_turns_on_each_node(start_node, short_path):
     port = unused_port()
-    with tempfile.TemporaryDirectory() as short_path:  # Ray's sockets are in it.
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short_path}"]
-        nodes = [start_node(*head), start_node(f"--address=127.0.0.1:{port}")]
-        printed = subprocess.check_output(
-            [sys.executable, "-c", CLIENT, f"127.0.0.1:{port}", str(20 * MIB)],
-            cwd=ROOT / "examples/ray",
-            text=True,
-        )
-        assert re.findall(r"actor (\d) answered", printed) == list("0123")
-        for env in nodes:
-            log = Path(env["VRAMP_DIR"], "keeper.log").read_text()
-            assert len(set(re.findall(r"suspending '[^']*' \((\d+)\)", log))) == 2, log
+    head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short_path}"]
+    nodes = [start_node(*head), start_node(f"--address=127.0.0.1:{port}")]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", CLIENT, f"127.0.0.1:{port}", str(20 * MIB)],
+        cwd=ROOT / "examples/ray",
+        text=True,
+    )
+    assert re.findall(r"actor (\d) answered", printed) == list("0123")
+    for env in nodes:
+        log = Path(env["VRAMP_DIR"], "keeper.log").read_text()
+        assert len(set(re.findall(r"suspending '[^']*' \((\d+)\)", log))) == 2, log

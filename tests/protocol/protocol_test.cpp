@@ -21,7 +21,7 @@ TEST(Protocol, KeepsEveryField) {
   EXPECT_THAT(bundle,
               testing::FieldsAre("name", "/source", 3, 4, testing::_, ElementsAre(10), false));
   EXPECT_THAT(bundle.storage, testing::FieldsAre(5, "content", "GPU-1", 6, 7, ElementsAre(8, 9),
-                                                 testing::_, false, ElementsAre()));
+                                                 testing::_, false, ElementsAre(), testing::_));
 }
 
 TEST(Protocol, RefusesACutOrExtendedPacket) {

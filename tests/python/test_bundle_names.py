@@ -11,7 +11,7 @@ from harness import eventually, report, run, write_model
 
 def attach_by_path(path):
     """As from_pretrained does."""
-    return vramp._core.load_and_attach(os.fsencode(path), "host")["w"].tobytes()
+    return vramp._core.load_and_attach(os.fsencode(path), "host", "")[0]["w"].tobytes()
 
 
 def generations():

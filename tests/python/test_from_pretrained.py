@@ -26,19 +26,25 @@ def test_it_is_the_model_that_transformers_builds(tmp_path, kind, device, either
     model, reference = vramp.torch.from_pretrained(folder, device), own(folder, device)
     assert_same_model(model, reference)
     assert torch.equal(logits(model), logits(reference))
-    assert is_all_in(model, "m") == (kind != "experts")  # transformers stacks those.
+    assert is_all_in(model, "m-converted" if kind == "experts" else "m")  # It stacks those.
     with pytest.raises(vramp.ReadOnlyError):
         model.get_input_embeddings().weight.data.zero_()
 
 
 @pytest.mark.parametrize("copy", [False, True])
-def test_a_requested_dtype(tmp_path, device, copy, recwarn, either_schedule):
+def test_a_requested_dtype(tmp_path, device, copy, either_schedule):
     folder = save(tmp_path / "m", "tied")
     model = vramp.torch.from_pretrained(folder, device, dtype="float32", copy=copy)
-    told = [one.filename for one in recwarn if "copy=True" in str(one.message)]
-    assert told == [__file__] * (not copy)
+    assert names() == ["m-float32"] * (not copy)
+    assert copy or is_all_in(model, "m-float32")
     assert_same_model(model, own(folder, device, dtype=torch.float32))
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+def test_a_model_that_is_mostly_new_is_worth_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="copy=True") as told:
+        vramp.torch.from_pretrained(save(tmp_path / "m"), "cpu", num_hidden_layers=12)
+    assert told[-1].filename == __file__
 
 
 @pytest.mark.parametrize("kind", ["llama", "experts"])
@@ -196,12 +202,15 @@ def test_bad_input_is_named_and_loads_nothing(tmp_path, either_schedule):
             vramp.torch.from_pretrained(path, device, **options)
         return str(raised.value)
 
-    assert "hf download" in refusal("nobody/nothing", vramp.NotFoundError)
+    assert "hf download" in refusal("nobody/nothing", vramp.NotFoundError, local_files_only=True)
     assert "neither a folder" in refusal(tmp_path / "a b/c/d", vramp.NotFoundError)
     assert "no config.json" in refusal(tmp_path, vramp.NotFoundError)
     folder = save(tmp_path / "m")
-    assert "no device_map" in refusal(folder, device_map="auto")
-    assert "downloads nothing" in refusal(folder, force_download=True)
+    assert "names cuda:0" in refusal(folder, device_map={"model": "cpu", "lm_head": 0})
+    assert "names 'disk'" in refusal(folder, device_map={"model": "cpu", "lm_head": "disk"})
+    part = {"model.layers": "cpu", "lm_head": "cpu:0"}
+    assert "gives 'model.embed_tokens.weight' no device" in refusal(folder, device_map=part)
+    assert "names cuda:1" in refusal(folder, device_map=1)
     edit_config(folder, model_type="own")
     assert "no model_type 'own'" in refusal(folder)
     edit_config(folder, model_type="llama")
@@ -214,9 +223,10 @@ def test_bad_input_is_named_and_loads_nothing(tmp_path, either_schedule):
     assert '"metadata"' in refusal(folder, vramp.InvalidFileError)
     index.unlink()
     (folder / "other.safetensors").rename(folder / "pytorch_model.bin")
-    assert "pickle" in refusal(folder, vramp.InvalidFileError)
+    assert "pickle" in refusal(folder, vramp.InvalidFileError, use_safetensors=True)
     edit_config(folder, transformers_weights="../other.safetensors")
     assert "outside" in refusal(folder)
     (folder / "adapter_config.json").write_text("{}")
-    assert "load_adapter" in refusal(folder)
+    (folder / "config.json").unlink()
+    assert "names no base model" in refusal(folder)
     assert names() == []

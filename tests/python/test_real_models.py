@@ -11,7 +11,7 @@ import transformers
 
 import vramp.torch
 from harness import names, run
-from torch_harness import assert_identical, assert_same_model, is_all_in, torch_device
+from torch_harness import assert_identical, assert_same_model, is_all_in, shared_part, torch_device
 from transformers_harness import schedule_loads
 
 MODELS = {
@@ -66,7 +66,8 @@ def test_from_pretrained_matches_transformers(repository, dtype, is_late, device
     reference = getattr(transformers, MODELS[repository]).from_pretrained(folder, dtype=dtype)
     assert_same_model(model, reference.to(target))
     [name] = names()
-    assert name == repository.partition("/")[2]
+    assert name.startswith(repository.partition("/")[2])
+    assert shared_part(model) > 0.95
     assert model.name_or_path == repository
     if dtype is not None:
         return
@@ -95,6 +96,20 @@ def test_a_hub_id_with_another_head_and_a_copy(device):
     assert set(report["missing_keys"]) == {"classifier.weight", "classifier.bias"}
     assert model(**inputs_of("bert", torch_device(device))).logits.shape == (1, 3)
     assert names() == []
+
+
+def test_what_is_not_cached_is_downloaded_once(tmp_path, monkeypatch):
+    repository = "sentence-transformers/all-MiniLM-L6-v2"
+    snapshot(repository)  # It skips the test where there is no Hub.
+    # Only the config is in the cache, and from an older commit.
+    cached = Path(huggingface_hub.hf_hub_download(repository, "config.json", cache_dir=tmp_path))
+    cached.parent.rename(cached.parent.with_name("a" * 40))
+    (cached.parents[2] / "refs/main").write_text("a" * 40)
+    for _ in range(2):
+        assert shared_part(vramp.torch.from_pretrained(repository, cache_dir=tmp_path)) == 1
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    files = {one.name for one in tmp_path.glob("*/snapshots/*/*")}
+    assert files == {"config.json", "model.safetensors"}
 
 
 def test_gpt2_by_assign(device):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import MIB, failure, report, run, write_model
+from harness import COMMAND, MIB, ROOT, report, run, write_model
 from suspension_harness import decisions
 
 SERVE = """
@@ -144,7 +144,7 @@ answer = lambda: [tensor.sum().item() for tensor in both]
     assert survives_a_cycle(program(command=in_python(script + SERVE)))["notes"] == []
 
 
-def test_nccl_is_refused(gpu, program):
+def test_one_rank_with_nccl(gpu, program):
     script = """
 import torch, torch.distributed as group
 group.init_process_group("nccl", store=group.HashStore(), rank=0, world_size=1)
@@ -153,8 +153,18 @@ answer = lambda: (group.all_reduce(ones), ones.sum().item())[1]
 """
     running = program(command=in_python(script + SERVE))
     assert running.ask("") == "8.0"
-    assert "uses NCCL" in failure("suspend", running.pid)
+    running.cycle()
     assert running.ask("") == "8.0"
+
+
+@pytest.mark.parametrize("by_virtual_memory", ["0", "1"])
+def test_the_self_test_of_groups(gpu, monkeypatch, by_virtual_memory):
+    monkeypatch.setenv("PATH", str(COMMAND.parent), prepend=":")
+    monkeypatch.setenv("NCCL_NVLS_ENABLE", "0")
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", by_virtual_memory)
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/group_self_test.py"])
+    assert printed.count(b"ok  ") == 2
 
 
 def test_training_suspended_at_random_moments_is_bit_identical(gpu, program):
@@ -171,6 +181,16 @@ def test_training_suspended_at_random_moments_is_bit_identical(gpu, program):
         cycles += 1
     assert cycles >= 5
     assert running.answer() == undisturbed.answer()
+
+
+def test_training_that_is_saved_and_restored_is_bit_identical(gpu, program, images):
+    options = {"command": in_python(TRAINING), "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    undisturbed = program(preloaded=False, **options)
+    running = images.start(**options)
+    time.sleep(1)
+    assert not running.has_answered(0), "it has ended too soon"
+    images.save()
+    assert images.restore().answer() == undisturbed.answer()
 
 
 @pytest.mark.timeout(600)

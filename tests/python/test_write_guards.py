@@ -176,10 +176,10 @@ def test_distributed_data_parallel(net, monkeypatch):
     distributed = torch.distributed
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        with pytest.raises(vramp.ReadOnlyError, match="copy=True"):
-            nn.parallel.DistributedDataParallel(net)
-        twin = nn.parallel.DistributedDataParallel(copy.deepcopy(net))
-        assert torch.equal(twin(rows(net)), net(rows(net)))
+        for module in net, copy.deepcopy(net):
+            assert torch.equal(
+                nn.parallel.DistributedDataParallel(module)(rows(net)), net(rows(net))
+            )
     finally:
         distributed.destroy_process_group()
 

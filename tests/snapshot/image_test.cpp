@@ -33,7 +33,7 @@ INSTANTIATE_TEST_SUITE_P(, Fingerprints, testing::Values("cuda"),
 TEST_P(Fingerprints, TellApartEveryChangeAndMove) {
   const Region region = Region::create(device(), kImageChunk);
   const auto print = [&] {
-    return fingerprint_chunks(device(), std::array{region.data()}, kImageChunk, 5).at(0);
+    return fingerprint_chunks(device(), std::array{std::span(region.data(), kImageChunk)}, 5).at(0);
   };
   write_to(region, 0, std::string(kImageChunk, '\0'));
   const Fingerprint of_zeros = print();

@@ -37,10 +37,12 @@ TEST_P(WorkersSources, ArePinnedOnceAndForAsLongAsAClientHoldsThem) {
 
   const Region region = Region::create(device(), 2 * kMiB);
   const auto stream = device().backend().create_stream();
-  sources.pinned(*second)->upload(*stream, region.data(), 3, kMiB + 2);
+  stream->copy_all(CopyKind::upload,
+                   sources.pinned(*second)->copies_to({region.data(), kMiB + 2}, 3));
   stream->synchronize();
   EXPECT_TRUE(read_back(device(), region.data(), kMiB + 2) == contents.substr(3));
-  EXPECT_THROW(sources.pinned(*second)->upload(*stream, region.data(), 4, kMiB + 2), Error);
+  EXPECT_THROW(std::ignore = sources.pinned(*second)->copies_to({region.data(), kMiB + 2}, 4),
+               Error);
   second = nullptr;
   EXPECT_EQ(sources.keep_to_the_limit(kGiB), 0U);
 }

@@ -8,6 +8,7 @@
 #include "base/sizes.hpp"
 #include "support/support.hpp"
 #include "suspend/footprint.hpp"
+#include "suspend/peers.hpp"
 #include "vramp/vramp.h"
 
 namespace vramp::test {
@@ -83,6 +84,26 @@ TEST(Footprints, AskForAMarginThatTheGpuCanGive) {
   EXPECT_THAT(needs({without_a_context}), ElementsAre());
   EXPECT_THAT(needs({unlisted}),
               ElementsAre(Pair("a", (20 * kGiB) + (256 * kMiB)), Pair("b", 10 * kGiB / 100 * 95)));
+}
+
+TEST(Peers, AreOnAnotherHostOnlyIfConnectedInBothDirections) {
+  // This host is 10.0.0.1, and listens on port 0x1F40. Sockets are named by their inodes.
+  const auto peer_with = [](const std::set<std::string>& sockets) {
+    std::istringstream connections(
+        "  sl  local_address rem_address   st tx_queue rx_queue tr tm->when retrnsmt uid\n"
+        "0: 00000000:1F40 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 1 1\n"
+        "1: 0100000A:1F40 0200000A:C001 01 00000000:00000000 00:00000000 00000000 0 0 2 1\n"
+        "2: 0100000A:C002 0200000A:1F40 01 00000000:00000000 00:00000000 00000000 0 0 3 1\n"
+        "3: 0100000A:C003 0300000A:1538 01 00000000:00000000 00:00000000 00000000 0 0 4 1\n"
+        "4: 0100000A:1F40 0100000A:C004 01 00000000:00000000 00:00000000 00000000 0 0 5 1\n"
+        "5: 0100000A:C005 0100000A:1F41 01 00000000:00000000 00:00000000 00000000 0 0 6 1\n");
+    std::set<std::string> files;
+    for (const std::string& inode : sockets) files.insert("socket:[" + inode + "]");
+    return peer_on_another_host(connections, files).value_or("none");
+  };
+  EXPECT_EQ(peer_with({"1", "2", "3"}), "10.0.0.2");
+  EXPECT_EQ(peer_with({"1", "2", "4"}), "none");
+  EXPECT_EQ(peer_with({"1", "5", "6"}), "none");
 }
 
 }  // namespace vramp::test

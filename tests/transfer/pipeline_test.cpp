@@ -11,6 +11,7 @@
 
 #include "support/fault_injection.hpp"
 #include "transfer/disk_lane.hpp"
+#include "transfer/pinned_reads.hpp"
 
 namespace vramp::test {
 namespace {
@@ -247,6 +248,21 @@ TEST_P(Pipelines, ReportProgressUpToTheTotal) {
                    last = {done, total};
                  }});
   EXPECT_THAT(last, testing::Pair(kMiB - 3, kMiB - 3));
+}
+
+TEST_P(Pipelines, ReadByPinningWhatIsLargeAndCachedAndLeaveTheRest) {
+  const Source source(device(), (300 * kSmallSlot) + 5);
+  const std::array ranges{
+      FileRange{&source.file, 3, 10, source.region.data(), 0},
+      FileRange{&source.file, 14, source.content.size() - 14, source.region.data() + 11, 0},
+      FileRange{&source.file, 13, 1, source.region.data() + 10, 0}};
+  PipelineOptions options = small_pipeline();
+  const std::vector<FileRange> left = read_by_pinning(device(), ranges, options, {});
+  EXPECT_EQ(bytes_in(left) < bytes_in(ranges), device().kind() == DeviceKind::cuda);
+  Pipeline(device(), options).read(left);
+  EXPECT_TRUE(source.arrived());
+  options.workers = 16;
+  EXPECT_EQ(bytes_in(read_by_pinning(device(), ranges, options, {})), bytes_in(ranges));
 }
 
 using TransferFaults = OnFakeDriver;

@@ -12,7 +12,6 @@
 #include "device/cuda/cuda_stream.hpp"
 #include "device/cuda/driver.hpp"
 #include "device/gate.hpp"
-#include "device/mappings.hpp"
 #include "vramp/error.hpp"
 
 namespace vramp::detail {
@@ -26,18 +25,9 @@ class CudaPiece final : public BackendMemory {
       : context_(context), handle_(handle) {}
   ~CudaPiece() override { context_.release(&Driver::cuMemRelease, handle_); }
 
-  void map_at(std::span<std::byte> range) override {
-    context_.call("map memory", &Driver::cuMemMap, device_pointer(range.data()), range.size(), 0U,
-                  handle_, 0U);
-  }
+  void map_at(std::span<std::byte> range) override { map_by_handle(context_, range, handle_); }
 
-  Descriptor export_descriptor() override {
-    int fd = -1;
-    context_.call("export memory", &Driver::cuMemExportToShareableHandle, &fd, handle_,
-                  kByDescriptor, 0U);
-    fcntl(fd, F_SETFD, FD_CLOEXEC);  // The driver sets it today, but does not promise to.
-    return Descriptor(fd);
-  }
+  Descriptor export_descriptor() override { return export_by_handle(context_, handle_); }
 
  private:
   Context& context_;
@@ -52,6 +42,7 @@ class CudaBackend final : public Backend {
         properties_(find_properties()) {}
 
   [[nodiscard]] Context& context() noexcept { return context_; }
+  [[nodiscard]] const CUmemAllocationProp& properties() const noexcept { return properties_; }
   [[nodiscard]] bool host_addressable() const noexcept override { return false; }
 
   std::size_t granularity() override {
@@ -107,10 +98,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<BackendMemory> import_memory(int fd, std::size_t /*bytes*/) override {
-    CUmemGenericAllocationHandle handle = 0;
-    context_.call("import memory", &Driver::cuMemImportFromShareableHandle, &handle,
-                  reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)), kByDescriptor);
-    return std::make_unique<CudaPiece>(context_, handle);
+    return std::make_unique<CudaPiece>(context_, import_as_handle(context_, fd));
   }
 
   void pin(std::span<std::byte> memory, Access access) override {
@@ -288,11 +276,29 @@ std::unique_ptr<PlainDriverPool> PlainDriverPool::create(Device& device) {
 
 Context& context_of(Backend& gpu) { return static_cast<CudaBackend&>(gpu).context(); }
 
-Descriptor export_mapped_piece(Backend& gpu, std::byte* address) {
-  if (Descriptor handed = descriptor_of_handed(address)) return handed;
+const CUmemAllocationProp& allocation_properties(Backend& gpu) {
+  return static_cast<CudaBackend&>(gpu).properties();
+}
+
+void map_by_handle(Context& context, std::span<std::byte> range,
+                   CUmemGenericAllocationHandle handle) {
+  context.call("map memory", &Driver::cuMemMap, device_pointer(range.data()), range.size(), 0U,
+               handle, 0U);
+}
+
+Descriptor export_by_handle(Context& context, CUmemGenericAllocationHandle handle) {
+  int fd = -1;
+  context.call("export memory", &Driver::cuMemExportToShareableHandle, &fd, handle, kByDescriptor,
+               0U);
+  fcntl(fd, F_SETFD, FD_CLOEXEC);  // The driver sets it today, but does not promise to.
+  return Descriptor(fd);
+}
+
+CUmemGenericAllocationHandle import_as_handle(Context& context, int fd) {
   CUmemGenericAllocationHandle handle = 0;
-  context_of(gpu).call("export memory", &Driver::cuMemRetainAllocationHandle, &handle, address);
-  return CudaPiece(context_of(gpu), handle).export_descriptor();
+  context.call("import memory", &Driver::cuMemImportFromShareableHandle, &handle,
+               reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)), kByDescriptor);
+  return handle;
 }
 
 void add_peer(Backend& gpu, int ordinal) { static_cast<CudaBackend&>(gpu).add_peer(ordinal); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cuda.h>
+
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,8 +23,13 @@ CudaSurvey survey_cuda();
 class Context;
 Context& context_of(Backend& gpu);
 
-/// A descriptor for the piece of memory that `gpu` made, and that is mapped at `address`.
-Descriptor export_mapped_piece(Backend& gpu, std::byte* address);
+/// Those with which vramp makes memory on `gpu`.
+const CUmemAllocationProp& allocation_properties(Backend& gpu);
+
+void map_by_handle(Context& context, std::span<std::byte> range,
+                   CUmemGenericAllocationHandle handle);
+Descriptor export_by_handle(Context& context, CUmemGenericAllocationHandle handle);
+CUmemGenericAllocationHandle import_as_handle(Context& context, int fd);
 
 /// From now on, set_access() on `gpu` also opens the memory to the GPU with that ordinal.
 void add_peer(Backend& gpu, int ordinal);

@@ -30,6 +30,8 @@ namespace vramp::detail {
   X(cuDeviceCanAccessPeer)             \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDevicePrimaryCtxGetState)        \
+  X(cuCtxEnablePeerAccess)             \
+  X(cuCtxDisablePeerAccess)            \
   X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
   X(cuCtxGetFlags)                     \

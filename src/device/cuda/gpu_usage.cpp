@@ -87,6 +87,18 @@ std::vector<GpuUsage> read_gpu_usage() {
   return all;
 }
 
+GpuInventory read_gpu_inventory() {
+  GpuInventory inventory;
+  std::array<char, 96> words{};
+  for_each_readable_gpu([&](void* gpu) {
+    call_nvml("nvmlDeviceGetName", gpu, words.data(), static_cast<unsigned>(words.size()));
+    inventory.gpus.push_back({uuid_of_nvml_device(gpu), words.data()});
+  });
+  call_nvml("nvmlSystemGetDriverVersion", words.data(), static_cast<unsigned>(words.size()));
+  inventory.driver = words.data();
+  return inventory;
+}
+
 bool has_unreadable_gpu(std::span<const GpuUsage> usage) {
   unsigned count = 0;
   call_nvml("nvmlDeviceGetCount_v2", &count);

@@ -31,16 +31,6 @@ std::optional<ProgramBlock> program_block_around(CUdeviceptr address) {
   return address - start < block.bytes.size() ? std::optional(block) : std::nullopt;
 }
 
-std::vector<ProgramBlock> imported_program_blocks() {
-  auto& table = process_local<BlockTable>();
-  const MutexLock lock(table.mutex);
-  std::vector<ProgramBlock> found;
-  for (const auto& [start, block] : table.by_start) {
-    if (block.kind == ProgramBlock::Kind::imported) found.push_back(block);
-  }
-  return found;
-}
-
 bool remove_program_block(CUdeviceptr start) {
   auto& table = process_local<BlockTable>();
   const MutexLock lock(table.mutex);

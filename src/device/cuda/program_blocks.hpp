@@ -39,7 +39,6 @@ struct ProgramBlock {
 void add_program_block(ProgramBlock block);
 
 std::optional<ProgramBlock> program_block_around(CUdeviceptr address);
-std::vector<ProgramBlock> imported_program_blocks();
 
 /// Removes the block that starts there. False if there is none, as when two threads free it.
 bool remove_program_block(CUdeviceptr start);

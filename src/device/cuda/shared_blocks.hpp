@@ -6,7 +6,7 @@
 
 // Legacy IPC handles for the blocks that vramp gives a program, which are virtual memory and so
 // cannot have the driver's. vramp's handle names a socket of the exporter's, from which the
-// importer gets a descriptor for each piece of the block's region. Thread-safe.
+// importer gets a share for each piece of the block's region. Thread-safe.
 
 namespace vramp::detail {
 

@@ -55,7 +55,7 @@ from vramp._memory.native import min_cuda_version, native_handle, ptx_version
 from vramp._memory.resource import Handover, Resource, current_resource, set_current_resource
 from vramp._model.checkpoint import iter_weights
 from vramp._model.save import save_file
-from vramp._model.whole import attach, load, load_file, park, wake
+from vramp._model.whole import BundleInfo, attach, bundles, load, load_file, park, wake
 from vramp._process import Process, ProcessState, SuspensionReport, process_state, resume, suspend
 from vramp._safe_open import safe_open
 
@@ -68,6 +68,7 @@ __all__ = [
     "BatchMode",
     "BoolConfigParameter",
     "Buffer",
+    "BundleInfo",
     "ChannelReader",
     "ChannelWriter",
     "Delivery",
@@ -119,6 +120,7 @@ __all__ = [
     "TimedOutError",
     "__version__",
     "attach",
+    "bundles",
     "current_resource",
     "deregister_buffer",
     "drop",

@@ -1,8 +1,8 @@
 """vramp for PyTorch: state dicts, modules, transformers models, and memory pools."""
 
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 try:
@@ -15,15 +15,18 @@ from vramp import _core
 from vramp._base import arguments as _arguments
 from vramp._base import errors as _errors
 from vramp._ipc import objects as _sharing
+from vramp._libraries.patching import loaders_patched as _loaders_patched
 from vramp._model import checkpoint as _checkpoint
 from vramp._model import whole as _models
 from vramp._model.save import save_file
+from vramp._model.save import views_of as _views_of
+from vramp._torch import pickles as _pickles
 from vramp._torch import tensors as _torch_tensors
-from vramp._torch.arrival import Loaded as _Loaded
 from vramp._torch.assign import assign_weights as _assign_weights
 from vramp._torch.pool import current_tag as _current_tag
 from vramp._torch.pool import empty_cache, pool
 from vramp._torch.ranks import load_together as _load_together
+from vramp._torch.sources import dense_values as _dense_values
 from vramp._torch.tensors import Device as _Device
 from vramp._torch.tensors import current_device as _current_device
 
@@ -34,8 +37,10 @@ __all__ = [
     "empty_cache",
     "from_pretrained",
     "iter_weights",
+    "keep",
     "load_file",
     "pool",
+    "resident",
     "safe_open",
     "save_file",
 ]
@@ -54,6 +59,8 @@ def load_file(
 ) -> dict[str, torch.Tensor]:
     """As `safetensors.torch.load_file`, but it also takes an index or a model folder.
 
+    A .bin, .pt, .pth or .ckpt file is read by PyTorch's weights-only reader, into its own memory,
+    unless there is a `group`.
     `device` is anything that PyTorch or `vramp.load_file` takes for a GPU or the CPU. Inside
     `pool`, `tag` defaults to the pool's.
 
@@ -64,6 +71,10 @@ def load_file(
     device, tag = _current_device(device), tag or _current_tag.get()
     if group is not None:
         return _load_together(path, device, tag or "", group)
+    if _pickles.is_pickle(path):
+        return _pickles.load_pickle(
+            path, _torch_tensors.torch_device(_arguments.device_name(device))
+        )
     return _torch_tensors.to_state_dict(_models.load_file(path, device, tag=tag))
 
 
@@ -137,24 +148,36 @@ def from_pretrained(
 ) -> Any:
     """A transformers model over resident weights, which are loaded first if need be.
 
-    `path` is a folder, or a Hub id in the local cache. The class is the one that its config names,
-    unless `model_class` gives another or an Auto class. `options`, `dtype` among them, are those of
-    transformers' from_pretrained. The weights are read-only, as by `attach`; with `copy=True` they
-    are private and writable, and nothing is made resident.
+    `path` is a folder or a Hub id, of a model or of a PEFT adapter. The class is the one that the
+    config names, unless `model_class` gives another or an Auto class. `options`, `dtype` among
+    them, are those of transformers' from_pretrained. The weights are read-only, as by `attach`;
+    with `copy=True` they are private and writable, and nothing is made resident.
     """
-    from vramp._transformers.build import build_model
+    from vramp._transformers.build import Build
 
-    target, tag = _arguments.device_name(_current_device(device)), _current_tag.get()
+    target = _arguments.device_name(_current_device(device))
+    build = Build(path, target, model_class, options, device_is_default=device == "auto")
+    return build.run_privately(_current_tag.get()) if copy else build.run()
 
-    def load(source: Path) -> _Loaded:
-        encoded = os.fsencode(source)
-        if not copy:
-            return _core.load_and_attach(encoded, target), _torch_tensors.to_read_only_state_dict
-        if (resident := _core.attach_if_resident(encoded, target)) is not None:
-            return resident, _torch_tensors.to_copied_state_dict
-        return _models.load_file(source, target, tag=tag), _torch_tensors.to_state_dict
 
-    return build_model(path, load, model_class, options)
+def resident(device: _Device = "auto") -> AbstractContextManager[None]:
+    """In this block, other libraries' own loaders give models over resident weights on `device`.
+
+    That holds for transformers, diffusers, timm and what is built on them, in the calling thread.
+    The weights are loaded first if need be, and are read-only, as by `attach`. A model that cannot
+    be shared is loaded as usual, and a warning says why if none could.
+    """
+    return _loaders_patched(device)
+
+
+def keep(name: str, state_dict: Mapping[str, torch.Tensor], device: _Device = "auto") -> None:
+    """Make a copy of any tensors resident as `name`, in place of what that name holds.
+
+    No file stands behind such a bundle, so it is never parked.
+    """
+    target = _core.device_name(_arguments.device_name(_current_device(device)))
+    views, _held = _views_of(_dense_values(state_dict, target), "keep")
+    _core.keep(name, views, target)
 
 
 def as_tensor(shared: _sharing.ArrayLike, *, copy: bool = False) -> torch.Tensor:

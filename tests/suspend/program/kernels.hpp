@@ -2,6 +2,7 @@
 
 // churn(words, round): one block for each word, which becomes word * 6364136223846793005 + round.
 // spin(nanoseconds).
+// meet(own, others, round): stores the round in its own word, and waits until the other has it too.
 inline constexpr const char* kTestKernels = R"(
 .version 6.0
 .target sm_50
@@ -31,6 +32,21 @@ again:
   mov.u64 now, %globaltimer;
   setp.lt.u64 early, now, end;
   @early bra again;
+  ret;
+}
+
+.visible .entry meet(.param .u64 own, .param .u64 others, .param .u64 round) {
+  .reg .pred behind;
+  .reg .u64 address, wanted, seen;
+  ld.param.u64 wanted, [round];
+  ld.param.u64 address, [own];
+  st.volatile.u64 [address], wanted;
+  membar.sys;
+  ld.param.u64 address, [others];
+again:
+  ld.volatile.u64 seen, [address];
+  setp.lt.u64 behind, seen, wanted;
+  @behind bra again;
   ret;
 }
 )";

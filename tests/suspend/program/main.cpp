@@ -359,6 +359,13 @@ class Program {
          const auto bytes = next(words);
          add(allocate(bytes), std::string(bytes, '\0'));
        }},
+      {"sparse",
+       [&](Words& words) {  // Zeros but for the first two chunks, which alone are checked.
+         const auto bytes = next(words);
+         const CUdeviceptr address = allocate(bytes);
+         must(cuMemsetD8Async(address, 0, bytes, gpu_->stream));
+         add(address, varied_bytes(std::min(bytes, 2 * kChunk)));
+       }},
       {"occupy",
        [&](Words& words) {  // All but that many bytes.
          std::size_t free = 0;
@@ -425,6 +432,13 @@ class Program {
          must(cuIpcGetMemHandle(&handle, blocks_.back().address));
        }},
       {"map", [&](Words& words) { map_own(next(words)); }},
+      {"create-on-host",
+       [&](Words&) {
+         CUmemAllocationProp properties{};
+         properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+         properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+         must(cuMemCreate(&handle_, kChunk, &properties, 0));
+       }},
       {"map-again", [&](Words&) { map_again(); }},
       {"retain",
        [&](Words&) {

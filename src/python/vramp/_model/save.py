@@ -6,6 +6,8 @@ from vramp._base.arguments import with_safetensors_keywords
 from vramp._base.arrays import Array, await_producer, element_type, extent_of, with_plain_values
 from vramp._base.errors import BadValueError, Error, about
 
+View = tuple[str, str, list[int], int]  # A name, a type, a shape and an address.
+
 
 @with_safetensors_keywords
 def save_file(
@@ -20,13 +22,19 @@ def save_file(
     After a failure or a kill, `path` is the old file or the new one, whole. With `sync` that holds
     for a crash of the machine too.
     """
+    for key, text in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(text, str)):
+            raise TypeError(f"metadata takes strings only, not {key!r}: {text!r}. Use str().")
+    views, _held = views_of(tensors, "save")
+    _core.save_file(views, os.fsencode(path), dict(metadata or {}), sync)
+
+
+def views_of(tensors: Mapping[str, Array], action: str) -> tuple[list[View], object]:
+    """They are valid, and their values ready, while the second result lasts."""
     if not hasattr(tensors, "items"):
         raise BadValueError(
             f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}."
         )
-    for key, text in (metadata or {}).items():
-        if not (isinstance(key, str) and isinstance(text, str)):
-            raise TypeError(f"metadata takes strings only, not {key!r}: {text!r}. Use str().")
     # A mapping may make its values as they are asked for, and each has to last until the end.
     held = {name: with_plain_values(tensor) for name, tensor in tensors.items()}
     views = []
@@ -34,12 +42,12 @@ def save_file(
         try:
             views.append(_view_of(name, tensor))
         except Error as error:
-            raise about(str(name), type(error)(f"cannot save {name!r}: {error}")) from None
+            raise about(str(name), type(error)(f"cannot {action} {name!r}: {error}")) from None
         await_producer(tensor)
-    _core.save_file(views, os.fsencode(path), dict(metadata or {}), sync)
+    return views, held
 
 
-def _view_of(name: str, tensor: Array) -> tuple[str, str, list[int], int]:
+def _view_of(name: str, tensor: Array) -> View:
     if not isinstance(name, str):
         raise BadValueError("a tensor's name must be a string.")
     if not hasattr(tensor, "dtype"):

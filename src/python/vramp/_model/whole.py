@@ -1,9 +1,11 @@
 """Whole models: private, or resident."""
 
 import os
+from dataclasses import dataclass
 
 from vramp import _core
 from vramp._base.arguments import check_backend, device_name, with_safetensors_keywords
+from vramp._base.arrays import ElementType, element_type
 from vramp._core import Tensor
 
 
@@ -25,10 +27,42 @@ def load_file(
 
 
 def load(
-    path: str | os.PathLike[str], device: str | int = "auto", *, name: str | None = None
+    path: str | os.PathLike[str],
+    device: str | int = "auto",
+    *,
+    name: str | None = None,
+    dtype: ElementType = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    remember: bool = False,
 ) -> str:
-    """Make a model resident, as `vramp load` does, and return its name."""
-    return _core.load(os.fsencode(path), device_name(device), name or "")
+    """Make a model resident, as `vramp load` does with these options, and return its name."""
+    reading = variant or "", "" if dtype is None else element_type(dtype)
+    return _core.load(
+        os.fsencode(path), device_name(device), name or "", reading, revision or "", remember
+    )
+
+
+@dataclass(frozen=True)
+class BundleInfo:
+    """What `vramp ls` lists of a bundle."""
+
+    name: str
+    device: str
+    device_uuid: str
+    source: str  # Empty for tensors that were kept from memory.
+    bytes: int
+    tensors: int
+    generation: int
+    users: int
+    parked: bool
+
+
+def bundles() -> list[BundleInfo]:
+    """The resident and the parked bundles, sorted by name."""
+    return [
+        BundleInfo(row[0], row[1], row[2], os.fsdecode(row[3]), *row[4:]) for row in _core.bundles()
+    ]
 
 
 def attach(name: str) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from torch._functorch import config as compiler_settings
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from vramp._base.errors import ReadOnlyError
+from vramp._torch.adapters import copy_weights_before_merges
 
 _MARK = "_vramp_read_only"
 _may_skip: ContextVar[Callable[[torch.Tensor], bool] | None] = ContextVar("may_skip", default=None)
@@ -57,7 +58,8 @@ def skipping_writes(may_skip: Callable[[torch.Tensor], bool]) -> Iterator[None]:
 def _refusal(what: str) -> ReadOnlyError:
     return ReadOnlyError(
         f"{what} would write to resident weights, which are read-only and shared.\n"
-        "Pass copy=True to from_pretrained, assign or attach for a private, writable copy."
+        "For a private, writable copy, pass copy=True to from_pretrained, assign or attach, or "
+        "load outside resident()."
     )
 
 
@@ -198,7 +200,9 @@ def _check_load(
         return
     for name, tensor in module.state_dict(prefix=prefix, keep_vars=True).items():
         if name in incoming and isinstance(tensor, torch.Tensor) and is_read_only(tensor):
-            raise _refusal(f"load_state_dict, for {name!r},")
+            if ".base_layer." not in name:
+                raise _refusal(f"load_state_dict, for {name!r},")
+            tensor.data = tensor.data.clone()  # PEFT saves an embedding along with its adapter.
 
 
 @functools.cache
@@ -206,20 +210,21 @@ def _prepare_pytorch() -> None:
     _wrap_methods(torch.nn.Parameter)
     _wrap_methods(ReadOnlyTensor)
     register_optimizer_step_pre_hook(_check_step)
+    copy_weights_before_merges(is_read_only)
     if broadcast := getattr(torch.distributed, "_broadcast_coalesced", None):
-        torch.distributed._broadcast_coalesced = functools.partial(_checked_sync, broadcast)  # type: ignore[attr-defined]
+        torch.distributed._broadcast_coalesced = functools.partial(_sync_writable, broadcast)  # type: ignore[attr-defined]
 
     # This diagnostic, on a compiled graph's first call, fails on every subclass of Tensor.
     if hasattr(compiler_settings, "check_custom_op_aliasing"):
         compiler_settings.check_custom_op_aliasing = False
 
 
-def _checked_sync(
+def _sync_writable(
     broadcast: Callable[..., None], group: Any, tensors: list[torch.Tensor], *rest: Any, **more: Any
 ) -> None:
-    if any(map(is_read_only, tensors)):
-        raise _refusal("DistributedDataParallel, which broadcasts the module's state,")
-    broadcast(group, tensors, *rest, **more)
+    """DDP makes the ranks' states equal. Resident weights are so already, and cannot change."""
+    if writable := [one for one in tensors if not is_read_only(one)]:
+        broadcast(group, writable, *rest, **more)
 
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

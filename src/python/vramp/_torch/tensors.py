@@ -3,6 +3,7 @@
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from vramp import _core
 from vramp._base.errors import Error
 from vramp._core import Tensor
 from vramp._torch.guard import declare_read_only
@@ -28,6 +29,12 @@ def current_device(device: Device) -> str | int:
     if str(device) in ("cuda", "auto") and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return f"cuda:{torch.cuda.current_device()}"
     return device if isinstance(device, int) else str(device)
+
+
+def torch_device(device: str) -> torch.device:
+    """PyTorch's name for what vramp opens as `device`."""
+    name = _core.device_name(device)
+    return torch.device("cpu" if name == "host" else name)
 
 
 def to_state_dict(tensors: dict[str, Tensor]) -> dict[str, torch.Tensor]:

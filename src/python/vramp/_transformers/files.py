@@ -3,17 +3,16 @@
 transformers then gets the folder and no Hub id, so that it neither finds others nor asks the Hub.
 """
 
-import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import transformers
 
 from vramp._base.errors import Error, InvalidFileError, NotFoundError, about
 from vramp._model.checkpoint import open_on_host
+from vramp._transformers.hub import Repository
 
 
 class ModelFiles(NamedTuple):
@@ -21,72 +20,96 @@ class ModelFiles(NamedTuple):
     settings: dict[str, Any]  # Of the config, without its class, which may be the model's own code.
     source: Path  # The file of weights, or the index.
     shards: set[Path]  # Resolved.
+    is_pickle: bool
+    adapter: Path | None = None  # The folder of a PEFT adapter that goes over these weights.
 
 
 def find_files(path: str, options: dict[str, Any]) -> ModelFiles:
     """Raises unless they can be loaded. Leaves `options` as they have to be for the folder."""
-    if options.pop("force_download", False):
-        raise Error("from_pretrained downloads nothing.\nUse `hf download --force-download`.")
-    cache = options.get("cache_dir")
-    revision, subfolder = options.pop("revision", None), options.pop("subfolder", None) or ""
-    options.update(local_files_only=True, use_safetensors=True)
+    if "://" in path:
+        raise Error("from_pretrained takes a folder or a Hub id, and no URL.")
+    given = dict(options)
+    repository = Repository(path, options, options.pop("subfolder", None) or "")
+    of_others = {key: one for key, one in options.items() if key != "revision"}
+    for option in "revision", "force_download":
+        options.pop(option, None)
 
     config = options.get("config")
-    if config is not None and os.path.isdir(path):
-        folder = Path(path, subfolder)
-    else:
-        folder = _folder_of(path, cache, revision, subfolder)
-    if (folder / "adapter_config.json").exists():
-        raise Error(
-            f"{path!r} has a PEFT adapter, which would be left out.\n"
-            "Load its base model, then call that model's load_adapter."
-        )
+    marker = repository.first_of("config.json", "adapter_config.json")
+    if marker is not None and marker.name == "adapter_config.json":
+        return find_files(_base_of(marker), options)._replace(adapter=marker.parent)
+    if marker is None and (config is None or not repository.is_local):
+        raise about(path, NotFoundError(f"{path!r} has no config.json."))
+    folder = marker.parent if marker else repository.local_folder
     if isinstance(config, transformers.PreTrainedConfig):
         settings = {**vars(config), "model_type": config.model_type}
     else:
         if config is not None and not os.path.isfile(config):
-            options["config"] = config = str(_folder_of(os.fspath(config), cache))
+            if (found := Repository(os.fspath(config), of_others).first_of("config.json")) is None:
+                raise about(str(config), NotFoundError(f"{str(config)!r} has no config.json."))
+            options["config"] = config = str(found.parent)
         settings = transformers.PreTrainedConfig.get_config_dict(config or folder)[0]
-    source = _weights_in(folder, settings.get("transformers_weights"), options.get("variant"))
-    return ModelFiles(folder, settings, source, _shards_of(source))
+
+    names = _names_of_weights(folder, settings, options)
+    if marker and not repository.has_cached(*names) and repository.has_moved_on(marker):
+        options.update(given)  # All files have to come from one commit.
+        return find_files(path, options)
+    source = _weights_in(repository, folder, names, settings, options)
+    is_pickle = source.name.startswith("pytorch_model")
+    if not is_pickle:
+        open_on_host(source).close()
+    options.update(local_files_only=True, use_safetensors=not is_pickle, weights_only=True)
+    return ModelFiles(folder, settings, source, _shards_of(source), is_pickle)
 
 
-def _folder_of(path: str, cache: Any, revision: str | None = None, subfolder: str = "") -> Path:
-    name = os.path.join(subfolder, "config.json")
-    config: object = os.path.join(path, name)
-    if not os.path.isdir(path):
-        with contextlib.suppress(OSError, ValueError):
-            # transformers' cached_file can reach the network even with local_files_only.
-            config = huggingface_hub.try_to_load_from_cache(path, name, cache, revision)
-    if isinstance(config, str) and os.path.isfile(config):
-        return Path(config).parent
-    missing = (
-        f"{path!r} has no config.json."
-        if os.path.isdir(path)
-        else f"{path!r} is neither a folder nor a model in the Hugging Face cache.\n"
-        "A resident model too goes by its folder or id. To fetch one, use `hf download`."
-    )
-    raise about(path, NotFoundError(missing))
+def _base_of(adapter_config: Path) -> str:
+    try:
+        base = json.loads(adapter_config.read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not isinstance(base, str) or Path(base).resolve() == adapter_config.parent.resolve():
+        nameless = InvalidFileError(f"{str(adapter_config)!r} names no base model.")
+        raise about(str(adapter_config), nameless)
+    return base
 
 
-def _weights_in(folder: Path, named: str | None, variant: str | None) -> Path:
-    """What transformers will choose."""
-    infix = f".{variant}" if variant else ""
-    files = [folder / f"model{infix}.safetensors", folder / f"model.safetensors.index{infix}.json"]
+def _names_of_weights(folder: Path, settings: dict[str, Any], options: dict[str, Any]) -> list[str]:
+    """In the order in which transformers looks for them."""
+    named, variant = settings.get("transformers_weights"), options.get("variant")
+    infix, wants_safetensors = f".{variant}" if variant else "", options.get("use_safetensors")
+    safetensors = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+    pickles = [f"pytorch_model{infix}.bin", f"pytorch_model.bin.index{infix}.json"]
+    names = safetensors * (wants_safetensors is not False) + pickles * (not wants_safetensors)
     if named:
         if Path(named).is_absolute() or ".." in Path(named).parts:
             raise Error(f"the config names weights outside {str(folder)!r}: {named!r}.")
-        files = [folder / named]
-    source = next((file for file in files if file.exists()), files[0])
-    if not (source.exists() or named or variant):
-        open_on_host(folder).close()  # Its error tells a pickle from a missing shard.
+        names = [named]
+    return names
+
+
+def _weights_in(
+    repository: Repository,
+    folder: Path,
+    names: list[str],
+    settings: dict[str, Any],
+    options: dict[str, Any],
+) -> Path:
+    """The first of `names` that there is, downloaded if need be."""
+    if not repository.has_cached(*names):
+        repository.first_of("generation_config.json")
+        if options["trust_remote_code"] and settings.get("auto_map"):
+            repository.fetch_code()
+    source = repository.first_of(*names)
+    if source is None and not (settings.get("transformers_weights") or options.get("variant")):
+        open_on_host(folder).close()  # Its error tells of a missing shard.
         misnamed = (
-            f"{str(folder)!r} has weights, but neither {files[0].name} nor {files[1].name}.\n"
+            f"{str(folder)!r} has weights, but neither {names[0]} nor {names[1]}.\n"
             'Rename them, or give their name as "transformers_weights" in config.json.'
         )
         raise about(str(folder), NotFoundError(misnamed))
-    open_on_host(source).close()
-    return source
+    if source is not None and source.suffix == ".json":
+        repository.fetch_shards(source)
+    return source or folder / names[0]
 
 
 def _shards_of(source: Path) -> set[Path]:

@@ -1,21 +1,26 @@
 """The state dicts that transformers builds a model from, while its weights are being loaded."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from vramp._torch.arrival import Arrival, Loaded
+from vramp._torch.arrival import Arrival
 from vramp._torch.guard import skipping_writes
+from vramp._torch.sources import Source
 from vramp._transformers.placeholders import BytesNeeded, Placeholder, fill_in, placeholders_for
 
 T = TypeVar("T")
 
 _log = logging.getLogger("transformers.modeling_utils")
+
+
+def _in_type(weight: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return weight.to(dtype=dtype)
 
 
 class _StaysWhereItIs(torch.Tensor):
@@ -24,19 +29,22 @@ class _StaysWhereItIs(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     weight: torch.Tensor
+    in_type: Callable[[torch.Tensor, torch.dtype | None], torch.Tensor]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self if index is ... else self.weight[index]
 
     def to(self, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> torch.Tensor:
-        return self.weight.to(dtype=dtype)
+        return self.in_type(self.weight, dtype)
 
 
-class _StateDict(Mapping[str, torch.Tensor]):
+class StateDict(Mapping[str, torch.Tensor]):
     """Gets its tensors at its first use, which is after transformers has built the modules."""
 
-    def __init__(self, get: Callable[[], Mapping[str, torch.Tensor]]) -> None:
-        self._get = get
+    def __init__(
+        self, get: Callable[[], Mapping[str, torch.Tensor]], source: Source | None = None
+    ) -> None:
+        self._get, self._source = get, source
 
     def __getitem__(self, name: str) -> torch.Tensor:
         weight = self._get()[name]
@@ -44,6 +52,9 @@ class _StateDict(Mapping[str, torch.Tensor]):
             return weight
         standing_in = weight.as_subclass(_StaysWhereItIs)
         standing_in.weight = weight
+        standing_in.in_type = (
+            functools.partial(self._source.in_type, name) if self._source else _in_type
+        )
         return standing_in
 
     def __iter__(self) -> Iterator[str]:
@@ -99,8 +110,7 @@ class _Writes:
 
 
 def build_while_loading(
-    source: Path,
-    load: Callable[[Path], Loaded],
+    source: Source,
     build: Callable[[Mapping[str, torch.Tensor]], T],
 ) -> tuple[T, list[torch.Tensor]]:
     """What `build` makes of the weights, and those.
@@ -108,14 +118,17 @@ def build_while_loading(
     If they are late it gets placeholders, and if it then fails or needs bytes it is called again.
     So it is, with copies of them, if it writes to some that are read-only.
     """
-    arrival = Arrival(lambda: load(source))
+    arrival = Arrival(source.load)
     writes = _Writes(arrival)
     placeholders: dict[str, Placeholder] | None = None
 
     def without_waiting() -> Mapping[str, torch.Tensor]:
         nonlocal placeholders
         if placeholders is None:
-            placeholders = {} if arrival.has_ended() else placeholders_for(source)
+            placeholders = {} if arrival.has_ended() else placeholders_for(source.path)
+            for name in source.converted & placeholders.keys():
+                shape = list(placeholders[name].shape)
+                placeholders[name] = Placeholder(shape, source.dtype or torch.float32)
         return placeholders or arrival.weights()
 
     def is_draft() -> bool:
@@ -127,7 +140,7 @@ def build_while_loading(
             needs_before = BytesNeeded.count
             try:
                 with _report_held_back(is_draft) as report, skipping_writes(writes.note):
-                    built = build(_StateDict(without_waiting))
+                    built = build(StateDict(without_waiting, source))
             except (BytesNeeded, Exception):
                 if not is_draft():
                     raise

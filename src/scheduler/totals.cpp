@@ -1,4 +1,4 @@
-#include "scheduler/tally.hpp"
+#include "scheduler/totals.hpp"
 
 #include <algorithm>
 
@@ -13,7 +13,7 @@ std::int64_t left_of(const GpuBytes& limits, const GpuBytes& taken, const std::s
 
 }  // namespace
 
-Tally::Tally(const Situation& situation) : situation_(situation) {
+Totals::Totals(const Situation& situation) : situation_(situation) {
   for (const Occupant& occupant : situation.occupants) {
     groups_[occupant.group].add(occupant);
     by_id_[occupant.id] = &occupant;
@@ -33,20 +33,20 @@ Tally::Tally(const Situation& situation) : situation_(situation) {
   }
 }
 
-std::int64_t Tally::left_in_budget(const std::string& uuid) const {
+std::int64_t Totals::left_in_budget(const std::string& uuid) const {
   return left_of(situation_.budget, held_, uuid);
 }
 
-std::int64_t Tally::available(const std::string& uuid, std::int64_t margin) const {
+std::int64_t Totals::available(const std::string& uuid, std::int64_t margin) const {
   return std::min(left_in_budget(uuid), left_of(situation_.free, promised_, uuid) - margin);
 }
 
-std::int64_t Tally::reclaimable(const Group& asker, const std::string& uuid) const {
+std::int64_t Totals::reclaimable(const Group& asker, const std::string& uuid) const {
   const std::int64_t own = bytes_on(asker.freed_by_eviction, uuid) + bytes_on(asker.staying, uuid);
   return bytes_on(evictable_, uuid) - (asker.is_evictable ? own : 0);
 }
 
-std::int64_t Tally::held_by_long_busy(const Group& asker, const std::string& uuid) const {
+std::int64_t Totals::held_by_long_busy(const Group& asker, const std::string& uuid) const {
   std::int64_t bytes = 0;
   for (const Group* group : present_) {
     if (group->is_long_busy && group->is_evictable && group != &asker &&
@@ -56,7 +56,7 @@ std::int64_t Tally::held_by_long_busy(const Group& asker, const std::string& uui
   return bytes;
 }
 
-std::int64_t Tally::ceiling(std::uint64_t id, const std::string& uuid) const {
+std::int64_t Totals::ceiling(std::uint64_t id, const std::string& uuid) const {
   const Occupant& asker = occupant(id);
   std::int64_t most =
       available(uuid, 0) + reclaimable(groups_.at(asker.group), uuid) + bytes_on(asker.held, uuid);
@@ -66,14 +66,14 @@ std::int64_t Tally::ceiling(std::uint64_t id, const std::string& uuid) const {
   return most + bytes_on(asker.absent, uuid);
 }
 
-GpuBytes Tally::short_of_reserve(const GpuBytes& taken) const {
+GpuBytes Totals::short_of_reserve(const GpuBytes& taken) const {
   GpuBytes lack;
   for (const auto& [uuid, free] : situation_.free)
     lack[uuid] = situation_.reserve + bytes_on(taken, uuid) + bytes_on(promised_, uuid) - free;
   return lack;
 }
 
-std::vector<Group*> Tally::idle_groups(const Group* asker) {
+std::vector<Group*> Totals::idle_groups(const Group* asker) {
   std::vector<Group*> found;
   std::ranges::copy_if(present_, std::back_inserter(found), [&](const Group* group) {
     return group != asker && group->can_evict_now() && group->has_run;
@@ -84,13 +84,13 @@ std::vector<Group*> Tally::idle_groups(const Group* asker) {
   return found;
 }
 
-std::vector<Group*> Tally::sleeping_groups(const Group* asker) {
+std::vector<Group*> Totals::sleeping_groups(const Group* asker) {
   std::vector<Group*> sleepers = idle_groups(asker);
   std::erase_if(sleepers, [](const Group* group) { return !group->is_asleep; });
   return sleepers;
 }
 
-std::vector<Group*> Tally::busy_groups_that_yield_to(const Group& asker) {
+std::vector<Group*> Totals::busy_groups_that_yield_to(const Group& asker) {
   std::vector<Group*> found;
   std::ranges::copy_if(present_, std::back_inserter(found), [&](const Group* group) {
     return group != &asker && !group->is_idle && group->yields_now_to(asker);
@@ -100,7 +100,7 @@ std::vector<Group*> Tally::busy_groups_that_yield_to(const Group& asker) {
   return found;
 }
 
-void Tally::note_grant(Group& group, const GpuBytes& bytes) {
+void Totals::note_grant(Group& group, const GpuBytes& bytes) {
   add_to(held_, bytes);
   add_to(promised_, bytes);
   add_to(group.freed_by_eviction, bytes);
@@ -109,7 +109,7 @@ void Tally::note_grant(Group& group, const GpuBytes& bytes) {
   group.is_moving = true;
 }
 
-void Tally::note_eviction(const Victim& victim) {
+void Totals::note_eviction(const Victim& victim) {
   Group& group = *victim.group;
   add_to(coming_, victim.freed());
   add_to(group.staying, less(group.freed_by_eviction, victim.freed()));

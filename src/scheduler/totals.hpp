@@ -8,9 +8,9 @@ namespace vramp::detail {
 
 /// The sums over a Situation, kept up to date as one round grants and evicts. Pure. The situation
 /// must outlast it.
-class Tally {
+class Totals {
  public:
-  explicit Tally(const Situation& situation);
+  explicit Totals(const Situation& situation);
 
   [[nodiscard]] const Occupant& occupant(std::uint64_t id) const { return *by_id_.at(id); }
   [[nodiscard]] Group& group_of(std::uint64_t id) { return groups_.at(occupant(id).group); }

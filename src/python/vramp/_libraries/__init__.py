@@ -1,0 +1,1 @@
+"""What `vramp.torch.resident()` changes in other libraries' loaders."""

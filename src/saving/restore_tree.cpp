@@ -1,0 +1,196 @@
+#include "saving/restore_tree.hpp"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/child.hpp"
+#include "base/failure.hpp"
+#include "base/settings.hpp"
+#include "base/sizes.hpp"
+#include "base/system_error.hpp"
+#include "base/text.hpp"
+#include "base/thread.hpp"
+#include "saving/criu.hpp"
+#include "saving/held_files.hpp"
+#include "saving/image_folder.hpp"
+#include "saving/process_ids.hpp"
+#include "saving/restore_checks.hpp"
+#include "saving/supervisor.hpp"
+#include "suspend/roster.hpp"
+#include "suspend/transaction.hpp"
+
+namespace vramp::detail {
+namespace {
+
+Descriptor hung_up_socket() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()) != 0)
+    throw system_error(errno, "make", "a socket");
+  close(ends[1]);
+  return Descriptor(ends[0]);
+}
+
+/// The disk reads the weights while CRIU works.
+void read_ahead(std::vector<std::string> models) {
+  start_thread("vramp-read", [models = std::move(models)] {
+    for (const std::string& path : models) {
+      failure_of([&] {
+        constexpr std::uint64_t kStep = 2 * kMiB;  // The kernel cuts a longer request short.
+        const SourceFile file(path);
+        for (std::uint64_t at = 0; at < file.stamp().bytes; at += kStep)
+          readahead(file.descriptor(), static_cast<off_t>(at), kStep);
+      });
+    }
+  }).detach();
+}
+
+/// The steps of one restore, in their order.
+class Restore {
+ public:
+  Restore(ImageFolder& image, Supervisor& supervisor, const RestoreTreeOptions& options)
+      : image_(image),
+        manifest_(image.manifest()),
+        supervisor_(supervisor),
+        options_(options),
+        name_(options.name.value_or(manifest_.name)) {}
+
+  void run() {
+    check();
+    make_processes();
+    try {
+      let_run();
+    } catch (...) {
+      for (const pid_t pid : manifest_.pids) kill(pid, SIGKILL);
+      waitpid(root(), nullptr, 0);
+      throw;
+    }
+    const auto displaced = displaced_.commit();
+    if (options_.when_restored) options_.when_restored(name_, root());
+    for (const auto& [path, newer] : displaced) {
+      if (options_.when_displaced) options_.when_displaced(path, newer);
+    }
+  }
+
+ private:
+  [[nodiscard]] pid_t root() const { return manifest_.pids.at(0); }
+
+  void check() {
+    require_criu();
+    set_ids_aside(manifest_.thread_ids);
+    if (manifest_.keeper_directory != keeper_directory_setting()) {
+      throw Error(Errc::refused, "VRAMP_DIR",
+                  text("it was saved with VRAMP_DIR={}", quote(manifest_.keeper_directory)),
+                  "Set that variable to the same.");
+    }
+    require_free_name(directory_, name_, root());
+    require_free_ports(manifest_.listeners);
+    if (!manifest_.members.empty()) moves_ = match_gpus(manifest_.machine, read_gpu_inventory());
+    for (SavedMember& member : manifest_.members) {
+      for (BytesOnGpu& region : member.regions) region.uuid = after_moves(region.uuid, moves_);
+      for (Footprint::OnGpu& gpu : member.footprint.gpus) gpu.uuid = after_moves(gpu.uuid, moves_);
+    }
+    image_.verify();
+    files_ = return_files(manifest_, image_.state(), displaced_);
+    require_unchanged(manifest_.dependencies);
+    if (!options_.asleep) room_ = claim_room_for(manifest_.members);
+    Supervisor::require_no_signal_to_end();
+  }
+
+  void make_processes() {
+    read_ahead(manifest_.models);
+    for (const std::uint64_t inode : manifest_.outside_sockets)
+      files_[text("socket:[{}]", inode)] = hung_up_socket();
+    std::map<std::string, int> replacements;
+    for (auto& [id, file] : files_) {
+      file.keep_across_fork();
+      replacements[id] = file.get();
+    }
+    for (std::size_t stream = 0; const std::uint64_t inode : manifest_.standard_pipes)
+      replacements[text("pipe:[{}]", inode)] = supervisor_.tree_end(stream++);
+    criu_restore(image_.state(), replacements, manifest_.monotonic_ns);
+    files_.clear();
+  }
+
+  void let_run() {
+    enroll(ProcessHandle(root()), name_);
+    supervisor_.adopt(root(), manifest_.invocation);
+    for (const pid_t pid : manifest_.pids) kill(pid, SIGCONT);
+    const ProcessFiles footprints(directory_.footprints());
+    std::vector<GpuMove> moves;
+    for (const auto& [from, to] : moves_) moves.push_back({from, to});
+    for (const SavedMember& member : manifest_.members) {
+      const Process process(member.pid);
+      if (member.only_uses_nvml) {
+        process.restore(moves);
+        process.unlock();
+      } else {
+        footprints.save(process.handle(), member.footprint);
+      }
+    }
+    if (std::ranges::all_of(manifest_.members, &SavedMember::only_uses_nvml)) return;
+    Transaction transaction(root(), {});
+    transaction.tell_agents({.step = Step::adopt, .name = name_, .moves = moves_});
+    room_.reset();
+    if (options_.asleep) {
+      transaction.tell_agents({Step::enable_auto_wake});
+    } else {
+      transaction.resume(std::chrono::seconds(30));
+    }
+  }
+
+  ImageFolder& image_;
+  ImageManifest& manifest_;
+  Supervisor& supervisor_;
+  const RestoreTreeOptions& options_;
+  std::string name_;
+  KeeperDirectory directory_ = KeeperDirectory::create(keeper_directory_setting());
+  GpuMoves moves_;
+  std::optional<RoomClaim> room_;
+  std::map<std::string, Descriptor> files_;
+  DisplacedFiles displaced_;
+};
+
+bool is_running(const ImageManifest& manifest) {
+  bool is_same = false;
+  failure_of([&] {
+    is_same =
+        Supervision::of(manifest.pids.at(0)).invocation.arguments == manifest.invocation.arguments;
+  });
+  return is_same;
+}
+
+[[noreturn]] void start_afresh(const Invocation& invocation) {
+  if (chdir(invocation.folder.c_str()) != 0) throw system_error(errno, "go to", invocation.folder);
+  const std::string self = std::filesystem::read_symlink("/proc/self/exe");
+  execve(self.c_str(), argument_pointers(invocation.arguments).data(),
+         argument_pointers(invocation.environment).data());
+  throw system_error(errno, "run", self);
+}
+
+}  // namespace
+
+void restore_tree(const std::filesystem::path& folder, const RestoreTreeOptions& options) {
+  // Its threads run until the process ends.
+  auto& supervisor = process_local<std::optional<Supervisor>>();
+  {
+    ImageFolder image = ImageFolder::for_restoring(folder);
+    supervisor.emplace();
+    try {
+      Restore(image, *supervisor, options).run();
+    } catch (const Error& error) {
+      if (!options.before_starting_afresh || error.code() == Errc::interrupted ||
+          is_running(image.manifest()))
+        throw;
+      options.before_starting_afresh(error);
+      supervisor->unblock_signals();
+      start_afresh(image.manifest().invocation);
+    }
+  }
+  supervisor->wait_and_exit();
+}
+
+}  // namespace vramp::detail

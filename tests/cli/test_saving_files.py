@@ -1,0 +1,60 @@
+"""What becomes of the files that a saved program writes to."""
+
+import os
+import shutil
+
+import pytest
+
+from harness import ROOT, run
+
+WRITER = 'exec 3<>"$1" 4>>"$2" 5<"$3"; echo $$\n'
+WRITER += 'while read -r line; do echo "$line" >&3; echo "$line" >&4; echo ok; done'
+
+
+@pytest.fixture
+def lasting():
+    """A folder that is not a temporary one."""
+    folder = ROOT / f"build/lasting-{os.getpid()}"
+    folder.mkdir()
+    (folder / "read").write_text("as saved")
+    yield folder
+    shutil.rmtree(folder)
+
+
+def start_writer(images, written, lasting):
+    return images.start(
+        command=["sh", "-c", WRITER, "sh", written, lasting / "log", lasting / "read"]
+    )
+
+
+def test_no_restore_loses_what_was_written_after_the_save(images, tmp_path, lasting):
+    data = tmp_path / "data"
+    running = start_writer(images, data, lasting)
+    assert running.ask("a") == "ok"
+    images.save("--keep-running")
+    assert running.ask("b") == "ok"
+    images.end()
+    (lasting / "read").write_text("changed")
+    assert "which has changed" in images.refusal()
+    assert [path.read_text() for path in tmp_path.glob("data*")] == ["a\nb\n"]
+    (lasting / "read").write_text("as saved")
+    for line in "cd":
+        restored = images.restore()
+        assert b"Its newer contents are in" in restored.process.stderr.readline()
+        assert restored.ask(line) == "ok"
+        images.end()
+    assert {path.name: path.read_text() for path in tmp_path.glob("data*")} == {
+        "data": "a\nd\n",
+        "data.before-restore-1": "a\nb\n",
+        "data.before-restore-2": "a\nc\n",
+    }
+
+
+def test_a_save_names_a_lasting_file_that_is_written_and_a_log_may_be_rotated(images, lasting):
+    assert start_writer(images, lasting / "data", lasting).ask("a") == "ok"
+    said = run("save", "chat", images.folder).stderr.decode()
+    assert (f"'{lasting}/data' open for writing" in said, "log" in said) == (True, False)
+    images.end()
+    (lasting / "log").unlink()
+    assert images.restore().ask("b") == "ok"
+    assert (lasting / "log").read_text() == "b\n"
