@@ -24,6 +24,20 @@ def find(rows: list[Report], **wanted: str) -> Report:
     return next(row for row in rows if wanted.items() <= row.items())
 
 
+def of_engines(report: Report) -> Ratios:
+    """A turn is the time from a request for the sleeping one of two servers to its answer."""
+    for engine, cache, job, peer in [
+        ("vllm", "one prompt", "Swap to vLLM", "the driver's checkpoint"),
+        ("llama", "one prompt", "Swap to llama.cpp", "the driver's checkpoint"),
+        ("vllm", "one prompt", "Swap to vLLM", "sleep mode"),
+        ("vllm", "full", "Swap to vLLM, its KV cache full", "sleep mode"),
+    ]:
+        rows = [row for row in report["rows"] if (row["engine"], row["cache"]) == (engine, cache)]
+        if rows:
+            theirs, ours = (find(rows, method=one)["turn"] for one in (peer, "vramp run --idle"))
+            yield job, peer.removesuffix("'s checkpoint"), theirs / ours
+
+
 def of_peers(report: Report) -> Ratios:
     theirs, ours = (find(report["results"], loader=name) for name in ("safetensors", "vramp"))
     ratio = theirs["later_seconds"] / ours["later_seconds"]
@@ -66,16 +80,17 @@ def of_ipc(report: Report) -> Ratios:
 def headlines(results: Path) -> Iterator[Headline]:
     """Of the reports that are there. Each ratio is of two figures of one report."""
     for name, ratios in {
+        "engines": of_engines,
+        "suspend": of_suspend,
         "peers": of_peers,
         "models": of_models,
-        "suspend": of_suspend,
         "alloc": of_alloc,
         "io": of_io,
         "ipc": of_ipc,
     }.items():
         if (path := results / f"{name}.json").exists():
             report = json.loads(path.read_text())
-            gpu = report.get("link", report)["device_model"]
+            gpu = report.get("link", report).get("device_model") or report["gpu"].split(",")[0]
             yield from (Headline(*ratio, gpu) for ratio in ratios(report))
 
 

@@ -17,7 +17,6 @@ from ctypes import byref, c_uint64
 
 MIB = 2**20
 SIZES_MIB = ["0.004", "1", "4", "16", "64", "1024"]
-ROUNDS = 7
 
 Rates = dict[str, float]
 
@@ -51,7 +50,7 @@ def measure_size(cuda: Cuda, size: int, is_pinned: bool) -> Rates:
     if is_pinned:
         cuda.call("cuMemHostRegister_v2", host, count, 0)
     up, down = [], []
-    for _ in range(ROUNDS):
+    for _ in range(min(max(7, 256 * MIB // size), 201)):
         cuda.seconds_of("cuMemsetD8Async", block, 0, count)
         up.append(cuda.seconds_of("cuMemcpyHtoDAsync_v2", block, host, count))
         ctypes.memset(host, 0, size)

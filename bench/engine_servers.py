@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,14 @@ KV_BYTES = 8 * 2**30
 
 def random_tokens(count: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(1000, 30_000), k=count)
+
+
+def processes_in(session: int) -> list[int]:
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # It has ended meanwhile.
+            found += [int(entry.name)] * (os.getsid(int(entry.name)) == session)
+    return found
 
 
 class Server(abc.ABC):
@@ -71,8 +80,11 @@ class Server(abc.ABC):
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
         )
-        with urllib.request.urlopen(request, timeout=300) as reply:
-            return json.loads(reply.read() or "null")
+        try:
+            with urllib.request.urlopen(request, timeout=300) as reply:
+                return json.loads(reply.read() or "null")
+        except urllib.error.HTTPError as error:
+            raise OSError(f"{path}: {error}: {error.read()!r:.500}") from None
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + 900
@@ -86,10 +98,9 @@ class Server(abc.ABC):
     def host_bytes(self) -> int:
         """What its processes have in host memory."""
         pages = 0
-        for entry in Path("/proc").glob("[0-9]*"):
+        for pid in processes_in(self.process.pid):
             with contextlib.suppress(OSError):  # It has ended meanwhile.
-                if os.getsid(int(entry.name)) == self.process.pid:
-                    pages += int((entry / "statm").read_text().split()[1])
+                pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE")
 
     def stop(self) -> None:
@@ -129,7 +140,7 @@ class LlamaCpp(Server):
         size = ["-c", str(KV_TOKENS), "-np", "4", "--cache-ram", "0"]
         return ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", str(self.port), *size]
 
-    def complete(self, prompt: list[int], tokens: int, **options: int) -> Any:
+    def complete(self, prompt: list[int], tokens: int, **options: object) -> Any:
         body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
         return self.request("/completion", body | options)
 
@@ -146,7 +157,10 @@ class LlamaCpp(Server):
         self.complete(random_tokens(PROMPT_TOKENS, 0)[:-32] + list(range(500, 532)), 1)
 
     def generate(self, seed: int, tokens: int) -> int:
-        return int(self.complete(random_tokens(32, seed), tokens)["tokens_predicted"])
+        # Random weights would string the tokens of single bytes into text that is not UTF-8.
+        no_bytes = [[token, False] for token in range(3, 259)]
+        reply = self.complete(random_tokens(32, seed), tokens, logit_bias=no_bytes)
+        return int(reply["tokens_predicted"])
 
 
 class Diffusers(Server):

@@ -4,7 +4,8 @@ python bench/engines.py [--vllm MODEL] [--llama GGUF] [--diffusers MODEL] [--jso
 
 It needs `vramp`, `vllm` and `llama-server` on PATH, and diffusers in this Python. Three servers of
 a language model, with 8 GiB of KV cache each, have to fit on the GPU together, and again in host
-memory. The exit status is 1 if an answer differed or a request failed.
+memory. Start vLLM once beforehand, so that the servers take the same kernels from its cache.
+The exit status is 1 if an answer differed or a request failed.
 """
 
 import argparse
@@ -129,7 +130,7 @@ def measure_throughput(plain: Server, ours: Server, repeats: int) -> Row:
 
 
 def measure_turns(ours: Subject, rival: Subject, repeats: int) -> dict[str, Row]:
-    """Requests to the sleeping one of two, under a budget of 1.15 times one of them.
+    """Requests to the sleeping one of two, under a budget of 4 GiB more than one of them.
 
     With more room, less of the other server would have to leave."""
 
@@ -143,7 +144,7 @@ def measure_turns(ours: Subject, rival: Subject, repeats: int) -> dict[str, Row]
 
     rival.cache_prompt()
     ours.cache_prompt()
-    vramp("budget", str(vramp("suspend", "rival")["bytes"] * 115 // 100))
+    vramp("budget", str(vramp("suspend", "rival")["bytes"] + 4 * 2**30))
     vramp("resume", "rival", "--wait", "60s")
     pairs = [(turn_to(ours, "ours"), turn_to(rival, "rival")) for _ in range(1 + repeats)]
     vramp("budget", "none")

@@ -1,0 +1,188 @@
+"""Saving a warm server and restoring it, beside a restart and beside CRIU with the driver alone.
+
+python bench/saving.py (--vllm MODEL | --llama GGUF) [--folder DIR]
+
+It needs root, and `vramp`, `criu` and the engine on PATH. The folder needs room for all of the
+server's memory. The exit status is 1 if an answer differed.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from engine_servers import LlamaCpp, Server, Vllm, processes_in
+from engines import Subject, seconds_for, vramp
+from many_servers import bytes_read_from_disks, drop_from_page_cache
+
+ENGINES: dict[str, tuple[type[Server], list[str]]] = {
+    "vllm": (Vllm, ["--kv-cache-memory-bytes", str(5 * 2**30)]),
+    "llama": (LlamaCpp, ["-c", "20000", "-np", "1"]),
+}
+CRIU_OPTIONS = ["--tcp-established", "--network-lock=skip", "--ext-unix-sk", "--file-locks"]
+
+
+def files_in(path: Path) -> list[Path]:
+    return [one for one in [path, *path.rglob("*")] if one.is_file()]
+
+
+def gigabytes_in(files: Iterable[Path]) -> float:
+    return sum(file.stat().st_size for file in files) / 1e9
+
+
+def ask_driver(session: int, *steps: str) -> None:
+    """Has it take those steps with each of the session's processes that it knows."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuInit(0)
+    state, no_options = ctypes.c_int(), ctypes.create_string_buffer(64)
+    pids = processes_in(session)
+    pids = [
+        pid for pid in pids if driver.cuCheckpointProcessGetState(pid, ctypes.byref(state)) == 0
+    ]
+    for step, pid in itertools.product(steps, pids):
+        if result := getattr(driver, f"cuCheckpointProcess{step}")(pid, no_options):
+            raise RuntimeError(f"{step} of process {pid} answers {result}")
+
+
+def seconds_to_answer(subject: Subject, began: float, has_failed: Callable[[], object]) -> float:
+    """From `began` until a restored server has answered as it did before."""
+    while True:
+        with contextlib.suppress(OSError):
+            answer = subject.server.answer()
+            break
+        if has_failed() or time.perf_counter() > began + 60:
+            raise RuntimeError("the restored server does not answer")
+        time.sleep(0.01)
+    if answer != subject.expected:
+        sys.exit("The restored server's answer differs.")
+    return time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def warm(
+    engine: str, model: str, folder: Path, prefix: list[str]
+) -> Iterator[tuple[Subject, float]]:
+    """Also gives the seconds from its start to its first answer."""
+    kind, options = ENGINES[engine]
+    began = time.perf_counter()
+    server = kind(model, folder / "log", prefix, options)
+    try:
+        server.wait_until_ready()
+        subject = Subject(server)
+        restart = time.perf_counter() - began
+        subject.cache_prompt()
+        yield subject, restart
+    finally:
+        server.stop()
+
+
+def await_end(session: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        while True:
+            os.killpg(session, signal.SIGKILL)
+            time.sleep(0.05)
+
+
+def restore_by_vramp(subject: Subject, image: Path, root: int) -> float:
+    began = time.perf_counter()
+    with subprocess.Popen(["vramp", "restore", image], stdout=subprocess.DEVNULL) as restore:
+        try:
+            return seconds_to_answer(subject, began, restore.poll)
+        finally:
+            restore.kill()
+            restore.wait()
+            await_end(root)
+
+
+def seconds_to_read(files: list[Path]) -> float:
+    """What the disk needs for those bytes, with four readers that pass the page cache by."""
+    quarters = [
+        (file, part, file.stat().st_size // 2**26 + 1) for file in files for part in range(4)
+    ]
+    commands = "".join(
+        f"if={file}\0skip={part * blocks}\0count={blocks}\0" for file, part, blocks in quarters
+    )
+    read = ["dd", "iflag=direct", "bs=16M", "of=/dev/null", "status=none"]
+    return seconds_for(
+        lambda: subprocess.run(["xargs", "-0n3", "-P4", *read], input=commands.encode(), check=True)
+    )
+
+
+def measure_vramp(engine: str, model: str, folder: Path) -> tuple[float, float, float]:
+    image = folder / "image"
+    with warm(engine, model, folder, ["vramp", "run", "--savable", "--"]) as (subject, restart):
+        [listed] = vramp("ls")
+        save = seconds_for(lambda: vramp("save", subject.server.pid, str(image)))
+    cached = min(restore_by_vramp(subject, image, listed["pid"]) for _ in range(2))
+    print(f"A restart: {restart:.1f} s to the first answer, {restart / cached:.1f}x a restore.")
+
+    files = files_in(image) + files_in(Path(model))
+    for file in files:
+        drop_from_page_cache(str(file))
+    before = bytes_read_from_disks()
+    cold = restore_by_vramp(subject, image, listed["pid"])
+    read, disk = bytes_read_from_disks() - before, seconds_to_read(files)
+    print(f"From a cold disk: {cold:.1f} s for {read / 1e9:.1f} GB, {cold / disk:.2f}x the disk's.")
+    size = gigabytes_in(files_in(image))
+    shutil.rmtree(image)
+    return size, save, cached
+
+
+def measure_criu(engine: str, model: str, folder: Path) -> tuple[float, float, float]:
+    """`--savable` only turns io_uring off for it, since the server drops vramp's library."""
+    image = folder / "criu"
+    image.mkdir()
+    common = ["-D", str(image), "--libdir", str(image), *CRIU_OPTIONS]
+    plain = ["vramp", "run", "--savable", "--", "env", "-u", "LD_PRELOAD"]
+    quiet = ["sh", "-c", 'exec "$@" </dev/null >/dev/null 2>&1', "sh"]
+    with warm(engine, model, folder, plain + quiet) as (subject, _):
+        [listed] = vramp("ls")
+        root = listed["pid"]
+        began = time.perf_counter()
+        ask_driver(root, "Lock", "Checkpoint")
+        subprocess.run(["criu", "dump", "-t", str(root), "--link-remap", *common], check=True)
+        subprocess.run(["sync", *files_in(image)], check=True)
+        save = time.perf_counter() - began
+    await_end(root)
+    try:
+        began = time.perf_counter()
+        subprocess.run(["criu", "restore", "-d", "-S", *common], check=True)
+        ask_driver(root, "Restore", "Unlock")
+        return gigabytes_in(files_in(image)), save, seconds_to_answer(subject, began, lambda: False)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(root, signal.SIGKILL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    choice = parser.add_mutually_exclusive_group(required=True)
+    for engine in ENGINES:
+        choice.add_argument(f"--{engine}", metavar="MODEL")
+    parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")
+    options = parser.parse_args()
+    [(engine, model)] = [(one, path) for one in ENGINES if (path := getattr(options, one))]
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        os.environ["VRAMP_DIR"] = f"{folder}/keeper"
+        for name, measure in [("vramp", measure_vramp), ("CRIU and the driver", measure_criu)]:
+            size, save, restore = measure(engine, model, Path(folder))
+            print(
+                f"{name}: an image of {size:.1f} GB, saved and synced in {save:.1f} s; "
+                f"{restore:.2f} s from the page cache to the first answer.",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
