@@ -157,6 +157,7 @@ class CommandLine : CommonOptions {
     CLI::App* command =
         app_.add_subcommand("run", "Run a CUDA program so that it suspends quickly");
     command->add_option("--name", launch_.name, "A name that works wherever its pid does")
+        ->take_last()  // `restore --or-start` adds one.
         ->check([](const std::string& name) { return detail::fault_in_process_name(name); });
     command->add_flag(
         "--legacy-ipc", launch_.legacy_ipc,

@@ -21,9 +21,11 @@ struct Invocation {
   std::vector<std::string> arguments;
   std::vector<std::string> environment;
   std::string folder;
+  std::uint64_t options_end = 0;  ///< Where in the arguments a further option would go.
 
   static auto fields(auto& self) {
-    return std::tuple(field(1, self.arguments), field(2, self.environment), field(3, self.folder));
+    return std::tuple(field(1, self.arguments), field(2, self.environment), field(3, self.folder),
+                      field(4, self.options_end));
   }
 };
 

@@ -163,7 +163,11 @@ bool is_running(const ImageManifest& manifest) {
   return is_same;
 }
 
-[[noreturn]] void start_afresh(const Invocation& invocation) {
+[[noreturn]] void start_afresh(Invocation invocation, const std::string& name) {
+  if (!name.empty()) {
+    const auto position = static_cast<std::ptrdiff_t>(invocation.options_end);
+    invocation.arguments.insert(invocation.arguments.begin() + position, "--name=" + name);
+  }
   if (chdir(invocation.folder.c_str()) != 0) throw system_error(errno, "go to", invocation.folder);
   const std::string self = std::filesystem::read_symlink("/proc/self/exe");
   execve(self.c_str(), argument_pointers(invocation.arguments).data(),
@@ -187,7 +191,7 @@ void restore_tree(const std::filesystem::path& folder, const RestoreTreeOptions&
         throw;
       options.before_starting_afresh(error);
       supervisor->unblock_signals();
-      start_afresh(image.manifest().invocation);
+      start_afresh(image.manifest().invocation, options.name.value_or(image.manifest().name));
     }
   }
   supervisor->wait_and_exit();

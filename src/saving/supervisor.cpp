@@ -176,6 +176,8 @@ void run_savable(const LaunchOptions& options) {
   require_criu();
   Invocation invocation{words_in("/proc/self/cmdline"), words_in("/proc/self/environ"),
                         std::filesystem::current_path()};
+  invocation.options_end = invocation.arguments.size() - options.command.size();
+  if (invocation.arguments.at(invocation.options_end - 1) == "--") --invocation.options_end;
   Supervisor supervisor;
   skip_to_high_ids();
   const pid_t root = fork();

@@ -1,5 +1,6 @@
 """A save that fails loses nothing, and a restore that cannot work says why before anything runs."""
 
+import json
 import os
 import random
 import shutil
@@ -172,6 +173,16 @@ def test_an_image_is_private_and_one_that_is_not_is_never_used(images):
         os.chown(path, 1, -1)
         assert f"another user owns '{path}'" in images.refusal("--or-start")
         os.chown(path, 0, -1)
+
+
+def test_a_program_that_is_started_afresh_gets_the_name_of_the_restore(images):
+    images.start(command=["sh", "-c", 'echo $$; read -r line; "$0" ls --json', COMMAND])
+    images.save()
+    max(images.files(), key=os.path.getsize).write_bytes(b"")
+    for options, name in ([], "chat"), (["--name", "other"], "other"):
+        restore = [COMMAND, "restore", images.folder, "--or-start", *options]
+        pid, listed = subprocess.check_output(restore, input=b"\n").split(b"\n", 1)
+        assert [(one["name"], one["pid"]) for one in json.loads(listed)] == [(name, int(pid))]
 
 
 def test_the_systemd_unit_starts_the_program_afresh_if_the_image_is_refused(images, monkeypatch):
