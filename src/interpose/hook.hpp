@@ -32,6 +32,15 @@ struct DriverCall {
     return value;
   }
 
+  /// An argument that is a structure of more than 16 bytes, if the call has only one.
+  template <class T>
+  [[nodiscard]] T on_stack() const noexcept {
+    static_assert(sizeof(T) <= sizeof stack);
+    T value;
+    std::memcpy(&value, &stack, sizeof value);
+    return value;
+  }
+
   /// What a null stream means to this call.
   [[nodiscard]] CUstream default_stream() const noexcept {
     return has_stream_per_thread ? CU_STREAM_PER_THREAD : nullptr;
@@ -71,6 +80,7 @@ inline std::optional<CUresult> never_answered(const DriverCall& /*call*/) { retu
 std::span<const Hook> capture_hooks();
 std::span<const Hook> context_hooks();
 std::span<const Hook> copy_hooks();
+std::span<const Hook> event_hooks();
 std::span<const Hook> export_hooks();
 std::span<const Hook> free_hooks();
 std::span<const Hook> ipc_hooks();
@@ -93,6 +103,13 @@ void note_current_context();
 /// have room. `allocate` keeps the charge for as long as the memory lasts.
 CUresult with_admission(CUdevice device, std::size_t bytes,
                         const std::function<CUresult(CapCharge)>& allocate);
+
+/// What an object ends with at the latest.
+enum class Owner : std::uint8_t { context, process };
+
+/// If the call succeeds, `object` is an obstacle until it ends. It is read after the call.
+CUresult note_obstacle_after(const DriverCall& call, const Word& object, const Obstacle& kind,
+                             Owner owner);
 
 /// Runs a call that ends the object in its first argument, which may have been an obstacle.
 CUresult end_object(const DriverCall& call);

@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "device/account.hpp"
 #include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/program_events.hpp"
 #include "device/discovery.hpp"
 #include "interpose/hook.hpp"
 #include "program/captures.hpp"
@@ -60,6 +61,7 @@ void end_context(CUcontext context) {
   forget_captures_in(context);
   forget_handles_opened_in(context);
   forget_peer_access_of(context);
+  remove_program_events_in(context);
   for (const ProgramBlock& block : remove_program_blocks_in(context)) {
     forget_obstacles_at(block.start());
     free_after_all_work(block);

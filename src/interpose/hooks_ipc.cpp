@@ -4,6 +4,8 @@
 #include <map>
 
 #include "base/mutex.hpp"
+#include "base/settings.hpp"
+#include "device/cuda/program_events.hpp"
 #include "device/cuda/shared_blocks.hpp"
 #include "interpose/hook.hpp"
 #include "program/frees.hpp"
@@ -28,6 +30,7 @@ CUresult hook_get_handle(const DriverCall& call) {
     if (block->kind != ProgramBlock::Kind::plain || call.argument(0) == 0)
       return CUDA_ERROR_INVALID_VALUE;
     call.result<CUipcMemHandle>() = handle_for(*block);
+    allow_program_events();
     return CUDA_SUCCESS;
   }
   if (const CUresult result = call.proceed(); result != CUDA_SUCCESS) return result;
@@ -60,12 +63,12 @@ CUresult open_vramps_handle(const DriverCall& call, const CUipcMemHandle& handle
   OpenHandles::Entry& entry = handles.by_handle[key];
   ++entry.count;
   call.result() = entry.start;
+  if (!legacy_ipc_setting()) allow_program_events();
   return CUDA_SUCCESS;
 }
 
 CUresult hook_open_handle(const DriverCall& call) {
-  CUipcMemHandle handle{};  // A structure of its size is passed on the stack.
-  std::memcpy(&handle, &call.stack, sizeof handle);
+  const auto handle = call.on_stack<CUipcMemHandle>();
   if (is_vramps_handle(handle)) return open_vramps_handle(call, handle);
   const CUresult result = call.proceed();
   if (result == CUDA_SUCCESS) note_obstacle_at(call.result(), kLegacyHandle, current_context());

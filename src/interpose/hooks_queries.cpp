@@ -136,7 +136,6 @@ constexpr std::array kQueryHooks{
     Hook{"cuDeviceGetName", nullptr, known<about_gpu<2, its_name>>},
     Hook{"cuDeviceGetAttribute", nullptr, known<about_gpu<2, its_attribute>>},
     Hook{"cuDevicePrimaryCtxGetState", nullptr, known<about_gpu<0, its_state>>},
-    Hook{"cuEventQuery", nullptr, finished},
     Hook{"cuStreamQuery", nullptr, finished},
     Hook{"cuStreamIsCapturing", nullptr, not_capturing},
 };

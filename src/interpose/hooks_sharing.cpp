@@ -5,20 +5,6 @@
 namespace vramp::detail {
 namespace {
 
-enum class Owner { context, process };
-
-/// If the call succeeds, `object` is an obstacle until it ends. It is read after the call.
-CUresult note_obstacle_after(const DriverCall& call, const Word& object, const Obstacle& kind,
-                             Owner owner) {
-  const CUresult result = call.proceed();
-  if (result != CUDA_SUCCESS) return result;
-  const HeldObstacle obstacle{&kind, owner == Owner::context ? current_context() : nullptr};
-  auto& held = process_local<Holdings>();
-  const MutexLock lock(held.mutex);
-  if (!held.obstacles.contains(object)) held.obstacles.emplace(object, obstacle);
-  return result;
-}
-
 /// For a call that puts a new object where its first argument points.
 template <const Obstacle& Kind, Owner Whose = Owner::context>
 CUresult hook_makes(const DriverCall& call) {
@@ -50,10 +36,6 @@ CUresult hook_ties(const DriverCall& call) {
 
 constexpr std::array kSharingHooks{
     Hook{"cuMemAllocManaged", hook_makes<kManagedMemory>},
-    Hook{"cuIpcGetEventHandle", hook_shares<kSharedEvent>},
-    Hook{"cuIpcOpenEventHandle", hook_makes<kSharedEvent>},
-    Hook{"cuEventDestroy", end_object},
-    Hook{"cuEventDestroy_v2", end_object},
     Hook{"cuMemGetHandleForAddressRange", hook_lends_address},
     Hook{"cuMemPoolExportToShareableHandle", hook_shares<kSharedPool, Owner::process>},
     Hook{"cuMemPoolImportFromShareableHandle", hook_makes<kSharedPool, Owner::process>},
@@ -76,6 +58,17 @@ constexpr std::array kSharingHooks{
 }  // namespace
 
 std::span<const Hook> sharing_hooks() { return kSharingHooks; }
+
+CUresult note_obstacle_after(const DriverCall& call, const Word& object, const Obstacle& kind,
+                             Owner owner) {
+  const CUresult result = call.proceed();
+  if (result != CUDA_SUCCESS) return result;
+  const HeldObstacle obstacle{&kind, owner == Owner::context ? current_context() : nullptr};
+  auto& held = process_local<Holdings>();
+  const MutexLock lock(held.mutex);
+  if (!held.obstacles.contains(object)) held.obstacles.emplace(object, obstacle);
+  return result;
+}
 
 // The entry goes first, since another thread may get the same value as soon as it is free.
 CUresult end_object(const DriverCall& call) {

@@ -167,8 +167,8 @@ const Hook* find_hook(const DriverSymbol& symbol) {
   const Hook* found = nullptr;
   for (const auto table :
        {std::span<const Hook>(kOwnHooks), capture_hooks(), context_hooks(), copy_hooks(),
-        export_hooks(), free_hooks(), ipc_hooks(), memory_hooks(), mapping_hooks(), pointer_hooks(),
-        pool_hooks(), query_hooks(), sharing_hooks()}) {
+        event_hooks(), export_hooks(), free_hooks(), ipc_hooks(), memory_hooks(), mapping_hooks(),
+        pointer_hooks(), pool_hooks(), query_hooks(), sharing_hooks()}) {
     for (const Hook& hook : table) {
       if (hook.symbol == symbol.versioned) return &hook;
       if (without_version(hook.symbol) == without_version(symbol.versioned))

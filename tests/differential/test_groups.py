@@ -357,13 +357,11 @@ def test_a_peer_outside_vramp_run_allows_only_keeping_the_context(driver, rank):
 
 
 def test_what_the_driver_cannot_restore_is_refused_with_a_remedy(fake, rank):
-    multicast, event = rank(), rank()
+    multicast = rank()
     multicast.evaluate("cuda.make('cuMulticastCreate', integers(1))")
     assert "set NCCL_NVLS_ENABLE=0" in failure("suspend", multicast.pid)
-    event.evaluate("cuda.must('cuIpcGetEventHandle', integers(), cuda.make('cuEventCreate', 6))")
-    assert "a CUDA event that it shares" in failure("suspend", event.pid)
     assert fake.steps() == []
-    cycle(event, "--keep-context")
+    cycle(multicast, "--keep-context")
 
 
 def test_the_driver_alone_never_gets_a_rank(fake, rank):

@@ -13,6 +13,7 @@ struct CUevent_st {
   std::shared_ptr<fake_cuda::Queue> queue = std::make_shared<fake_cuda::Queue>();
   std::size_t position = 0;
   int gpu = fake_cuda::current_gpu();
+  bool is_interprocess = false;
 };
 
 namespace fake_cuda {
@@ -172,8 +173,26 @@ using namespace fake_cuda;
 
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) { return create(stream); }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
-CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) { return create(event); }
-CUresult cuEventDestroy(CUevent event) { return destroy(event); }
+
+// NVIDIA promises no restore of a process that has an interprocess event, so the fake loses it.
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  const CUresult result = create(event);
+  if (result != CUDA_SUCCESS || (flags & CU_EVENT_INTERPROCESS) == 0) return result;
+  const std::scoped_lock lock(state().mutex);
+  (*event)->is_interprocess = true;
+  state().traits.insert("imported");
+  publish_own_memory();
+  return result;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  if (const std::scoped_lock lock(state().mutex);
+      state().streams_and_events.contains(event) && event->is_interprocess) {
+    state().traits.extract("imported");
+    publish_own_memory();
+  }
+  return destroy(event);
+}
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
   // The real driver has read pageable memory by the time that it returns.
@@ -240,15 +259,17 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
   return call(Needs::context, [&] {
-    if (!state().streams_and_events.contains(event)) return CUDA_ERROR_INVALID_HANDLE;
+    if (!state().streams_and_events.contains(event) || !event->is_interprocess)
+      return CUDA_ERROR_INVALID_HANDLE;
     std::strcpy(handle->reserved, "fake event");
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
-  return std::strcmp(handle.reserved, "fake event") == 0 ? create(event)
-                                                         : CUDA_ERROR_INVALID_HANDLE;
+  return std::strcmp(handle.reserved, "fake event") == 0
+             ? cuEventCreate(event, CU_EVENT_INTERPROCESS)
+             : CUDA_ERROR_INVALID_HANDLE;
 }
 
 CUresult cuCtxRecordEvent(CUcontext /*context*/, CUevent event) {

@@ -90,6 +90,13 @@ def test_each_way_to_begin_a_capture_or_make_a_context_is_hooked(versions):
     assert {symbol for symbol in versions if re.match(pattern, symbol)} - HOOKS.keys() == set()
 
 
+def test_each_use_of_an_event_is_hooked(versions):
+    """The driver has only an ordinary event in place of a shared one, which is never timed."""
+    pattern = r"CUevent \w|CUgraphNodeParams"
+    users = {symbol for symbol, one in versions.items() if re.search(pattern, str(one))}
+    assert set(map(name_of, users - HOOKS.keys())) == {"cuEventElapsedTime", "cuGraphNodeGetParams"}
+
+
 def test_every_state_of_a_process_has_its_name():
     from vramp import ProcessState
 

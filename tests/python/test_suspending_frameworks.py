@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import COMMAND, MIB, ROOT, report, run, write_model
+from harness import COMMAND, MIB, ROOT, eventually, report, run, write_model
 from suspension_harness import decisions
 
 SERVE = """
@@ -236,3 +236,37 @@ def test_tensors_go_through_torch_multiprocessing(gpu, tmp_path):
     (tmp_path / "send.py").write_text(MULTIPROCESSING)
     sums = run("run", sys.executable, tmp_path / "send.py").stdout.split()
     assert list(map(float, sums)) == [200, 200, 400, 400, 2**24, 2**24]
+
+
+SHARED_TENSORS = """
+import os, sys, torch, torch.multiprocessing as multiprocessing
+
+def add_to_first(requests, replies):
+    kept = requests.get()
+    for step in iter(requests.get, None):
+        replies.put(kept.add_(step).sum().item())
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    requests, replies = context.Queue(), context.Queue()
+    context.Process(target=add_to_first, args=(requests, replies), daemon=True).start()
+    shared = torch.zeros(2**20, device="cuda")
+    requests.put(shared)
+    print(os.getpid(), flush=True)
+    for line in sys.stdin:
+        requests.put(torch.ones_like(shared))
+        print(int(replies.get(timeout=100)), int(shared.sum()), flush=True)
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--idle", "500ms"]])
+def test_shared_tensors_survive_a_suspension(gpu, program, tmp_path, options):
+    (tmp_path / "share.py").write_text(SHARED_TENSORS)
+    running = program(command=(sys.executable, tmp_path / "share.py"), options=options)
+    for step in 1, 2, 3:
+        assert running.ask("") == f"{step * 2**20} {step * 2**20}"
+        if options:
+            asleep = decisions().get("suspend_idle", 0) + 2
+            eventually(lambda least=asleep: decisions().get("suspend_idle", 0) >= least)
+        else:
+            running.cycle()

@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/driver.hpp"
+#include "device/cuda/program_events.hpp"
 #include "device/cuda/shared_blocks.hpp"
 #include "device/locate.hpp"
 #include "vramp/error.hpp"
@@ -44,9 +45,13 @@ LegacyExport export_legacy_memory(const void* address) {
 
 std::string export_legacy_event(void* event) {
   CUipcEventHandle handle{};
-  context_of(Device::open("cuda").backend())
-      .call("share the event, which needs CU_EVENT_INTERPROCESS,", &Driver::cuIpcGetEventHandle,
-            &handle, static_cast<CUevent>(event));
+  if (const auto kept = find_program_event(static_cast<CUevent>(event))) {
+    handle = handle_for(*kept);
+  } else {
+    context_of(Device::open("cuda").backend())
+        .call("share the event, which needs CU_EVENT_INTERPROCESS,", &Driver::cuIpcGetEventHandle,
+              &handle, static_cast<CUevent>(event));
+  }
   return {handle.reserved, sizeof handle.reserved};
 }
 

@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "device/cuda/cuda_backend.hpp"
 #include "device/cuda/program_blocks.hpp"
+#include "device/cuda/program_events.hpp"
 #include "device/discovery.hpp"
 #include "device/mappings.hpp"
 #include "vramp/error.hpp"
@@ -25,9 +26,11 @@ struct ShareRequest {
   ShareKey key{};
   PieceName piece{};  ///< It takes the place of a key that is empty.
   bool joins = true;
+  bool wants_events = false;  ///< In place of any memory.
 
   static auto fields(auto& self) {
-    return std::tuple(field(1, self.key), field(2, self.piece), field(3, self.joins));
+    return std::tuple(field(1, self.key), field(2, self.piece), field(3, self.joins),
+                      field(4, self.wants_events));
   }
 };
 
@@ -92,6 +95,10 @@ std::shared_ptr<Share> share_of_piece(const PieceName& name) {
 
 /// The descriptors are added to `descriptors`.
 ShareReply answer_share_request(const ShareRequest& request, std::vector<Descriptor>& descriptors) {
+  if (request.wants_events) {
+    if (Descriptor file = file_of_own_events()) descriptors.push_back(std::move(file));
+    return {};
+  }
   // One that fetches is waking, which keeps this process from being checkpointed meanwhile.
   if (!request.joins) exempt_this_thread();
   const GatePass pass;
@@ -185,6 +192,11 @@ std::shared_ptr<Share> ShareSource::join(const PieceName& piece, Device& gpu) {
 ShareSource::Fetched ShareSource::fetch(ShareKey key) {
   auto [reply, descriptors] = ask_for_share(socket_, {.key = key, .joins = false});
   return {descriptors.empty() ? Descriptor() : std::move(descriptors.front()), reply.generation};
+}
+
+Descriptor ShareSource::fetch_events() {
+  auto descriptors = ask_for_share(socket_, {.wants_events = true}).second;
+  return descriptors.empty() ? Descriptor() : std::move(descriptors.front());
 }
 
 }  // namespace vramp::detail

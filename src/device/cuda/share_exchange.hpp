@@ -46,6 +46,9 @@ class ShareSource {
   /// For a member that is waking.
   Fetched fetch(ShareKey key);
 
+  /// The file of its EventTable, which it gives even while it is suspended. Empty if it has none.
+  Descriptor fetch_events();
+
  private:
   Descriptor socket_;
 };

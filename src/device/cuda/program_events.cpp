@@ -1,0 +1,180 @@
+#include "device/cuda/program_events.hpp"
+
+#include <array>
+#include <bit>
+#include <map>
+
+#include "base/mutex.hpp"
+#include "device/cuda/cuda_backend.hpp"
+#include "device/cuda/share_exchange.hpp"
+
+namespace vramp::detail {
+namespace {
+
+constexpr auto kEventHandleMagic = std::to_array("vramp-event-1\0\0");
+
+/// The 64 bytes of a CUipcEventHandle. Another layout or protocol needs another magic.
+struct EventHandle {
+  std::array<char, 16> magic = kEventHandleMagic;
+  std::uint64_t exporter = 0;
+  EventTable::Name name{};
+  std::array<std::uint64_t, 4> unused{};
+};
+
+/// They are kept for the life of the process, since a stream may still wait for a counter after its
+/// event has been destroyed.
+struct EventTables {
+  struct Entry {
+    EventTable table;
+    Context* pinned_by = nullptr;
+  };
+
+  Mutex mutex;
+  std::map<std::uint64_t, Entry> by_exporter GUARDED_BY(mutex);
+  Descriptor own_file GUARDED_BY(mutex);
+};
+
+struct ProgramEvents {
+  std::atomic<bool> are_allowed{false};
+  std::atomic<bool> has_had_one{false};
+  Mutex mutex;
+  std::map<CUevent, ProgramEvent> by_ordinary GUARDED_BY(mutex);
+};
+
+bool has_table_of(std::uint64_t exporter) {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  return tables.by_exporter.contains(exporter);
+}
+
+/// An event of that exporter's, still without a name. `file` is used only the first time.
+ProgramEvent event_in_table_of(std::uint64_t exporter, const Descriptor& file, Device& gpu) {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  if (!tables.by_exporter.contains(exporter))
+    tables.by_exporter.emplace(exporter, EventTables::Entry{EventTable(file)});
+  auto& [table, pinned_by] = tables.by_exporter.at(exporter);
+  if (pinned_by == nullptr) {
+    context_of(gpu.backend()).pin(table.counters());
+    pinned_by = &context_of(gpu.backend());
+  }
+  return {.exporter = exporter, .table = &table, .pinned_by = pinned_by};
+}
+
+const Descriptor& own_event_file() {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  if (!tables.own_file) tables.own_file = EventTable::create_file();
+  return tables.own_file;
+}
+
+/// Queues a write of the point's value, or a wait for it.
+CUresult queue_for_point(decltype(&cuStreamWriteValue64) Driver::* function, unsigned flags,
+                         Context& pinned_by, CUstream stream, EventTable::Point point) {
+  CUdeviceptr address = 0;  // Asking also pins the counters again after a reset.
+  const CUresult found = pinned_by.attempt(&Driver::cuMemHostGetDevicePointer, &address,
+                                           static_cast<void*>(point.counter), 0U);
+  if (found != CUDA_SUCCESS) return found;
+  return (pinned_by.driver().*function)(stream, address, point.value, flags);
+}
+
+void free_slot_of(const ProgramEvent& event) {
+  if (event.exporter == own_share_number()) event.table->remove_event(event.name);
+}
+
+}  // namespace
+
+CUresult ProgramEvent::record_on(CUstream stream) const {
+  const EventTable::Point point = table->take_counter();
+  const CUresult result = queue_for_point(&Driver::cuStreamWriteValue64,
+                                          CU_STREAM_WRITE_VALUE_DEFAULT, *pinned_by, stream, point);
+  if (result == CUDA_SUCCESS) {
+    table->set_last_record(name, point);
+  } else {
+    *point.counter = point.value;  // That gives it back.
+  }
+  return result;
+}
+
+CUresult ProgramEvent::wait_on(CUstream stream) const {
+  return queue_for_point(&Driver::cuStreamWaitValue64, CU_STREAM_WAIT_VALUE_GEQ, *pinned_by, stream,
+                         last_record());
+}
+
+void allow_program_events() noexcept { process_local<ProgramEvents>().are_allowed = true; }
+bool are_program_events_allowed() noexcept { return process_local<ProgramEvents>().are_allowed; }
+
+std::variant<ProgramEvent, CUresult> make_program_event(Device& gpu) {
+  ProgramEvent event = event_in_table_of(own_share_number(), own_event_file(), gpu);
+  const auto name = event.table->add_event();
+  if (!name) return CUDA_ERROR_OUT_OF_MEMORY;
+  event.name = *name;
+  return event;
+}
+
+std::variant<ProgramEvent, CUresult> open_program_event(const CUipcEventHandle& handle,
+                                                        Device& gpu) {
+  const auto shared = std::bit_cast<EventHandle>(handle);
+  if (shared.exporter == own_share_number()) return CUDA_ERROR_INVALID_CONTEXT;
+  Descriptor file;
+  if (!has_table_of(shared.exporter)) {
+    file = ShareSource(shared.exporter).fetch_events();
+    if (!file) return CUDA_ERROR_INVALID_HANDLE;
+  }
+  ProgramEvent event = event_in_table_of(shared.exporter, file, gpu);
+  event.name = shared.name;
+  // A record that its process did not live to finish would hold a stream for ever.
+  if (const auto point = event.last_record();
+      !point.has_passed() && !ShareSource(shared.exporter) && !point.has_passed())
+    return CUDA_ERROR_INVALID_HANDLE;
+  return event;
+}
+
+CUipcEventHandle handle_for(const ProgramEvent& event) {
+  serve_shares();
+  return std::bit_cast<CUipcEventHandle>(
+      EventHandle{.exporter = event.exporter, .name = event.name});
+}
+
+bool is_vramps_handle(const CUipcEventHandle& handle) {
+  return std::bit_cast<EventHandle>(handle).magic == kEventHandleMagic;
+}
+
+void add_program_event(CUevent ordinary, const ProgramEvent& event) {
+  auto& events = process_local<ProgramEvents>();
+  const MutexLock lock(events.mutex);
+  events.by_ordinary.insert_or_assign(ordinary, event);
+  events.has_had_one = true;
+}
+
+std::optional<ProgramEvent> find_program_event(CUevent ordinary) {
+  auto& events = process_local<ProgramEvents>();
+  if (!events.has_had_one) return std::nullopt;
+  const MutexLock lock(events.mutex);
+  const auto found = events.by_ordinary.find(ordinary);
+  return found != events.by_ordinary.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void remove_program_event(CUevent ordinary) {
+  auto& events = process_local<ProgramEvents>();
+  const MutexLock lock(events.mutex);
+  if (const auto removed = events.by_ordinary.extract(ordinary)) free_slot_of(removed.mapped());
+}
+
+void remove_program_events_in(CUcontext context) {
+  auto& events = process_local<ProgramEvents>();
+  const MutexLock lock(events.mutex);
+  std::erase_if(events.by_ordinary, [&](const auto& entry) {
+    if (entry.second.context == context) free_slot_of(entry.second);
+    return entry.second.context == context;
+  });
+}
+
+Descriptor file_of_own_events() {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  return tables.own_file ? duplicate(tables.own_file.get(), "the table of shared events")
+                         : Descriptor();
+}
+
+}  // namespace vramp::detail
