@@ -4,12 +4,14 @@
 
 #include <array>
 
+#include "base/random.hpp"
 #include "base/system_error.hpp"
 #include "device/waiting.hpp"
 
 namespace vramp::detail {
 namespace {
 
+constexpr const char* kEventTableSubject = "the table of shared events";
 constexpr std::size_t kEventCounters = 4096;
 constexpr std::size_t kEventSlots = 65536;
 
@@ -25,6 +27,7 @@ struct EventTable::Layout {
 
   std::array<std::atomic<std::uint64_t>, kEventCounters> counters;
   std::array<std::atomic<std::uint64_t>, kEventCounters> promised;  // What each counter will reach.
+  std::array<std::atomic<std::uint64_t>, 512> probes;  // Many, so that callers seldom share one.
   std::array<Slot, kEventSlots> slots;
 };
 
@@ -33,7 +36,17 @@ Descriptor EventTable::create_file() { return create_memory_file("vramp-events",
 EventTable::EventTable(const Descriptor& file)
     : shared_(static_cast<Layout*>(
           mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0))) {
-  if (shared_ == MAP_FAILED) throw system_error(errno, "map", "the table of shared events");
+  if (shared_ == MAP_FAILED) throw system_error(errno, "map", kEventTableSubject);
+}
+
+bool EventTable::is_view_of(const Descriptor& file) const {
+  const std::uint64_t written = unpredictable_number();
+  const std::size_t index = written % shared_->probes.size();
+  shared_->probes[index] = written;
+  std::uint64_t found = ~written;
+  read_at(file.get(), std::as_writable_bytes(std::span(&found, 1)),
+          offsetof(Layout, probes) + (index * sizeof found), kEventTableSubject);
+  return found == written;
 }
 
 std::span<std::byte> EventTable::counters() const noexcept {

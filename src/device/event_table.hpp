@@ -36,6 +36,10 @@ class EventTable {
   static Descriptor create_file();
   explicit EventTable(const Descriptor& file);
 
+  /// False also for a copy of this table's file, such as a process gets when it is restored from an
+  /// image. Very rarely it is false for the same file.
+  [[nodiscard]] bool is_view_of(const Descriptor& file) const;
+
   /// The memory that streams read and write, which therefore has to be pinned.
   [[nodiscard]] std::span<std::byte> counters() const noexcept;
 

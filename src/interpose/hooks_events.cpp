@@ -19,26 +19,25 @@ std::optional<ProgramEvent> event_at(const DriverCall& call, std::size_t positio
 
 /// The driver would see only the ordinary event, and the other process would wait for nothing.
 CUresult refuse_shared_event(std::string_view use, CUresult answer) {
-  std::fputs(text("vramp: an interprocess CUDA event cannot be used {}. Start the program with "
-                  "`vramp run --legacy-ipc`, which leaves such events to the driver.\n",
-                  use)
-                 .c_str(),
-             stderr);
+  std::fputs(
+      text("vramp: an interprocess CUDA event cannot be used {}. Start the process that "
+           "makes it with `vramp run --legacy-ipc`, which leaves such events to the driver.\n",
+           use)
+          .c_str(),
+      stderr);
   return answer;
 }
 
 /// Gives the program an ordinary event for the one that `find` gives.
 template <class Find>
 CUresult give_event(const DriverCall& call, unsigned flags, Find find) {
-  Device* const gpu = gpu_of_current_context();
-  if (gpu == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   if (call.argument(0) == 0) return CUDA_ERROR_INVALID_VALUE;
   CUevent ordinary = nullptr;
   const CUresult created = started_driver().cuEventCreate(&ordinary, flags);
   if (created != CUDA_SUCCESS) return created;
   std::unique_ptr<CUevent_st, decltype(&cuEventDestroy)> owner(ordinary,
                                                                started_driver().cuEventDestroy);
-  auto found = find(*gpu);
+  auto found = find();
   if (const auto* refusal = std::get_if<CUresult>(&found)) return *refusal;
   std::get<ProgramEvent>(found).context = current_context();
   add_program_event(ordinary, std::get<ProgramEvent>(found));
@@ -70,33 +69,41 @@ CUresult hook_get_event_handle(const DriverCall& call) {
 CUresult hook_open_event_handle(const DriverCall& call) {
   const auto handle = call.on_stack<CUipcEventHandle>();
   if (is_vramps_handle(handle)) {
-    return give_event(call, CU_EVENT_DISABLE_TIMING,
-                      [&](Device& gpu) { return open_program_event(handle, gpu); });
+    return give_event(call, CU_EVENT_DISABLE_TIMING, [&] { return open_program_event(handle); });
   }
   if (call.argument(0) == 0) return call.proceed();
   return note_obstacle_after(call, call.result(), kSharedEvent, Owner::context);
 }
 
-CUresult require_no_capture(CUstream stream) {
+/// Calls `queue` with the current GPU, unless the stream is being captured.
+template <class Queue>
+CUresult outside_capture(CUstream stream, Queue queue) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = started_driver().cuStreamIsCapturing(stream, &status);
-  if (status == CU_STREAM_CAPTURE_STATUS_NONE) return result;
-  return refuse_shared_event("in a graph", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  if (result != CUDA_SUCCESS) return result;
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE)
+    return refuse_shared_event("in a graph", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  Device* const gpu = gpu_of_current_context();
+  return gpu != nullptr ? queue(*gpu) : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult hook_record_event(const DriverCall& call) {
   const auto event = event_at(call, 0);
   if (!event) return call.proceed();
-  CUresult result = require_no_capture(call.stream(1));
-  if (result == CUDA_SUCCESS) result = call.proceed();  // The driver checks the arguments.
-  return result == CUDA_SUCCESS ? event->record_on(call.stream(1)) : result;
+  return outside_capture(call.stream(1), [&](Device& gpu) {
+    const CUresult result = call.proceed();  // The driver checks the arguments.
+    return result == CUDA_SUCCESS ? event->record_on(gpu, call.stream(1)) : result;
+  });
 }
 
 CUresult hook_wait_for_event(const DriverCall& call) {
   const auto event = event_at(call, 1);
   if (!event) return call.proceed();
-  const CUresult result = require_no_capture(call.stream(0));
-  return result == CUDA_SUCCESS ? event->wait_on(call.stream(0)) : result;
+  return outside_capture(call.stream(0), [&](Device& gpu) {
+    // The only other flag is for a capture.
+    if (call.argument<unsigned>(2) != CU_EVENT_WAIT_DEFAULT) return CUDA_ERROR_INVALID_VALUE;
+    return event->wait_on(gpu, call.stream(0));
+  });
 }
 
 /// The driver is asked too, since a context that has failed will never finish its records.

@@ -17,7 +17,9 @@ inline constexpr Obstacle kLegacyHandle{
     "Start both ends with `vramp run`, and leave out --legacy-ipc.", true};
 inline constexpr Obstacle kSharedEvent{
     "a CUDA event that it shares by a handle of the driver's",
-    "Start both ends with `vramp run`, and make the event after cudaIpcGetMemHandle.", true};
+    "Start both ends with `vramp run`, and have the exporter make the event after its first "
+    "cudaIpcGetMemHandle.",
+    true};
 inline constexpr Obstacle kImportedMemory{
     "memory that it imported from outside `vramp run`, or after its exporter had freed it",
     "Start its exporter with `vramp run` too.", true};

@@ -10,7 +10,7 @@ from ctypes import byref, c_uint64
 from driver_calls import IpcHandle, Peer, serve
 from rank import Rank, connect
 
-NO_TIMING, INTERPROCESS = 2, 4
+BLOCKING_SYNC, NO_TIMING, INTERPROCESS = 1, 2, 4
 
 
 class EventPeer(Rank):
@@ -23,8 +23,13 @@ class EventPeer(Rank):
         super().use_gpu(ordinal)
         self.held = None
 
-    def event(self):
-        return self.make("cuEventCreate", INTERPROCESS | NO_TIMING)
+    def has_context(self, ordinal):
+        flags, is_active = c_uint64(), c_uint64()
+        self.must("cuDevicePrimaryCtxGetState", ordinal, byref(flags), byref(is_active))
+        return bool(is_active)
+
+    def event(self, flags=0):
+        return self.make("cuEventCreate", INTERPROCESS | NO_TIMING | flags)
 
     def event_handle(self, event):
         handle = IpcHandle()
@@ -75,4 +80,6 @@ def serve_as_tree():
 
 
 if __name__ == "__main__":
-    serve_as_tree() if sys.argv[1:] else serve(EventPeer())
+    if "alone" in sys.argv:
+        print(os.getpid(), flush=True)
+    serve_as_tree() if "tree" in sys.argv else serve(EventPeer())

@@ -1,10 +1,12 @@
 """Interprocess events order the work of several processes, before and after a suspension."""
 
+import json
 import sys
 
 import event_peer
 import pytest
 from driver_calls import NOT_READY
+from event_peer import BLOCKING_SYNC
 from rank import connect
 
 from harness import COMMAND, eventually, failure, report, run
@@ -23,7 +25,7 @@ def party(peer):
 
 
 class Tensor:
-    """A buffer and an event, shared in the order in which PyTorch shares them."""
+    """A buffer and an event that two processes share."""
 
     def __init__(self, sender, receiver):
         self.sender, self.receiver = sender, receiver
@@ -58,6 +60,30 @@ def test_events_order_work_before_and_after_suspensions(driver, party):
         assert len(report("suspend", end.pid)["pids"]) == 2
         run("resume", end.pid)
     tensor.check()
+
+
+def test_the_calls_of_torch_multiprocessing_with_a_suspension_in_flight(driver, party):
+    sender, receiver = party(), party()
+    own = sender.buffer("legacy")
+    memory_handle, event = sender.ipc_handle(own), sender.event(BLOCKING_SYNC)
+    sender.write_when_released(own, 5, event)
+    _, opened = receiver.open_event(sender.event_handle(event))
+    receiver.must("cuStreamWaitEvent", 0, opened, 0)
+    receiver.must("cuEventDestroy", opened)
+    sender.release_soon()
+    _, others = receiver.open_handle(memory_handle)
+    assert len(report("suspend", receiver.pid)["pids"]) == 2
+    run("resume", receiver.pid)
+    assert receiver.read(others) == [5] * 4
+
+
+def test_an_interprocess_event_that_is_not_shared_is_no_obstacle(driver, party):
+    cuda = party()
+    event = cuda.event()
+    cuda.must("cuEventRecord", event, 0)
+    run("suspend", cuda.pid)
+    run("resume", cuda.pid)
+    assert cuda.call("cuEventSynchronize", event) == 0
 
 
 def test_the_host_waits_for_another_processs_record(driver, party):
@@ -142,6 +168,18 @@ def test_events_work_after_a_reset(driver, party):
     Tensor(tensor.sender, tensor.receiver).check()
 
 
+def test_an_event_on_one_gpu_does_not_start_another_that_was_reset(fake, party):
+    cuda = party()
+    cuda.ipc_handle(cuda.buffer("legacy"))
+    cuda.must("cuEventRecord", first := cuda.event(), 0)
+    cuda.must("cuEventSynchronize", first)
+    cuda.move_to(1)
+    cuda.must("cuDevicePrimaryCtxReset", 0)
+    cuda.must("cuEventRecord", second := cuda.event(), 0)
+    cuda.must("cuEventSynchronize", second)
+    assert [cuda.has_context(0), cuda.has_context(1)] == [False, True]
+
+
 def test_a_use_that_the_other_process_would_miss_is_refused(fake, party, tmp_path):
     with (tmp_path / "errors").open("w") as errors:
         tensor = Tensor(party(stderr=errors), party())
@@ -163,7 +201,7 @@ def test_an_event_that_a_process_outside_may_open_stays_the_drivers(driver, part
     assert outside.open_event(inside.event_handle(event))[0] == 0
     message = failure("suspend", inside.pid)
     assert "a CUDA event that it shares" in message
-    assert "make the event after cudaIpcGetMemHandle" in message
+    assert "make the event after its first cudaIpcGetMemHandle" in message
     run("suspend", inside.pid, "--keep-context")
 
 
@@ -173,3 +211,31 @@ def test_a_tree_that_shares_an_event_is_saved(driver, images):
     images.save()
     restored = images.restore()
     assert [restored.ask("") for _ in range(2)] == ["2", "3"]
+
+
+class Savable:
+    """An EventPeer that the fixture `images` starts, saves and restores."""
+
+    def __init__(self, images):
+        self.images = images
+        self.program = images.start(command=(sys.executable, event_peer.__file__, "alone"))
+        self.pid = self.program.pid
+
+    def save_and_restore(self):
+        self.images.save()
+        self.program = self.images.restore()
+
+    def __getattr__(self, method):
+        return lambda *arguments: json.loads(self.program.ask(json.dumps([method, *arguments])))
+
+
+@pytest.mark.parametrize("is_sender", [False, True])
+def test_a_restored_process_shares_new_events_with_an_old_peer(fake, images, party, is_sender):
+    saved = Savable(images)
+    ends = (saved, party()) if is_sender else (party(), saved)
+    earlier = Tensor(*ends)
+    earlier.check()
+    earlier.receiver.must("cuIpcCloseMemHandle", earlier.others)
+    earlier.sender.must("cuMemFree", earlier.own)
+    saved.save_and_restore()
+    Tensor(*ends).check()

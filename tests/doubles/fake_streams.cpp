@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "doubles/fake_state.hpp"
 
@@ -14,6 +15,7 @@ struct CUevent_st {
   std::size_t position = 0;
   int gpu = fake_cuda::current_gpu();
   bool is_interprocess = false;
+  bool is_shared = false;
 };
 
 namespace fake_cuda {
@@ -174,20 +176,15 @@ using namespace fake_cuda;
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) { return create(stream); }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 
-// NVIDIA promises no restore of a process that has an interprocess event, so the fake loses it.
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   const CUresult result = create(event);
-  if (result != CUDA_SUCCESS || (flags & CU_EVENT_INTERPROCESS) == 0) return result;
-  const std::scoped_lock lock(state().mutex);
-  (*event)->is_interprocess = true;
-  state().traits.insert("imported");
-  publish_own_memory();
+  if (result == CUDA_SUCCESS) (*event)->is_interprocess = (flags & CU_EVENT_INTERPROCESS) != 0;
   return result;
 }
 
 CUresult cuEventDestroy(CUevent event) {
   if (const std::scoped_lock lock(state().mutex);
-      state().streams_and_events.contains(event) && event->is_interprocess) {
+      state().streams_and_events.contains(event) && event->is_shared) {
     state().traits.extract("imported");
     publish_own_memory();
   }
@@ -262,14 +259,17 @@ CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
     if (!state().streams_and_events.contains(event) || !event->is_interprocess)
       return CUDA_ERROR_INVALID_HANDLE;
     std::strcpy(handle->reserved, "fake event");
+    // The real driver has not been tried with one. It loses a process with shared memory.
+    if (!std::exchange(event->is_shared, true)) state().traits.insert("imported");
+    publish_own_memory();
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
-  return std::strcmp(handle.reserved, "fake event") == 0
-             ? cuEventCreate(event, CU_EVENT_INTERPROCESS)
-             : CUDA_ERROR_INVALID_HANDLE;
+  if (std::strcmp(handle.reserved, "fake event") != 0) return CUDA_ERROR_INVALID_HANDLE;
+  const CUresult result = cuEventCreate(event, CU_EVENT_INTERPROCESS);
+  return result == CUDA_SUCCESS ? cuIpcGetEventHandle(&handle, *event) : result;
 }
 
 CUresult cuCtxRecordEvent(CUcontext /*context*/, CUevent event) {

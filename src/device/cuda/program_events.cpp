@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <deque>
 #include <map>
 
 #include "base/mutex.hpp"
@@ -24,13 +25,10 @@ struct EventHandle {
 /// They are kept for the life of the process, since a stream may still wait for a counter after its
 /// event has been destroyed.
 struct EventTables {
-  struct Entry {
-    EventTable table;
-    Context* pinned_by = nullptr;
-  };
-
   Mutex mutex;
-  std::map<std::uint64_t, Entry> by_exporter GUARDED_BY(mutex);
+  std::deque<EventTable> all GUARDED_BY(mutex);
+  std::map<std::uint64_t, const EventTable*> newest_by_exporter GUARDED_BY(mutex);
+  std::map<const EventTable*, Context*> pinned_by GUARDED_BY(mutex);
   Descriptor own_file GUARDED_BY(mutex);
 };
 
@@ -41,37 +39,51 @@ struct ProgramEvents {
   std::map<CUevent, ProgramEvent> by_ordinary GUARDED_BY(mutex);
 };
 
-bool has_table_of(std::uint64_t exporter) {
-  auto& tables = process_local<EventTables>();
-  const MutexLock lock(tables.mutex);
-  return tables.by_exporter.contains(exporter);
-}
-
-/// An event of that exporter's, still without a name. `file` is used only the first time.
-ProgramEvent event_in_table_of(std::uint64_t exporter, const Descriptor& file, Device& gpu) {
-  auto& tables = process_local<EventTables>();
-  const MutexLock lock(tables.mutex);
-  if (!tables.by_exporter.contains(exporter))
-    tables.by_exporter.emplace(exporter, EventTables::Entry{EventTable(file)});
-  auto& [table, pinned_by] = tables.by_exporter.at(exporter);
-  if (pinned_by == nullptr) {
-    context_of(gpu.backend()).pin(table.counters());
-    pinned_by = &context_of(gpu.backend());
-  }
-  return {.exporter = exporter, .table = &table, .pinned_by = pinned_by};
-}
-
-const Descriptor& own_event_file() {
+const EventTable& own_event_table() {
   auto& tables = process_local<EventTables>();
   const MutexLock lock(tables.mutex);
   if (!tables.own_file) tables.own_file = EventTable::create_file();
-  return tables.own_file;
+  const EventTable*& own = tables.newest_by_exporter[own_share_number()];
+  if (own == nullptr) own = &tables.all.emplace_back(tables.own_file);
+  return *own;
+}
+
+/// `file` is empty if the exporter has ended. The result is then null, unless it was mapped before.
+const EventTable* event_table_of(std::uint64_t exporter, const Descriptor& file) {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  const EventTable*& newest = tables.newest_by_exporter[exporter];
+  if (file && (newest == nullptr || !newest->is_view_of(file)))
+    newest = &tables.all.emplace_back(file);
+  return newest;
+}
+
+/// One context pins the counters for all of the process's GPUs.
+Context& pin_counters(const EventTable& table, Device& gpu) {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  if (!tables.pinned_by.contains(&table)) {
+    context_of(gpu.backend()).pin(table.counters());
+    tables.pinned_by[&table] = &context_of(gpu.backend());
+  }
+  return *tables.pinned_by.at(&table);
+}
+
+/// Otherwise their next use would start that context again, whichever GPU it is on.
+void unpin_counters_in(CUcontext context) {
+  auto& tables = process_local<EventTables>();
+  const MutexLock lock(tables.mutex);
+  std::erase_if(tables.pinned_by, [&](const auto& entry) {
+    if (entry.second->if_active() != context) return false;
+    entry.second->unpin(entry.first->counters());
+    return true;
+  });
 }
 
 /// Queues a write of the point's value, or a wait for it.
 CUresult queue_for_point(decltype(&cuStreamWriteValue64) Driver::* function, unsigned flags,
                          Context& pinned_by, CUstream stream, EventTable::Point point) {
-  CUdeviceptr address = 0;  // Asking also pins the counters again after a reset.
+  CUdeviceptr address = 0;
   const CUresult found = pinned_by.attempt(&Driver::cuMemHostGetDevicePointer, &address,
                                            static_cast<void*>(point.counter), 0U);
   if (found != CUDA_SUCCESS) return found;
@@ -84,10 +96,11 @@ void free_slot_of(const ProgramEvent& event) {
 
 }  // namespace
 
-CUresult ProgramEvent::record_on(CUstream stream) const {
+CUresult ProgramEvent::record_on(Device& gpu, CUstream stream) const {
+  Context& pinned_by = pin_counters(*table, gpu);
   const EventTable::Point point = table->take_counter();
   const CUresult result = queue_for_point(&Driver::cuStreamWriteValue64,
-                                          CU_STREAM_WRITE_VALUE_DEFAULT, *pinned_by, stream, point);
+                                          CU_STREAM_WRITE_VALUE_DEFAULT, pinned_by, stream, point);
   if (result == CUDA_SUCCESS) {
     table->set_last_record(name, point);
   } else {
@@ -96,36 +109,30 @@ CUresult ProgramEvent::record_on(CUstream stream) const {
   return result;
 }
 
-CUresult ProgramEvent::wait_on(CUstream stream) const {
-  return queue_for_point(&Driver::cuStreamWaitValue64, CU_STREAM_WAIT_VALUE_GEQ, *pinned_by, stream,
-                         last_record());
+CUresult ProgramEvent::wait_on(Device& gpu, CUstream stream) const {
+  return queue_for_point(&Driver::cuStreamWaitValue64, CU_STREAM_WAIT_VALUE_GEQ,
+                         pin_counters(*table, gpu), stream, last_record());
 }
 
 void allow_program_events() noexcept { process_local<ProgramEvents>().are_allowed = true; }
 bool are_program_events_allowed() noexcept { return process_local<ProgramEvents>().are_allowed; }
 
-std::variant<ProgramEvent, CUresult> make_program_event(Device& gpu) {
-  ProgramEvent event = event_in_table_of(own_share_number(), own_event_file(), gpu);
-  const auto name = event.table->add_event();
+std::variant<ProgramEvent, CUresult> make_program_event() {
+  const EventTable& table = own_event_table();
+  const auto name = table.add_event();
   if (!name) return CUDA_ERROR_OUT_OF_MEMORY;
-  event.name = *name;
-  return event;
+  return ProgramEvent{own_share_number(), *name, &table};
 }
 
-std::variant<ProgramEvent, CUresult> open_program_event(const CUipcEventHandle& handle,
-                                                        Device& gpu) {
+// The exporter is asked each time, since either end may have been restored with a copy of its
+// table.
+std::variant<ProgramEvent, CUresult> open_program_event(const CUipcEventHandle& handle) {
   const auto shared = std::bit_cast<EventHandle>(handle);
   if (shared.exporter == own_share_number()) return CUDA_ERROR_INVALID_CONTEXT;
-  Descriptor file;
-  if (!has_table_of(shared.exporter)) {
-    file = ShareSource(shared.exporter).fetch_events();
-    if (!file) return CUDA_ERROR_INVALID_HANDLE;
-  }
-  ProgramEvent event = event_in_table_of(shared.exporter, file, gpu);
-  event.name = shared.name;
-  // A record that its process did not live to finish would hold a stream for ever.
-  if (const auto point = event.last_record();
-      !point.has_passed() && !ShareSource(shared.exporter) && !point.has_passed())
+  const Descriptor file = ShareSource(shared.exporter).fetch_events();
+  const ProgramEvent event{shared.exporter, shared.name, event_table_of(shared.exporter, file)};
+  // A record that the exporter did not live to finish would hold a stream for ever.
+  if (event.table == nullptr || (!file && !event.last_record().has_passed()))
     return CUDA_ERROR_INVALID_HANDLE;
   return event;
 }
@@ -162,6 +169,7 @@ void remove_program_event(CUevent ordinary) {
 }
 
 void remove_program_events_in(CUcontext context) {
+  unpin_counters_in(context);
   auto& events = process_local<ProgramEvents>();
   const MutexLock lock(events.mutex);
   std::erase_if(events.by_ordinary, [&](const auto& entry) {
