@@ -205,3 +205,11 @@ def test_it_says_once_why_nothing_is_shared(tmp_path):
     [warning] = [one for one in told if "vramp" in str(one.message)]
     assert ".bin' is not a safetensors file" in str(warning.message)
     assert warning.filename == __file__
+
+
+def test_it_says_why_a_part_of_a_pipeline_is_not_shared(tmp_path):
+    folder = save_pipeline(tmp_path / "pipeline")
+    words = "could not share every model: diffusers needs accelerate"
+    with pytest.warns(UserWarning, match=words), vramp.torch.resident("cpu"):
+        diffusers.DiffusionPipeline.from_pretrained(folder, low_cpu_mem_usage=False)
+    assert names() == ["text_encoder"]

@@ -68,3 +68,5 @@ def loaders_patched(device: Device) -> Iterator[None]:
     if not session.has_shared:
         reasons = session.reasons or ["no from_pretrained or timm.create_model loaded any"]
         warnings.warn(f"vramp could share no weights: {reasons[0]}.", stacklevel=3)
+    elif session.reasons:
+        warnings.warn(f"vramp could not share every model: {session.reasons[0]}.", stacklevel=3)
