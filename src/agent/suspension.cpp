@@ -47,7 +47,7 @@ pid_t find_process(std::string_view name) {
   if (const auto pid = detail::process_named(name)) return *pid;
   throw Error(Errc::not_found, std::string(name),
               detail::text("no process is named {}", detail::quote(name)),
-              "`vramp ls` shows those that are.");
+              "`vramp ls` lists the names.");
 }
 
 }  // namespace vramp

@@ -41,7 +41,8 @@ void refuse_foreign_file(std::string_view start, const std::string& file) {
   }
   if (start.starts_with('<')) {
     throw invalid_file(file, "is an HTML or XML page, probably the error page of a failed download",
-                       "Check the address and your access to the model, and download it again.");
+                       "Check the address and your access to the model, and download it again. "
+                       "The address of a folder must end in /.");
   }
   const auto line = start.substr(0, std::min<std::size_t>(start.find_first_of("\r\n"), 80));
   throw invalid_file(

@@ -56,7 +56,8 @@ std::filesystem::path resolve_hub_id(const std::filesystem::path& word,
     throw Error(Errc::invalid_argument, shown_path(word),
                 text("{} is no Hub id, so it has no revisions", quote(shown_path(word))));
   }
-  if (!is_id || path_exists(repository)) return repository;
+  // `hf download --local-dir` leaves a repository with no snapshot in the cache.
+  if (!is_id || path_exists(repository / "snapshots")) return repository;
   if (!word.has_parent_path() || path_exists(word.parent_path())) return word;
   throw Error(Errc::not_found, word,
               text("{} does not exist, and is not in the Hugging Face cache", quote(word.native())),

@@ -25,8 +25,8 @@ namespace {
 constexpr int kTimeNamespace = 0x80;  // CLONE_NEWTIME, which the wheels' headers are too old for.
 constexpr std::int64_t kNanosecondsInASecond = 1'000'000'000;
 constexpr std::string_view kGetCriu =
-    "Install CRIU 4 or later: Debian 13 and Fedora have it as `criu`, and https://criu.org has its "
-    "source.";
+    "Install CRIU 4 or later: Debian 13 and Fedora have it as `criu`, and scripts/build-criu.sh in "
+    "vramp's repository builds it.";
 
 struct Outcome {
   int status = 0;

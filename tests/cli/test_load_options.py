@@ -38,7 +38,9 @@ def test_a_hub_id_and_its_revisions(tmp_path, monkeypatch):
         assert load("some/model", *options)["name"] == "model"
         assert content_of("model") == letter * 40
     assert "has no revision 'v3'" in failure("load", "some/model", "--revision", "v3")
-    assert "hf download some/other" in failure("load", "some/other")
+    shutil.copytree(repository / "refs", repository.with_name("models--some--local") / "refs")
+    for absent in "some/other", "some/local":
+        assert f"hf download {absent}" in failure("load", absent)
     write_model(tmp_path / "some/model/model.safetensors", {"w": b"folder"})
     assert content_of(load("some/model")["name"]) == b"folder"
     assert "is no Hub id" in failure("load", "some/model", "--revision", "v2")
