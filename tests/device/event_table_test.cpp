@@ -15,6 +15,12 @@ class EventTables : public testing::Test {
  protected:
   static void finish(EventTable::Point point) { *point.counter = point.value; }
 
+  EventTable::Name add_event() {
+    const auto event = exporter_.add_event();
+    EXPECT_TRUE(event.has_value());
+    return event.value_or(EventTable::Name());
+  }
+
   EventTable::Point record(EventTable::Name event) {
     const EventTable::Point point = exporter_.take_counter();
     exporter_.set_last_record(event, point);
@@ -27,7 +33,7 @@ class EventTables : public testing::Test {
 };
 
 TEST_F(EventTables, KeepEachRecordsOwnEnd) {
-  const auto event = exporter_.add_event().value();
+  const auto event = add_event();
   EXPECT_TRUE(importer_.last_record(event).has_passed());
   const auto first = record(event);
   const auto awaited = importer_.last_record(event);
@@ -42,13 +48,13 @@ TEST_F(EventTables, KeepEachRecordsOwnEnd) {
 }
 
 TEST_F(EventTables, UseASlotAgainOnlyOnceItsLastRecordHasPassed) {
-  const auto removed = exporter_.add_event().value();
+  const auto removed = add_event();
   const auto point = record(removed);
   exporter_.remove_event(removed);
-  EXPECT_NE(exporter_.add_event().value().slot, removed.slot);
+  EXPECT_NE(add_event().slot, removed.slot);
   EXPECT_FALSE(importer_.last_record(removed).has_passed());
   finish(point);
-  const auto next = exporter_.add_event().value();
+  const auto next = add_event();
   ASSERT_EQ(next.slot, removed.slot);
   record(removed);
   EXPECT_TRUE(importer_.last_record(next).has_passed());
