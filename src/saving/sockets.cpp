@@ -7,13 +7,12 @@
 
 #include <cstring>
 #include <fstream>
-#include <iterator>
 #include <map>
-#include <sstream>
 
 #include "base/sizes.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "suspend/tcp_sockets.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -51,14 +50,8 @@ std::map<std::uint64_t, Listener> listeners_by_inode() {
   std::map<std::uint64_t, Listener> all;
   for (const char* path : {"/proc/net/tcp", "/proc/net/tcp6"}) {
     std::ifstream table(path);
-    for (std::string line; std::getline(table, line);) {
-      std::istringstream columns(line);
-      const std::vector<std::string> words(std::istream_iterator<std::string>(columns), {});
-      if (words.size() < 10 || words[3] != "0A") continue;
-      const std::size_t colon = words[1].find(':');
-      all[std::stoull(words[9])] = {
-          words[1].substr(0, colon),
-          static_cast<std::uint32_t>(std::stoul(words[1].substr(colon + 1), nullptr, 16))};
+    for (const TcpSocket& socket : parse_tcp_sockets(table)) {
+      if (socket.is_listening) all[socket.inode] = {socket.local_address, socket.local_port};
     }
   }
   return all;

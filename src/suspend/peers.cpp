@@ -11,6 +11,7 @@
 #include "base/failure.hpp"
 #include "base/text.hpp"
 #include "device/share_table.hpp"
+#include "suspend/tcp_sockets.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -47,27 +48,6 @@ std::string readable_address(const std::string& digits) {
   std::array<char, INET6_ADDRSTRLEN> shown{};
   inet_ntop(digits.size() == 8 ? AF_INET : AF_INET6, words.data(), shown.data(), shown.size());
   return shown.data();
-}
-
-struct TcpSocket {
-  std::string local_address;
-  std::string local_port;
-  std::string remote_address;
-  bool is_listening = false;
-};
-
-std::vector<TcpSocket> tcp_sockets_among(std::istream& connections,
-                                         const std::set<std::string>& open_files) {
-  std::vector<TcpSocket> sockets;
-  for (std::string line; std::getline(connections, line);) {
-    std::ranges::replace(line, ':', ' ');
-    std::istringstream fields(line);
-    std::array<std::string, 14> words;
-    for (std::string& word : words) fields >> word;
-    if (open_files.contains(text("socket:[{}]", words[13])))
-      sockets.push_back({words[1], words[2], words[3], words[5] == "0A"});
-  }
-  return sockets;
 }
 
 }  // namespace
@@ -123,9 +103,12 @@ void add_sharers(std::set<pid_t>& pids) {
 
 std::optional<std::string> peer_on_another_host(std::istream& connections,
                                                 const std::set<std::string>& open_files) {
-  const std::vector<TcpSocket> sockets = tcp_sockets_among(connections, open_files);
+  std::vector<TcpSocket> sockets = parse_tcp_sockets(connections);
+  std::erase_if(sockets, [&](const TcpSocket& socket) {
+    return !open_files.contains(text("socket:[{}]", socket.inode));
+  });
   std::set<std::string> own_addresses;
-  std::set<std::string> listening_ports;
+  std::set<std::uint32_t> listening_ports;
   for (const TcpSocket& socket : sockets) {
     own_addresses.insert(socket.local_address);
     if (socket.is_listening) listening_ports.insert(socket.local_port);
