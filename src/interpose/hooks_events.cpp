@@ -28,16 +28,17 @@ CUresult refuse_shared_event(std::string_view use, CUresult answer) {
   return answer;
 }
 
-/// Gives the program an ordinary event for the one that `find` gives.
-template <class Find>
-CUresult give_event(const DriverCall& call, unsigned flags, Find find) {
+/// Returns an ordinary event to the program, which stands for the shared one that `get_shared`
+/// makes or opens.
+template <class GetShared>
+CUresult give_event(const DriverCall& call, unsigned flags, GetShared get_shared) {
   if (call.argument(0) == 0) return CUDA_ERROR_INVALID_VALUE;
   CUevent ordinary = nullptr;
   const CUresult created = started_driver().cuEventCreate(&ordinary, flags);
   if (created != CUDA_SUCCESS) return created;
   std::unique_ptr<CUevent_st, decltype(&cuEventDestroy)> owner(ordinary,
                                                                started_driver().cuEventDestroy);
-  auto found = find();
+  auto found = get_shared();
   if (const auto* refusal = std::get_if<CUresult>(&found)) return *refusal;
   std::get<ProgramEvent>(found).context = current_context();
   add_program_event(ordinary, std::get<ProgramEvent>(found));
@@ -54,7 +55,7 @@ CUresult hook_create_event(const DriverCall& call) {
 
 CUresult hook_destroy_event(const DriverCall& call) {
   // The entry goes first, since another thread may get the same value as soon as it is free.
-  if (event_at(call, 0)) remove_program_event(call.argument<CUevent>(0));
+  remove_program_event(call.argument<CUevent>(0));
   return end_object(call);
 }
 
@@ -77,7 +78,7 @@ CUresult hook_open_event_handle(const DriverCall& call) {
 
 /// Calls `queue` with the current GPU, unless the stream is being captured.
 template <class Queue>
-CUresult outside_capture(CUstream stream, Queue queue) {
+CUresult queue_unless_captured(CUstream stream, Queue queue) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = started_driver().cuStreamIsCapturing(stream, &status);
   if (result != CUDA_SUCCESS) return result;
@@ -90,7 +91,7 @@ CUresult outside_capture(CUstream stream, Queue queue) {
 CUresult hook_record_event(const DriverCall& call) {
   const auto event = event_at(call, 0);
   if (!event) return call.proceed();
-  return outside_capture(call.stream(1), [&](Device& gpu) {
+  return queue_unless_captured(call.stream(1), [&](Device& gpu) {
     const CUresult result = call.proceed();  // The driver checks the arguments.
     return result == CUDA_SUCCESS ? event->record_on(gpu, call.stream(1)) : result;
   });
@@ -99,7 +100,7 @@ CUresult hook_record_event(const DriverCall& call) {
 CUresult hook_wait_for_event(const DriverCall& call) {
   const auto event = event_at(call, 1);
   if (!event) return call.proceed();
-  return outside_capture(call.stream(0), [&](Device& gpu) {
+  return queue_unless_captured(call.stream(0), [&](Device& gpu) {
     // The only other flag is for a capture.
     if (call.argument<unsigned>(2) != CU_EVENT_WAIT_DEFAULT) return CUDA_ERROR_INVALID_VALUE;
     return event->wait_on(gpu, call.stream(0));

@@ -164,6 +164,7 @@ std::optional<ProgramEvent> find_program_event(CUevent ordinary) {
 
 void remove_program_event(CUevent ordinary) {
   auto& events = process_local<ProgramEvents>();
+  if (!events.has_had_one) return;
   const MutexLock lock(events.mutex);
   if (const auto removed = events.by_ordinary.extract(ordinary)) free_slot_of(removed.mapped());
 }

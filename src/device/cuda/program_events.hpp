@@ -32,7 +32,7 @@ struct ProgramEvent {
 void allow_program_events() noexcept;
 bool are_program_events_allowed() noexcept;
 
-/// These two give an event that is not in the table of the program's yet, or the driver's answer.
+/// These two give an event for add_program_event(), or the error that the program's call returns.
 std::variant<ProgramEvent, CUresult> make_program_event();
 std::variant<ProgramEvent, CUresult> open_program_event(const CUipcEventHandle& handle);
 
@@ -41,7 +41,7 @@ bool is_vramps_handle(const CUipcEventHandle& handle);
 
 void add_program_event(CUevent ordinary, const ProgramEvent& event);
 
-/// It takes no lock in a program that has never had one.
+/// These two take no lock in a program that has never had one.
 std::optional<ProgramEvent> find_program_event(CUevent ordinary);
 void remove_program_event(CUevent ordinary);
 

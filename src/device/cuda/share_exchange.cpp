@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::chrono::seconds kPatienceWithPeer(30);
 
-/// One connection either joins or fetches.
+/// One connection joins shares, fetches their memory, or asks for the table of events.
 struct ShareRequest {
   static constexpr RecordKind kKind = RecordKind::share_request;
 

@@ -165,7 +165,7 @@ def resident(device: _Device = "auto") -> AbstractContextManager[None]:
 
     That holds for transformers, diffusers, timm and what is built on them, in the calling thread.
     The weights are loaded first if need be, and are read-only, as by `attach`. A model that cannot
-    be shared is loaded as usual, and a warning says why if none could.
+    be shared is loaded as usual, and a warning says why.
     """
     return _loaders_patched(device)
 
