@@ -33,11 +33,15 @@ void Server::listen() {
 }
 
 void Server::run(Stay stay) {
-  for (auto last_busy = Clock::now(); Clock::now() - last_busy < kLinger;) {
+  for (auto last_busy = Clock::now();;) {
     if (directory_is_removed()) return;  // Nobody could ever reach the memory again.
     sessions_.wait(longest_sleep());
-    if (stay == Stay::for_good || !sessions_.empty() || !catalog_.entries().empty())
+    // The time alone never ends the keeper, since any step can stall for longer than kLinger.
+    if (stay == Stay::for_good || !sessions_.empty() || !catalog_.entries().empty()) {
       last_busy = Clock::now();
+    } else if (Clock::now() - last_busy >= kLinger) {
+      break;
+    }
     if (Clock::now() >= next_look_at_files_) look_at_files();
     serve();
   }

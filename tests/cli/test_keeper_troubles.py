@@ -1,9 +1,13 @@
 """The keeper when it is stopped, when its files are damaged, and when its disk is full."""
 
+import fcntl
 import json
 import os
 import resource
 import signal
+import socket
+import time
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +49,23 @@ def test_a_program_goes_on_without_a_stopped_keeper_and_returns_to_it(fake, serv
         os.kill(keeper, signal.SIGCONT)
     assert capfd.readouterr().err.count(f"the keeper, process {keeper}, has not answered") == 1
     eventually(lambda: report("top")[0]["used_bytes"] >= 80 * MIB)
+
+
+def test_a_keeper_that_stalls_while_it_serves_keeps_its_bundles(keeper_directory, tmp_path):
+    load(tmp_path, "m")
+    [keeper] = keepers()
+    [address] = [path for path in keeper_directory.iterdir() if path.is_socket()]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
+        client.connect(str(address))
+        # The kernel stops the keeper at the moment when it closes its end of this connection.
+        fcntl.fcntl(client, fcntl.F_SETOWN, keeper)
+        fcntl.fcntl(client, fcntl.F_SETSIG, signal.SIGSTOP)
+        fcntl.fcntl(client, fcntl.F_SETFL, os.O_ASYNC)
+        client.shutdown(socket.SHUT_WR)
+        eventually(lambda: "T (stopped)" in Path(f"/proc/{keeper}/status").read_text())
+    time.sleep(0.6)  # This is longer than an idle keeper stays.
+    os.kill(keeper, signal.SIGCONT)
+    assert (names(), keepers()) == (["m"], [keeper])
 
 
 def test_clients_of_a_stopped_keeper_say_so_and_give_up(tmp_path):
