@@ -84,13 +84,19 @@ def test_two_that_are_never_idle_take_turns_by_their_slices(room_for_one):
     for one in servers:
         assert one.ask("rest") == one.ask("check") == "ok"
 
+    # A server answers before it has told the keeper how long its last wake took.
+    def wakes_counted():
+        return int(re.search(rb"vramp_wake_seconds_count (\d+)", run("metrics").stdout)[1])
+
+    resumes = decisions()["resume"]
+    eventually(lambda: wakes_counted() >= resumes > 0)
     printed = run("metrics").stdout.decode()
-    for name, count in [("wake", decisions()["resume"]), ("wait", 1)]:
+    for name in "wake", "wait":
         buckets = re.findall(rf'vramp_{name}_seconds_bucket{{le="(\S+)"}} (\d+)', printed)
         counts = [int(found) for _, found in buckets]
         assert (counts == sorted(counts), buckets[-1][0]) == (True, "+Inf")
         assert f"vramp_{name}_seconds_count {counts[-1]}\n" in printed
-        assert counts[-1] >= count > 0
+        assert counts[-1] > 0
 
 
 def test_a_preemption_waits_for_a_long_kernel(room_for_one):
