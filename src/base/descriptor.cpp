@@ -234,6 +234,13 @@ Descriptor create_memory_file(const char* label, std::size_t bytes) {
   return file;
 }
 
+std::string_view memory_file_label(std::string_view link) noexcept {
+  constexpr std::string_view kPrefix = "/memfd:";
+  if (!link.starts_with(kPrefix)) return {};
+  link.remove_prefix(kPrefix.size());
+  return link.substr(0, link.rfind(" (deleted)"));
+}
+
 std::uint64_t file_size(int fd, const std::string& subject) {
   struct stat status{};
   if (fstat(fd, &status) != 0) throw system_error(errno, "examine", subject);

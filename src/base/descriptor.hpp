@@ -90,6 +90,10 @@ Descriptor duplicate(int fd, const std::string& subject);
 
 /// A file in memory whose size is fixed. `label` shows in /proc.
 Descriptor create_memory_file(const char* label, std::size_t bytes);
+
+/// The label of the memory file that a link in /proc/PID/fd names. It is empty for any other file.
+std::string_view memory_file_label(std::string_view link) noexcept;
+
 std::uint64_t file_size(int fd, const std::string& subject);
 void resize_file(int fd, std::uint64_t bytes, const std::string& subject);
 

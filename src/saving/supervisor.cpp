@@ -46,9 +46,8 @@ sigset_t awaited_signals() {
 std::optional<Supervision> shown_by(pid_t pid) {
   std::error_code unseen;
   for (const auto& link : std::filesystem::directory_iterator(text("/proc/{}/fd", pid), unseen)) {
-    if (std::filesystem::read_symlink(link, unseen)
-            .native()
-            .starts_with(text("/memfd:{} ", kSupervisionLabel))) {
+    const auto file = std::filesystem::read_symlink(link, unseen);
+    if (memory_file_label(file.native()) == kSupervisionLabel) {
       return decode_record<Supervision>(
           read_to_end(Descriptor::open(link, O_RDONLY).get(), kSupervisionLabel));
     }

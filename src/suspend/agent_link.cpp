@@ -12,10 +12,9 @@ namespace vramp::detail {
 namespace {
 
 std::optional<std::string> agent_label_of(const ProcessHandle& process) {
-  constexpr std::string_view kMemoryFile = "/memfd:";
   for (const std::string& file : process.open_files()) {
-    if (file.starts_with(text("{}{}", kMemoryFile, kAgentLabel)))
-      return file.substr(0, file.find(' ')).substr(kMemoryFile.size());
+    const std::string_view label = memory_file_label(file);
+    if (label.starts_with(kAgentLabel)) return std::string(label);
   }
   return std::nullopt;
 }

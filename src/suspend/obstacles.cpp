@@ -13,7 +13,7 @@ namespace {
 
 bool has_memory_file(const ProcessHandle& process, std::string_view label) {
   return std::ranges::any_of(process.open_files(), [&](const std::string& file) {
-    return file.starts_with(text("/memfd:{} ", label));
+    return memory_file_label(file) == label;
   });
 }
 
@@ -37,7 +37,7 @@ void refuse_ties_to_peers(const ProcessHandle& process) {
     if (file.starts_with("/dev/infiniband/"))
       refuse("RDMA", "If NCCL's ranks are all on this host, set NCCL_IB_DISABLE=1.");
     if (file.starts_with("/dev/nvidia-fs")) refuse("GPUDirect Storage");
-    if (file.starts_with(text("/memfd:{} ", kLegacyIpcLabel)))
+    if (memory_file_label(file) == kLegacyIpcLabel)
       refuse("a published allocation, by a legacy CUDA IPC handle");
     if (file == "/dev/gdrdrv") refuse("GDRCopy");
   }

@@ -18,17 +18,14 @@ namespace {
 
 constexpr std::string_view kGroupLabel = "vramp-group-";
 
-bool is_memory_file(std::string_view file, std::string_view label) {
-  return file.starts_with(text("/memfd:{}", label));
-}
-
 /// Its tables of shares and its group markers, as /proc/PID/fd names them. A process that cannot be
 /// seen has none.
 std::set<std::string> ties_of_process(pid_t pid) {
   std::set<std::string> ties;
   failure_of([&] {
     for (std::string& file : ProcessHandle(pid).open_files()) {
-      if (is_memory_file(file, kShareTableLabel) || is_memory_file(file, kGroupLabel))
+      const std::string_view label = memory_file_label(file);
+      if (label.starts_with(kShareTableLabel) || label.starts_with(kGroupLabel))
         ties.insert(std::move(file));
     }
   });
@@ -69,7 +66,7 @@ bool uses_nccl(const ProcessHandle& process) {
 
 bool has_shares(const ProcessHandle& process) {
   return std::ranges::any_of(ties_of_process(process.pid()), [](const std::string& file) {
-    return is_memory_file(file, kShareTableLabel);
+    return memory_file_label(file).starts_with(kShareTableLabel);
   });
 }
 
