@@ -127,6 +127,31 @@ WeightMap parse_index(std::string_view bytes, const std::string& file) {
   return visitor.take();
 }
 
+ShardIndex::ShardIndex(std::string_view bytes, std::string file)
+    : file_(std::move(file)), weights_(parse_index(bytes, file_)) {
+  for (const auto& [tensor, shard] : weights_) unseen_by_shard_[shard].insert(tensor);
+}
+
+std::vector<std::string> ShardIndex::shards() const {
+  std::vector<std::string> names;
+  names.reserve(unseen_by_shard_.size());
+  for (const auto& [shard, unseen] : unseen_by_shard_) names.push_back(shard);
+  return names;
+}
+
+bool ShardIndex::takes(const std::string& shard, const std::string& tensor) {
+  return unseen_by_shard_.at(shard).erase(tensor) > 0 || !weights_.contains(tensor);
+}
+
+void ShardIndex::require_complete(const std::string& shard, const std::string& path) const {
+  const std::set<std::string>& unseen = unseen_by_shard_.at(shard);
+  if (unseen.empty()) return;
+  throw invalid_file(
+      path,
+      text("lacks tensor {}, which the index {} lists in it", quote(*unseen.begin()), quote(file_)),
+      "They may be from different versions of the model. Download both again.");
+}
+
 std::set<std::string> parse_components(std::string_view bytes, const std::string& file) {
   ComponentVisitor visitor;
   walk_json_file(bytes, visitor, file);

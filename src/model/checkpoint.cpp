@@ -1,8 +1,6 @@
 #include "vramp/checkpoint.hpp"
 
 #include <algorithm>
-#include <map>
-#include <set>
 
 #include "base/record.hpp"
 #include "base/text.hpp"
@@ -31,21 +29,9 @@ void add_file(OpenCheckpoint& checkpoint, const std::filesystem::path& path,
       wanted);
 }
 
-Error lacking_tensor(const Component& component, const std::filesystem::path& shard,
-                     const std::string& name) {
-  return invalid_file(shard,
-                      text("lacks tensor {}, which the index {} lists in it", quote(name),
-                           quote(component.index.native())),
-                      "They may be from different versions of the model. Download both again.");
-}
-
-/// The index decides where each tensor that it lists comes from. A tensor that it does not list is
-/// loaded too, as transformers does.
 void add_indexed(OpenCheckpoint& checkpoint, const Component& component) {
-  const WeightMap weights = parse_index(read_small_file(component.index), component.index);
-  std::map<std::string_view, std::set<std::string_view>> unseen_by_shard;
-  for (const auto& [name, shard] : weights) unseen_by_shard[shard].insert(name);
-  for (auto& [shard, unseen] : unseen_by_shard) {
+  ShardIndex index(read_small_file(component.index), component.index);
+  for (const std::string& shard : index.shards()) {
     const auto path = component.index.parent_path() / shard;
     std::error_code left_for_open_to_report;
     if (std::filesystem::symlink_status(path, left_for_open_to_report).type() ==
@@ -55,10 +41,9 @@ void add_indexed(OpenCheckpoint& checkpoint, const Component& component) {
                        quote(component.index.native())),
                   "Download the model again.");
     }
-    add_file(checkpoint, path, component.prefix, [&, &unseen = unseen](const std::string& name) {
-      return unseen.erase(name) > 0 || !weights.contains(name);
-    });
-    if (!unseen.empty()) throw lacking_tensor(component, path, std::string(*unseen.begin()));
+    add_file(checkpoint, path, component.prefix,
+             [&](const std::string& name) { return index.takes(shard, name); });
+    index.require_complete(shard, path);
   }
 }
 
@@ -116,8 +101,6 @@ void add_tensors_of_file(
 
 OpenCheckpoint OpenCheckpoint::open(const std::filesystem::path& path, const Reading& reading) {
   require_no_nul(shown_path(path));
-  if (is_url(path.native()) && !reading.dtype.empty())
-    throw Error(Errc::invalid_argument, reading.dtype, "only local files can be converted");
   OpenCheckpoint checkpoint = is_url(path.native()) ? open_remote_checkpoint(path, reading.variant)
                                                     : open_local_checkpoint(path, reading.variant);
   require_unique_names(checkpoint.info, shown_path(path));
@@ -136,7 +119,7 @@ std::vector<TensorInfo> OpenCheckpoint::tensors_on_device() const {
   const DType to = parse_conversion_type(reading.dtype);
   for (TensorInfo& tensor : tensors) {
     if (!converts(tensor.dtype, to)) continue;
-    tensor.bytes = tensor.bytes / (bits_per_element(tensor.dtype) / 8) * (bits_per_element(to) / 8);
+    tensor.bytes = converted_bytes(tensor.dtype, tensor.bytes, to);
     tensor.dtype = to;
   }
   return tensors;

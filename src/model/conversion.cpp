@@ -81,17 +81,6 @@ void convert_all(const std::byte* source, std::byte* target, std::size_t count) 
   }
 }
 
-/// `target` has as many elements as `source`.
-void convert_elements(DType from, std::span<const std::byte> source, DType to,
-                      std::span<std::byte> target) {
-  with_float_type(from, [&]<class From>(From /*type*/) {
-    with_float_type(to, [&]<class To>(To /*type*/) {
-      convert_all<From, To>(source.data(), target.data(),
-                            target.size() / sizeof(typename To::Bits));
-    });
-  });
-}
-
 /// The tensors that change, by the offsets in the region at which they begin.
 class ConvertedBytes final : public HostBytes {
  public:
@@ -150,9 +139,30 @@ bool converts(DType from, DType to) noexcept {
   return from != to && is_float(from) && is_float(to);
 }
 
+std::uint64_t converted_bytes(DType from, std::uint64_t bytes, DType to) noexcept {
+  return bytes / (bits_per_element(from) / 8) * (bits_per_element(to) / 8);
+}
+
+void convert_elements(DType from, std::span<const std::byte> source, DType to,
+                      std::span<std::byte> target) {
+  with_float_type(from, [&]<class From>(From /*type*/) {
+    with_float_type(to, [&]<class To>(To /*type*/) {
+      convert_all<From, To>(source.data(), target.data(),
+                            target.size() / sizeof(typename To::Bits));
+    });
+  });
+}
+
 Manifest read_converted(const OpenCheckpoint& checkpoint, std::byte* base, Device& device,
                         const LoadOptions& options) {
   Layout layout = lay_out(checkpoint, checkpoint.tensors_on_device(), base);
+  if (!checkpoint.remote_files.empty()) {
+    // A download converts the bytes as they arrive.
+    for (std::size_t i = 0; i < layout.ranges.size(); ++i)
+      layout.ranges[i].bytes = checkpoint.info.tensors[i].bytes;
+    read_ranges(checkpoint, layout.ranges, device, options);
+    return std::move(layout.manifest);
+  }
   const DType to = parse_conversion_type(checkpoint.reading.dtype);
   ConvertedBytes converted(checkpoint, to);
   std::vector<CopyRange> uploads;

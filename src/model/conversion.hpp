@@ -17,6 +17,13 @@ std::string name_of_conversion_type(DType dtype);
 /// True for two different types among F32, F16 and BF16.
 bool converts(DType from, DType to) noexcept;
 
+/// The size, in the type `to`, of the elements that take `bytes` in the type `from`.
+std::uint64_t converted_bytes(DType from, std::uint64_t bytes, DType to) noexcept;
+
+/// `target` has as many elements as `source`.
+void convert_elements(DType from, std::span<const std::byte> source, DType to,
+                      std::span<std::byte> target);
+
 /// As lay_out() and read_ranges() together, for a checkpoint whose reading has a type. Returns the
 /// manifest.
 Manifest read_converted(const OpenCheckpoint& checkpoint, std::byte* base, Device& device,

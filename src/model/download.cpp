@@ -1,5 +1,6 @@
 // Each connection takes a part of a file at a time. On the host its bytes go straight to the
-// tensors. For a GPU it gathers them in a buffer, which goes through the transfer pipeline.
+// tensors. For a GPU or a conversion it gathers them in a buffer, which goes through the transfer
+// pipeline.
 
 #include <algorithm>
 #include <condition_variable>
@@ -8,6 +9,7 @@
 #include "base/failure.hpp"
 #include "base/mutex.hpp"
 #include "base/thread.hpp"
+#include "model/conversion.hpp"
 #include "model/remote_checkpoint.hpp"
 #include "transfer/pipeline.hpp"
 
@@ -26,6 +28,20 @@ struct DownloadPart {
   std::uint64_t bytes = 0;
 };
 
+/// Those of a file's ranges that end after `offset`.
+std::span<const FileRange> ranges_from(std::span<const FileRange> ranges, std::uint64_t offset) {
+  const auto ends_before = [&](const FileRange& one) { return one.offset + one.bytes <= offset; };
+  return {std::ranges::partition_point(ranges, ends_before), ranges.end()};
+}
+
+/// The last place, up to `offset`, where the file can be cut without splitting an element that may
+/// have to be converted.
+std::uint64_t cut_before(std::span<const FileRange> ranges, std::uint64_t offset) {
+  ranges = ranges_from(ranges, offset);
+  if (ranges.empty() || ranges.front().offset > offset) return offset;
+  return offset - ((offset - ranges.front().offset) % sizeof(float));
+}
+
 std::vector<DownloadPart> plan_download(const OpenCheckpoint& checkpoint,
                                         std::span<const FileRange> ranges) {
   const std::uint64_t usual = std::clamp<std::uint64_t>(bytes_in(ranges) / (2 * kMostConnections),
@@ -38,32 +54,35 @@ std::vector<DownloadPart> plan_download(const OpenCheckpoint& checkpoint,
     const RemoteFile& file = *checkpoint.remote_files.at(number);
     const std::uint64_t end = of_file.back().offset + of_file.back().bytes;
     const std::uint64_t step = file.has_ranges() ? usual : file.size();
-    for (std::uint64_t at = of_file.front().offset; at < end; at += step)
-      parts.push_back({&file, of_file, at, std::min(step, end - at)});
+    for (std::uint64_t at = of_file.front().offset; at < end; at += parts.back().bytes)
+      parts.push_back({&file, of_file, at, cut_before(of_file, std::min(at + step, end)) - at});
     ranges = ranges.subspan(of_file.size());
   }
   return parts;
 }
 
-/// Where the file's `count` bytes from `offset` on belong. Each has its offset among those bytes.
-std::vector<CopyRange> places_of(std::span<const FileRange> ranges, std::uint64_t offset,
-                                 std::size_t count) {
-  std::vector<CopyRange> places;
-  const auto ends_before = [&](const FileRange& one) { return one.offset + one.bytes <= offset; };
-  for (auto range = std::ranges::partition_point(ranges, ends_before);
-       range != ranges.end() && range->offset < offset + count; ++range) {
-    const std::uint64_t first = std::max(offset, range->offset);
-    const std::uint64_t end = std::min(offset + count, range->offset + range->bytes);
-    if (first < end)
-      places.push_back({{range->target + (first - range->offset), end - first}, first - offset});
+/// Calls `use` for each range that has some of the file's `bytes`, which begin at `offset`. It gets
+/// the range, where in the range its share begins, and that share.
+template <class Use>
+void share_out(std::span<const FileRange> ranges, std::uint64_t offset, std::string_view bytes,
+               Use use) {
+  for (const FileRange& range : ranges_from(ranges, offset)) {
+    if (range.offset >= offset + bytes.size()) return;
+    const std::uint64_t first = std::max(offset, range.offset);
+    const std::uint64_t end = std::min(offset + bytes.size(), range.offset + range.bytes);
+    if (first < end) use(range, first - range.offset, bytes.substr(first - offset, end - first));
   }
-  return places;
 }
 
 class Download {
  public:
-  Download(std::vector<DownloadPart> parts, Device& device)
-      : parts_(std::move(parts)), device_(device) {}
+  Download(const OpenCheckpoint& checkpoint, std::span<const FileRange> ranges, Device& device)
+      : checkpoint_(checkpoint),
+        ranges_(ranges),
+        parts_(plan_download(checkpoint, ranges)),
+        device_(device) {
+    if (!checkpoint.reading.dtype.empty()) to_ = parse_conversion_type(checkpoint.reading.dtype);
+  }
 
   void run(const LoadOptions& options) {
     std::uint64_t total = 0;
@@ -111,29 +130,64 @@ class Download {
   void fetch(const DownloadPart& part, HttpClient& client, std::string& buffer) {
     const Deadline deadline = Deadline().or_when([this] { return is_ending_.load(); });
     std::uint64_t offset = part.offset;
-    const auto upload = [&] {
-      PlainBytes gathered(std::as_writable_bytes(std::span(buffer)));
-      Pipeline::of(device_).copy(Direction::upload, gathered,
-                                 places_of(part.ranges, offset, buffer.size()), {deadline});
-      offset += buffer.size();
-      buffer.clear();
+    const auto flush = [&] {
+      const std::size_t whole = cut_before(part.ranges, offset + buffer.size()) - offset;
+      upload(part, offset, std::span(buffer).first(whole), deadline);
+      offset += whole;
+      buffer.erase(0, whole);
     };
     const auto take = [&](std::string_view bytes) {
       done_ += bytes.size();
-      if (device_.kind() == DeviceKind::host) {
-        for (const CopyRange& place : places_of(part.ranges, offset, bytes.size()))
-          std::memcpy(place.device.data(), &bytes[place.offset], place.device.size());
+      if (device_.kind() == DeviceKind::host && !to_) {
+        share_out(part.ranges, offset, bytes,
+                  [](const FileRange& range, std::uint64_t at, std::string_view share) {
+                    std::memcpy(range.target + at, share.data(), share.size());
+                  });
         offset += bytes.size();
         return;
       }
       buffer.reserve(kDownloadBuffer);
-      if (buffer.size() + bytes.size() > kDownloadBuffer) upload();
+      if (buffer.size() + bytes.size() > kDownloadBuffer) flush();
       buffer += bytes;
     };
     part.file->read(client, part.offset, part.bytes, take, deadline);
-    if (!buffer.empty()) upload();
+    if (!buffer.empty()) flush();
   }
 
+  /// `bytes` are the file's from `offset` on.
+  void upload(const DownloadPart& part, std::uint64_t offset, std::span<char> bytes,
+              const Deadline& deadline) {
+    std::vector<CopyRange> unchanged;
+    share_out(
+        part.ranges, offset, {bytes.data(), bytes.size()},
+        [&](const FileRange& range, std::uint64_t at, std::string_view share) {
+          if (to_ && converts(stored_type(range), *to_)) {
+            upload_converted(range, at, share, *to_, deadline);
+          } else {
+            unchanged.push_back({{range.target + at, share.size()}, range.offset + at - offset});
+          }
+        });
+    PlainBytes gathered(std::as_writable_bytes(bytes));
+    Pipeline::of(device_).copy(Direction::upload, gathered, unchanged, {deadline});
+  }
+
+  void upload_converted(const FileRange& range, std::uint64_t at, std::string_view share, DType to,
+                        const Deadline& deadline) {
+    const DType from = stored_type(range);
+    std::vector<std::byte> made(converted_bytes(from, share.size(), to));
+    convert_elements(from, bytes_of(share), to, made);
+    PlainBytes source(made);
+    const CopyRange place{{range.target + converted_bytes(from, at, to), made.size()}, 0};
+    Pipeline::of(device_).copy(Direction::upload, source, {&place, 1}, {deadline});
+  }
+
+  [[nodiscard]] DType stored_type(const FileRange& range) const {
+    return checkpoint_.info.tensors.at(static_cast<std::size_t>(&range - ranges_.data())).dtype;
+  }
+
+  const OpenCheckpoint& checkpoint_;
+  std::span<const FileRange> ranges_;
+  std::optional<DType> to_;
   std::vector<DownloadPart> parts_;
   Device& device_;
   std::atomic<std::size_t> next_{0};
@@ -149,7 +203,7 @@ class Download {
 
 void download_ranges(const OpenCheckpoint& checkpoint, std::span<const FileRange> ranges,
                      Device& device, const LoadOptions& options) {
-  Download(plan_download(checkpoint, ranges), device).run(options);
+  Download(checkpoint, ranges, device).run(options);
 }
 
 }  // namespace vramp::detail

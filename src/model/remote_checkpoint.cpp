@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <future>
-#include <set>
 
 #include "base/text.hpp"
 #include "format/index.hpp"
@@ -12,6 +11,8 @@
 
 namespace vramp::detail {
 namespace {
+
+using RemoteFiles = std::vector<std::unique_ptr<RemoteFile>>;
 
 /// Null if the server does not have it.
 std::unique_ptr<RemoteFile> open_if_there(const std::string& url) {
@@ -23,19 +24,33 @@ std::unique_ptr<RemoteFile> open_if_there(const std::string& url) {
   }
 }
 
+RemoteFiles open_all(const std::string& base, const std::vector<std::string>& names) {
+  constexpr std::size_t kAtOnce = 32;
+  RemoteFiles files;
+  while (files.size() < names.size()) {
+    std::vector<std::future<std::unique_ptr<RemoteFile>>> opening;
+    for (std::size_t at = files.size(); at < names.size() && opening.size() < kAtOnce; ++at) {
+      opening.push_back(std::async(std::launch::async, [url = url_beside(base, names[at])] {
+        return std::make_unique<RemoteFile>(url);
+      }));
+    }
+    for (auto& one : opening) files.push_back(one.get());
+  }
+  return files;
+}
+
 /// One file, one index, or several plain files. A web server has no listing, so there only
 /// transformers' own names count.
-std::vector<std::string> weights_in_remote_folder(const std::string& folder,
-                                                  const std::string& variant) {
+RemoteFiles open_remote_folder(const std::string& folder, const std::string& variant) {
   const std::string infix = variant.empty() ? "" : '.' + variant;
   const bool has_listing = folder.starts_with("s3://");
   std::vector<std::string> names =
       has_listing ? list_s3_folder(folder) : std::vector<std::string>();
   for (const std::string& usual :
        {text("model{}.safetensors", infix), text("model.safetensors.index{}.json", infix)}) {
-    if (has_listing ? std::ranges::count(names, usual) > 0
-                    : open_if_there(url_beside(folder, usual)) != nullptr)
-      return {usual};
+    if (has_listing && std::ranges::count(names, usual) == 0) continue;
+    RemoteFiles found;
+    if (found.emplace_back(open_if_there(url_beside(folder, usual)))) return found;
   }
   std::vector<std::string> indexes;
   std::vector<std::string> files;
@@ -49,30 +64,14 @@ std::vector<std::string> weights_in_remote_folder(const std::string& folder,
   const std::string shown = public_url(folder);
   if (indexes.size() > 1)
     throw invalid_file(shown, "is ambiguous: it holds several indexes", "Name the one to load.");
-  if (!indexes.empty()) return indexes;
-  if (!files.empty() && files.size() >= shards) return files;
+  if (!indexes.empty()) return open_all(folder, indexes);
+  if (!files.empty() && files.size() >= shards) return open_all(folder, files);
   throw Error(
       Errc::not_found, shown,
       files.empty()
           ? text("no safetensors files were found at {}", quote(shown))
           : text("{} is incomplete: it has {} of {} shards", quote(shown), files.size(), shards),
       "Name a *.safetensors file, a *.safetensors.index.json, or the folder that has them.");
-}
-
-std::vector<std::unique_ptr<RemoteFile>> open_all(const std::string& base,
-                                                  const std::vector<std::string>& names) {
-  constexpr std::size_t kAtOnce = 32;
-  std::vector<std::unique_ptr<RemoteFile>> files;
-  while (files.size() < names.size()) {
-    std::vector<std::future<std::unique_ptr<RemoteFile>>> opening;
-    for (std::size_t at = files.size(); at < names.size() && opening.size() < kAtOnce; ++at) {
-      opening.push_back(std::async(std::launch::async, [url = url_beside(base, names[at])] {
-        return std::make_unique<RemoteFile>(url);
-      }));
-    }
-    for (auto& one : opening) files.push_back(one.get());
-  }
-  return files;
 }
 
 template <class Wanted>
@@ -85,33 +84,22 @@ void add_remote_file(OpenCheckpoint& checkpoint, std::unique_ptr<RemoteFile> ope
       wanted);
 }
 
-void add_remote_index(OpenCheckpoint& checkpoint, const std::string& url, const RemoteFile& index) {
-  if (index.size() > kIndexLimit) throw invalid_file(index.name(), "is too large for an index");
-  const WeightMap weights = parse_index(index.read_text(0, index.size()), index.name());
-  std::set<std::string> unseen;
-  std::set<std::string> distinct;
-  for (const auto& [name, shard] : weights) {
-    unseen.insert(name);
-    distinct.insert(shard);
+void add_remote_index(OpenCheckpoint& checkpoint, const std::string& url, const RemoteFile& file) {
+  if (file.size() > kIndexLimit) throw invalid_file(file.name(), "is too large for an index");
+  ShardIndex index(file.read_text(0, file.size()), file.name());
+  const std::vector<std::string> shards = index.shards();
+  RemoteFiles opened = open_all(url, shards);
+  for (std::size_t at = 0; at < shards.size(); ++at) {
+    add_remote_file(checkpoint, std::move(opened[at]),
+                    [&](const std::string& name) { return index.takes(shards[at], name); });
+    index.require_complete(shards[at], checkpoint.remote_files.back()->name());
   }
-  const std::vector<std::string> shards(distinct.begin(), distinct.end());
-  auto shard = shards.begin();
-  for (auto& file : open_all(url, shards)) {
-    add_remote_file(checkpoint, std::move(file), [&](const std::string& name) {
-      return !weights.contains(name) || (weights.at(name) == *shard && unseen.erase(name) > 0);
-    });
-    ++shard;
-  }
-  if (unseen.empty()) return;
-  throw invalid_file(index.name(),
-                     text("lists tensor {} in {}, which lacks it", quote(*unseen.begin()),
-                          quote(weights.at(*unseen.begin()))));
 }
 
 }  // namespace
 
 OpenCheckpoint open_remote_checkpoint(const std::string& url, const std::string& variant) {
-  std::vector<std::unique_ptr<RemoteFile>> files;
+  RemoteFiles files;
   std::string base = url;
   if (!last_part_of_url(url).empty() && url.starts_with("s3://")) {
     const bool is_bucket = std::ranges::count(url, '/') == 2;
@@ -121,7 +109,7 @@ OpenCheckpoint open_remote_checkpoint(const std::string& url, const std::string&
   } else if (!last_part_of_url(url).empty()) {
     files.push_back(std::make_unique<RemoteFile>(url));
   }
-  if (files.empty()) files = open_all(base, weights_in_remote_folder(base, variant));
+  if (files.empty()) files = open_remote_folder(base, variant);
   OpenCheckpoint checkpoint;
   if (files.front()->name().ends_with(".json")) {
     add_remote_index(checkpoint, base, *files.front());

@@ -11,7 +11,9 @@ namespace vramp::detail {
 /// The result has remote files, and no location.
 OpenCheckpoint open_remote_checkpoint(const std::string& url, const std::string& variant);
 
-/// As read_ranges(), over many connections at once. The ranges of a file are in order.
+/// As read_ranges(), over many connections at once. The ranges of a file are in order. If the
+/// checkpoint's reading has a type, there must be one range for each tensor, of its size in the
+/// file, and the tensors are converted on their way.
 void download_ranges(const OpenCheckpoint& checkpoint, std::span<const FileRange> ranges,
                      Device& device, const LoadOptions& options);
 

@@ -4,6 +4,7 @@ import json
 import random
 import signal
 import ssl
+import struct
 import subprocess
 import time
 import urllib.parse
@@ -75,7 +76,7 @@ def test_an_index(web, path):
     assert len(report("inspect", f"{web.url}/{path}")["files"]) == 2
     run("drop", "sharded")
     write_model(web.folder / "sharded/ü2.safetensors", {"small": b"abc"})
-    assert "lists tensor 'last'" in refusal(f"{web.url}/{path}")
+    assert "2.safetensors' lacks tensor 'last'" in refusal(f"{web.url}/{path}")
 
 
 def redirect(handler):
@@ -96,6 +97,34 @@ FAULTS = {
 def test_what_servers_do(web, fault):
     web.fault = FAULTS[fault]
     load_and_check(f"{web.url}/{'old' if fault == 'a redirect' else 'm'}/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fault"),
+    [("float16", None), ("float32", "no ranges"), ("bfloat16", "every answer cut")],
+)
+def test_a_conversion_equals_that_of_the_local_file(web, command_device, dtype, fault):
+    # The odd sizes put the elements astride the ends of parts, answers and buffers.
+    noise = random.Random(3).randbytes
+    tensors = {
+        "odd": b"a",
+        "wide": ("F32", [2 * MIB + 1], noise(8 * MIB + 4)),
+        "empty": ("F32", [0], b""),
+        "bytes": noise(MIB + 2),
+        "narrow": ("F16", [MIB + 1], noise(2 * MIB + 2)),
+        "known": ("F32", [2], struct.pack("<2f", 1, -2)),
+    }
+    path = write_model(web.folder / "mixed.safetensors", tensors)
+    web.fault = FAULTS.get(fault, web.fault)
+    for name, source in ("local", path), ("remote", f"{web.url}/{path.name}"):
+        loaded = report(
+            "load", source, "--name", name, "--dtype", dtype, "--device", command_device
+        )
+        assert not loaded["reused"]
+    for key in tensors:
+        assert run("cat", "remote", key).stdout == run("cat", "local", key).stdout, key
+    known = {"float16": "003c00c0", "float32": "0000803f000000c0", "bfloat16": "803f00c0"}
+    assert run("cat", "remote", "known").stdout.hex() == known[dtype]
 
 
 @pytest.mark.parametrize("is_shorter", [False, True])
