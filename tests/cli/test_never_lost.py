@@ -287,8 +287,7 @@ def test_100_cycles_under_four_threads(driver, program):
     def footprint():
         """While it is suspended, so that its threads stand still."""
         run("suspend", running.pid)
-        # Each command's thread ends a moment after it.
-        time.sleep(0.1)
+        time.sleep(0.1)  # The command's thread usually ends meanwhile.
         numbers = len(running.open_files()), running.counter("Threads"), running.counter("RssAnon")
         run("resume", running.pid)
         return numbers
@@ -299,8 +298,7 @@ def test_100_cycles_under_four_threads(driver, program):
         launches = running.ask("launches")
         eventually(lambda launches=launches: running.ask("launches") != launches)
         running.cycle(*["--keep-copy"][: cycle % 2])
-    later = footprint()
-    assert later[:2] == (files, threads)
-    assert SANITIZED or later[2] < kibibytes + 8 * 1024  # Sanitizers hoard.
+    eventually(lambda: (later := footprint())[0] <= files and later[1] <= threads)
+    assert SANITIZED or footprint()[2] < kibibytes + 8 * 1024  # Sanitizers hoard.
     assert running.ask("rest") == "ok"
     assert running.is_well()

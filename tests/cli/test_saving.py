@@ -120,7 +120,7 @@ def test_it_goes_on_with_another_gpu_of_the_same_model(fake, images):
     assert restored.is_well()
     restores = [step for step in fake.steps() if step.startswith("restore")]
     assert restores == ["restore:-96>-80:-95>-79", "restore"]
-    assert [place["device"] for place in report("top") if place["holders"]] == ["cuda:0"]
+    eventually(lambda: [one["device"] for one in report("top") if one["holders"]] == ["cuda:0"])
 
 
 def test_a_parent_that_only_uses_nvml_comes_back_with_it(fake, images):
