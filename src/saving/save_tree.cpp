@@ -10,6 +10,7 @@
 #include "device/checkpoint_driver.hpp"
 #include "saving/checksums.hpp"
 #include "saving/criu.hpp"
+#include "saving/dumped_sockets.hpp"
 #include "saving/held_files.hpp"
 #include "saving/image_folder.hpp"
 #include "saving/process_ids.hpp"
@@ -124,7 +125,6 @@ std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
   manifest.models = files.models;
   manifest.held_folders = files.folders;
   manifest.listeners = listeners_among(files.sockets);
-  manifest.outside_sockets = files.unix_sockets.with_outside_peer;
   auto dependencies = std::async(std::launch::async,
                                  [&] { return check_files(files.dependencies, options.deadline); });
   manifest.held_files = hold_files(files.held, image.state());
@@ -133,11 +133,12 @@ std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
   for (const HeldFile& file : manifest.held_files) {
     if (!file.criu_id.empty()) externals.push_back(file.criu_id);
   }
-  for (const std::uint64_t inode : manifest.outside_sockets)
+  for (const std::uint64_t inode : files.unix_sockets.with_outside_peer)
     externals.push_back(text("unix[{}]", inode));
   options.deadline.check("the save");
   manifest.monotonic_ns = monotonic_clock_of(tree.pids().front());
   dump_while_writing(image, tree.pids().front(), externals);
+  manifest.outside_sockets = dumped_sockets_with_outside_peers(image.state());
   manifest.dependencies = dependencies.get();
   return files.written;
 }
