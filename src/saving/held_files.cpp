@@ -123,10 +123,11 @@ std::map<std::string, std::string> DisplacedFiles::commit() {
 std::map<std::string, Descriptor> return_files(const ImageManifest& manifest,
                                                const std::filesystem::path& state,
                                                DisplacedFiles& displaced) {
-  for (const auto& [path, ownership] : manifest.held_folders) {
+  for (const auto& [path, ownership, is_pipe] : manifest.held_folders) {
     if (is_there(path, ownership)) continue;
-    if (mkdir(path.c_str(), 0700) != 0) throw system_error(errno, "make the folder", path);
-    give_to_owner(Descriptor::open(path, O_RDONLY | O_NOFOLLOW), ownership, path);
+    if ((is_pipe ? mkfifo : mkdir)(path.c_str(), 0700) != 0)
+      throw system_error(errno, "make", path);
+    give_to_owner(Descriptor::open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK), ownership, path);
   }
   std::map<std::string, Descriptor> for_criu;
   for (const HeldFile& file : manifest.held_files) {

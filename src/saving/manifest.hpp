@@ -83,12 +83,14 @@ struct HeldFile {
   }
 };
 
+/// A temporary folder, or a named pipe in one.
 struct HeldFolder {
   std::string path;
   Ownership ownership;
+  bool is_pipe = false;
 
   static auto fields(auto& self) {
-    return std::tuple(field(1, self.path), field(2, self.ownership));
+    return std::tuple(field(1, self.path), field(2, self.ownership), field(3, self.is_pipe));
   }
 };
 
@@ -135,17 +137,16 @@ struct ImageManifest {
   std::vector<HeldFolder> held_folders;  ///< Parents before their children.
 
   std::vector<Listener> listeners;
-  std::vector<std::uint64_t> outside_sockets;  ///< Inodes of Unix sockets with peers elsewhere.
-  std::vector<std::uint64_t> standard_pipes;   ///< Inodes, for stdin, stdout and stderr.
+  std::vector<std::uint64_t> standard_pipes;  ///< Inodes, for stdin, stdout and stderr.
 
   static auto fields(auto& self) {
-    return std::tuple(
-        field(1, self.version), field(2, self.state), field(3, self.name),
-        field(4, self.invocation), field(5, self.keeper_directory), field(6, self.monotonic_ns),
-        field(7, self.pids), field(8, self.thread_ids), field(9, self.members),
-        field(10, self.machine), field(11, self.contents), field(12, self.dependencies),
-        field(13, self.held_files), field(14, self.held_folders), field(15, self.listeners),
-        field(16, self.outside_sockets), field(17, self.standard_pipes), field(18, self.models));
+    return std::tuple(field(1, self.version), field(2, self.state), field(3, self.name),
+                      field(4, self.invocation), field(5, self.keeper_directory),
+                      field(6, self.monotonic_ns), field(7, self.pids), field(8, self.thread_ids),
+                      field(9, self.members), field(10, self.machine), field(11, self.contents),
+                      field(12, self.dependencies), field(13, self.held_files),
+                      field(14, self.held_folders), field(15, self.listeners),
+                      field(17, self.standard_pipes), field(18, self.models));
   }
 };
 

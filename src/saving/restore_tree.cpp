@@ -1,7 +1,6 @@
 #include "saving/restore_tree.hpp"
 
 #include <fcntl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +14,7 @@
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "saving/criu.hpp"
+#include "saving/dumped_sockets.hpp"
 #include "saving/held_files.hpp"
 #include "saving/image_folder.hpp"
 #include "saving/process_ids.hpp"
@@ -25,14 +25,6 @@
 
 namespace vramp::detail {
 namespace {
-
-Descriptor hung_up_socket() {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()) != 0)
-    throw system_error(errno, "make", "a socket");
-  close(ends[1]);
-  return Descriptor(ends[0]);
-}
 
 /// The disk reads the weights while CRIU works.
 void read_ahead(std::vector<std::string> models) {
@@ -94,7 +86,8 @@ class Restore {
       for (Footprint::OnGpu& gpu : member.footprint.gpus) gpu.uuid = after_moves(gpu.uuid, moves_);
     }
     image_.verify();
-    files_ = return_files(manifest_, image_.state(), displaced_);
+    files_ = replacements_for_sockets(image_.state());
+    files_.merge(return_files(manifest_, image_.state(), displaced_));
     require_unchanged(manifest_.dependencies);
     if (!options_.asleep) room_ = claim_room_for(manifest_.members);
     Supervisor::require_no_signal_to_end();
@@ -102,8 +95,6 @@ class Restore {
 
   void make_processes() {
     read_ahead(manifest_.models);
-    for (const std::uint64_t inode : manifest_.outside_sockets)
-      files_[text("socket:[{}]", inode)] = hung_up_socket();
     std::map<std::string, int> replacements;
     for (auto& [id, file] : files_) {
       file.keep_across_fork();

@@ -138,7 +138,7 @@ std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
   options.deadline.check("the save");
   manifest.monotonic_ns = monotonic_clock_of(tree.pids().front());
   dump_while_writing(image, tree.pids().front(), externals);
-  manifest.outside_sockets = dumped_sockets_with_outside_peers(image.state());
+  require_restorable_sockets(image.state(), files.sockets);
   manifest.dependencies = dependencies.get();
   return files.written;
 }

@@ -29,7 +29,7 @@ std::string_view after(std::string_view bytes, std::size_t length) {
   return bytes.substr(std::min(bytes.size(), round_up(length, 4)));
 }
 
-void note_socket(std::string_view message, const Inodes& own, UnixSockets& found) {
+void note_socket(std::string_view message, const OpenSockets& own, UnixSockets& found) {
   const auto socket = first_in<unix_diag_msg>(message);
   if (!own.contains(socket.udiag_ino)) return;
   for (auto rest = after(message, sizeof socket); !rest.empty();) {
@@ -64,7 +64,7 @@ bool is_any_address(const Listener& listener) {
 }  // namespace
 
 // /proc does not tell a socket's peer.
-UnixSockets unix_sockets_among(const Inodes& sockets) {
+UnixSockets unix_sockets_among(const OpenSockets& sockets) {
   struct {
     nlmsghdr header;
     unix_diag_req body;
@@ -93,7 +93,7 @@ UnixSockets unix_sockets_among(const Inodes& sockets) {
   }
 }
 
-std::vector<Listener> listeners_among(const Inodes& sockets) {
+std::vector<Listener> listeners_among(const OpenSockets& sockets) {
   std::vector<Listener> found;
   for (const auto& [inode, listener] : listeners_by_inode()) {
     if (sockets.contains(inode)) found.push_back(listener);

@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <fstream>
 #include <map>
+#include <set>
 #include <sstream>
 
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "suspend/process_handle.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -60,10 +62,15 @@ std::vector<FilePart> joined(std::vector<FilePart> parts, std::uint64_t file_byt
 
 class FileSurvey {
  public:
-  FileSurvey(fs::path state, bool standalone) : state_(std::move(state)), standalone_(standalone) {}
+  FileSurvey(std::span<const pid_t> pids, fs::path state, bool standalone)
+      : pids_(pids), state_(std::move(state)), standalone_(standalone) {}
 
   void add_process(pid_t pid) {
     const fs::path entry = text("/proc/{}", pid);
+    std::error_code has_ended;  // A child that nobody has waited for holds nothing.
+    const fs::path working_folder = fs::read_symlink(entry / "cwd", has_ended);
+    if (has_ended) return;
+    folders_.insert(working_folder);
     std::ifstream variables(entry / "environ");
     for (std::string variable; std::getline(variables, variable, '\0');) {
       std::error_code gone;
@@ -71,7 +78,6 @@ class FileSurvey {
         temporary_folders_.insert(fs::canonical(variable.substr(7), gone).native() + '/');
     }
     temporary_folders_.erase("/");
-    folders_.insert(fs::read_symlink(entry / "cwd"));
     for (const auto& link : fs::directory_iterator(entry / "fd")) add_descriptor(pid, link);
     std::ifstream maps(entry / "maps");
     for (std::string line; std::getline(maps, line);) add_mapping(pid, line);
@@ -100,7 +106,7 @@ class FileSurvey {
     }
     for (const fs::path& folder : with_parents) {
       if (struct stat status{}; stat(folder.c_str(), &status) == 0)
-        found_.folders.push_back({folder, ownership_of(status)});
+        found_.folders.push_back({folder, ownership_of(status), S_ISFIFO(status.st_mode)});
     }
     return std::move(found_);
   }
@@ -118,8 +124,10 @@ class FileSurvey {
                        "not end",
                        pid, path));
     }
-    if (S_ISSOCK(status.st_mode)) found_.sockets.insert(status.st_ino);
-    if (S_ISDIR(status.st_mode)) folders_.insert(path);
+    if (path.starts_with("/proc/")) require_own_process(pid, path);
+    if (S_ISSOCK(status.st_mode))
+      found_.sockets[status.st_ino] = text("/proc/{}/fdinfo/{}", pid, link.filename().native());
+    if (S_ISDIR(status.st_mode) || S_ISFIFO(status.st_mode)) folders_.insert(path);
     if (!S_ISREG(status.st_mode) || !path.starts_with('/') ||
         starts_with_any(path,
                         {"/memfd:", "/dev/zero", "/SYSV", "/anon_hugepage", "/proc/", "/sys/"}))
@@ -131,6 +139,17 @@ class FileSurvey {
     if (!usage.has_path) usage.path = path;
     usage.has_path |= stat(path.c_str(), &named) == 0 && named.st_ino == status.st_ino;
     return &usage;
+  }
+
+  /// CRIU would save the path, and no restore after that process's end could open it.
+  void require_own_process(pid_t pid, const std::string& path) const {
+    pid_t subject = 0;
+    std::istringstream(path.substr(path.find('/', 1) + 1)) >> subject;
+    if (subject == 0 || !start_time_of(subject) || std::ranges::count(pids_, subject) > 0) return;
+    throw Error(
+        Errc::refused, std::to_string(pid),
+        text("process {} has {} open, which is about a process outside its tree", pid, quote(path)),
+        "Save it again once it has closed that file.");
   }
 
   void add_descriptor(pid_t pid, const fs::path& link) {
@@ -207,6 +226,7 @@ class FileSurvey {
     found_.held.push_back({std::move(file), usage.source});
   }
 
+  std::span<const pid_t> pids_;
   fs::path state_;
   bool standalone_;
   std::set<std::string> temporary_folders_{"/tmp/", "/var/tmp/", "/dev/shm/", "/run/"};
@@ -219,7 +239,7 @@ class FileSurvey {
 }  // namespace
 
 TreeFiles survey_files(std::span<const pid_t> pids, const fs::path& state, bool standalone) {
-  FileSurvey survey(state, standalone);
+  FileSurvey survey(pids, state, standalone);
   for (const pid_t pid : pids) survey.add_process(pid);
   survey.take_links_to_models();
   return std::move(survey).finish();

@@ -19,14 +19,15 @@ struct TreeFiles {
   std::vector<std::string> models;   ///< Among the dependencies.
   std::vector<std::string> written;  ///< Among the dependencies, and open for writing.
   std::vector<HeldFolder> folders;
-  Inodes sockets;
+  OpenSockets sockets;
   UnixSockets unix_sockets;
 };
 
 /// An image holds the files that may be gone or changed by its restore: temporary ones, deleted
 /// ones and vramp's own libraries. It depends on the rest. A `standalone` one also holds what it
 /// needs of the models. This takes the agents' links to the models out of `state`, the image's
-/// folder. Throws Error (refused) for a GPU that is still open.
+/// folder. Throws Error (refused) for a GPU that is still open, and for a file in /proc that a
+/// restore would not find.
 TreeFiles survey_files(std::span<const pid_t> pids, const std::filesystem::path& state,
                        bool standalone);
 

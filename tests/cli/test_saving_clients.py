@@ -1,4 +1,4 @@
-"""A server's clients come and go while it is being saved."""
+"""A saved program's connections to other programs, which go on running meanwhile."""
 
 import os
 import shutil
@@ -99,16 +99,39 @@ def test_a_client_that_gives_up_unaccepted_fails_the_save(before_the_dump, image
     assert (server.running.ask("drain"), images.files()) == ("hung up", [])
 
 
-def test_a_connection_that_another_program_has_not_accepted(images, tmp_path):
-    script = "import os, socket, sys\nclient = socket.socket(socket.AF_UNIX)\n"
-    script += "client.connect(sys.argv[1])\nprint(os.getpid())\n"
-    script += "for _ in sys.stdin: print(client.recv(1))"
+def start_client(images, path, kind, answer):
+    script = f"import os, socket, sys\nclient = socket.socket(socket.AF_UNIX, {int(kind)})\n"
+    script += f"client.connect({path!r})\nprint(os.getpid())\n"
+    script += f"for _ in sys.stdin: print({answer})"
+    return images.start(command=[sys.executable, "-u", "-c", script])
+
+
+def test_a_connection_that_could_not_be_restored_fails_the_save(images, tmp_path):
     path = str(tmp_path / "socket")
     with socket.create_server(path, family=socket.AF_UNIX) as listener:
-        running = images.start(command=[sys.executable, "-u", "-c", script, path])
+        running = start_client(images, path, socket.SOCK_STREAM, "client.recv(1)")
         assert "has not accepted the connection" in failure("save", "chat", images.folder)
-        with listener.accept()[0] as connection:
-            connection.send(b"!")
+        with listener.accept()[0] as connection, open(__file__) as file:
+            socket.send_fds(connection, [b"!"], [file.fileno()])
+            assert "has sent it a file descriptor" in failure("save", "chat", images.folder)
             assert running.ask("") == "b'!'"
             images.save()
     assert images.restore().ask("") == "b''"
+
+
+@pytest.mark.parametrize("start_of_name", ["", "\0"], ids=["path", "abstract"])
+def test_a_datagram_socket_needs_its_peer_and_finds_it(images, tmp_path, start_of_name):
+    path = tmp_path / "log"
+
+    def serve():
+        peer = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        peer.bind(f"{start_of_name}{path}")
+        return peer
+
+    with serve():
+        start_client(images, f"{start_of_name}{path}", socket.SOCK_DGRAM, "client.send(b'!')")
+        images.save()
+    assert f"{path}', which nothing serves" in images.refusal()
+    path.unlink(missing_ok=True)
+    with serve() as peer:
+        assert (images.restore().ask(""), peer.recv(1)) == ("1", b"!")

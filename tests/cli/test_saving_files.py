@@ -1,11 +1,12 @@
-"""What becomes of the files that a saved program writes to."""
+"""What becomes of the files that a saved program has open."""
 
 import os
 import shutil
+import sys
 
 import pytest
 
-from harness import ROOT, run
+from harness import ROOT, failure, run
 
 WRITER = 'exec 3<>"$1" 4>>"$2" 5<"$3"; echo $$\n'
 WRITER += 'while read -r line; do echo "$line" >&3; echo "$line" >&4; echo ok; done'
@@ -58,3 +59,40 @@ def test_a_save_names_a_lasting_file_that_is_written_and_a_log_may_be_rotated(im
     (lasting / "log").unlink()
     assert images.restore().ask("b") == "ok"
     assert (lasting / "log").read_text() == "b\n"
+
+
+def start_python(images, preparation, answer):
+    script = (
+        f"import os, sys\n{preparation}\nprint(os.getpid())\nfor _ in sys.stdin: print({answer})"
+    )
+    return images.start(command=[sys.executable, "-u", "-c", script])
+
+
+def test_a_temporary_named_pipe_comes_back_with_its_contents(images, tmp_path):
+    pipe = tmp_path / "scratch/pipe"
+    pipe.parent.mkdir()
+    os.mkfifo(pipe, 0o640)
+    opening = f"pipe = os.open({str(pipe)!r}, os.O_RDWR)\nos.write(pipe, b'kept')"
+    start_python(images, opening, "os.read(pipe, 9)")
+    mode = pipe.stat().st_mode
+    images.save()
+    shutil.rmtree(pipe.parent)
+    assert (images.restore().ask(""), pipe.stat().st_mode) == ("b'kept'", mode)
+
+
+def test_a_child_that_has_ended_can_be_waited_for_after_a_restore(images):
+    forking = (
+        "child = os.fork() or os._exit(7)\nos.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)"
+    )
+    start_python(images, forking, "os.waitstatus_to_exitcode(os.wait()[1])")
+    images.save()
+    assert images.restore().ask("") == "7"
+
+
+def test_only_its_own_files_in_proc_can_be_saved(images):
+    opening = f"own, other = open('/proc/self/comm'), open('/proc/{os.getpid()}/comm')"
+    running = start_python(images, opening, "other.close(), own.readable()")
+    assert f"'/proc/{os.getpid()}/comm' open" in failure("save", "chat", images.folder)
+    assert running.ask("") == "None True"
+    images.save()
+    assert images.restore().ask("") == "None True"
