@@ -81,7 +81,10 @@ class Download {
         ranges_(ranges),
         parts_(plan_download(checkpoint, ranges)),
         device_(device) {
-    if (!checkpoint.reading.dtype.empty()) to_ = parse_conversion_type(checkpoint.reading.dtype);
+    if (checkpoint.reading.dtype.empty()) return;
+    to_ = parse_conversion_type(checkpoint.reading.dtype);
+    growth_ = static_cast<double>(checkpoint.bytes_on_device()) /
+              static_cast<double>(std::max<std::uint64_t>(checkpoint.info.bytes, 1));
   }
 
   void run(const LoadOptions& options) {
@@ -94,7 +97,7 @@ class Download {
       for (bool is_over = false; !is_over;) {
         is_over = await_end_of(threads.size());
         options.deadline.check("the download");
-        if (options.progress && !is_ending_) options.progress(done_, total);
+        if (options.progress && !is_ending_) options.progress(on_device(done_), on_device(total));
       }
     }));
     for (std::thread& thread : threads) thread.join();
@@ -103,6 +106,11 @@ class Download {
   }
 
  private:
+  /// About how many bytes those of the files become. The check for room on the host goes by this.
+  [[nodiscard]] std::uint64_t on_device(std::uint64_t bytes) const {
+    return static_cast<std::uint64_t>(static_cast<double>(bytes) * growth_);
+  }
+
   bool await_end_of(std::size_t threads) {
     MutexLock lock(mutex_);
     return changed_.wait_for(lock, std::chrono::milliseconds(50),
@@ -188,6 +196,7 @@ class Download {
   const OpenCheckpoint& checkpoint_;
   std::span<const FileRange> ranges_;
   std::optional<DType> to_;
+  double growth_ = 1;
   std::vector<DownloadPart> parts_;
   Device& device_;
   std::atomic<std::size_t> next_{0};

@@ -101,7 +101,7 @@ def test_what_servers_do(web, fault):
 
 @pytest.mark.parametrize(
     ("dtype", "fault"),
-    [("float16", None), ("float32", "no ranges"), ("bfloat16", "every answer cut")],
+    [("float16", "no ranges"), ("float32", None), ("bfloat16", "every answer cut")],
 )
 def test_a_conversion_equals_that_of_the_local_file(web, command_device, dtype, fault):
     # The odd sizes put the elements astride the ends of parts, answers and buffers.
