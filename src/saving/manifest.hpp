@@ -146,7 +146,7 @@ struct ImageManifest {
                       field(9, self.members), field(10, self.machine), field(11, self.contents),
                       field(12, self.dependencies), field(13, self.held_files),
                       field(14, self.held_folders), field(15, self.listeners),
-                      field(17, self.standard_pipes), field(18, self.models));
+                      field(16, self.standard_pipes), field(17, self.models));
   }
 };
 

@@ -14,7 +14,7 @@
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "saving/criu.hpp"
-#include "saving/dumped_sockets.hpp"
+#include "saving/dumped_files.hpp"
 #include "saving/held_files.hpp"
 #include "saving/image_folder.hpp"
 #include "saving/process_ids.hpp"
@@ -86,7 +86,7 @@ class Restore {
       for (Footprint::OnGpu& gpu : member.footprint.gpus) gpu.uuid = after_moves(gpu.uuid, moves_);
     }
     image_.verify();
-    files_ = replacements_for_sockets(image_.state());
+    files_ = replace_outside_files(image_.state(), manifest_.thread_ids);
     files_.merge(return_files(manifest_, image_.state(), displaced_));
     require_unchanged(manifest_.dependencies);
     if (!options_.asleep) room_ = claim_room_for(manifest_.members);

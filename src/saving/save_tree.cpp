@@ -8,9 +8,10 @@
 #include "base/settings.hpp"
 #include "base/text.hpp"
 #include "device/checkpoint_driver.hpp"
+#include "saving/amendments.hpp"
 #include "saving/checksums.hpp"
 #include "saving/criu.hpp"
-#include "saving/dumped_sockets.hpp"
+#include "saving/dumped_files.hpp"
 #include "saving/held_files.hpp"
 #include "saving/image_folder.hpp"
 #include "saving/process_ids.hpp"
@@ -139,6 +140,7 @@ std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
   manifest.monotonic_ns = monotonic_clock_of(tree.pids().front());
   dump_while_writing(image, tree.pids().front(), externals);
   require_restorable_sockets(image.state(), files.sockets);
+  amend_dump(image.state(), tree.pids());
   manifest.dependencies = dependencies.get();
   return files.written;
 }

@@ -108,7 +108,7 @@ void Supervisor::unblock_signals() const noexcept {
 void Supervisor::require_no_signal_to_end() {
   sigset_t pending;
   sigpending(&pending);
-  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) {
+  for (const int signal : kSignalsToEnd) {
     if (sigismember(&pending, signal) == 1)
       throw Error(Errc::interrupted, "signal", "it was interrupted");
   }

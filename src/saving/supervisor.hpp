@@ -14,6 +14,8 @@
 
 namespace vramp::detail {
 
+inline constexpr std::array kSignalsToEnd{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
 /// What a supervisor shows to `vramp save`, in a memory file.
 struct Supervision {
   static constexpr RecordKind kKind = RecordKind::supervision;

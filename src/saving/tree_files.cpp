@@ -10,6 +10,7 @@
 #include <set>
 #include <sstream>
 
+#include "base/failure.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -62,15 +63,13 @@ std::vector<FilePart> joined(std::vector<FilePart> parts, std::uint64_t file_byt
 
 class FileSurvey {
  public:
-  FileSurvey(std::span<const pid_t> pids, fs::path state, bool standalone)
-      : pids_(pids), state_(std::move(state)), standalone_(standalone) {}
+  FileSurvey(fs::path state, bool standalone) : state_(std::move(state)), standalone_(standalone) {}
 
   void add_process(pid_t pid) {
     const fs::path entry = text("/proc/{}", pid);
-    std::error_code has_ended;  // A child that nobody has waited for holds nothing.
-    const fs::path working_folder = fs::read_symlink(entry / "cwd", has_ended);
-    if (has_ended) return;
-    folders_.insert(working_folder);
+    // A child that has ended, and that nobody has waited for, holds nothing.
+    if (failure_of([pid] { ProcessHandle(pid).require_alive(); })) return;
+    folders_and_pipes_.insert(fs::read_symlink(entry / "cwd"));
     std::ifstream variables(entry / "environ");
     for (std::string variable; std::getline(variables, variable, '\0');) {
       std::error_code gone;
@@ -98,10 +97,10 @@ class FileSurvey {
   TreeFiles finish() && {
     found_.unix_sockets = unix_sockets_among(found_.sockets);
     for (const fs::path bound : found_.unix_sockets.bound_paths)
-      folders_.insert(bound.parent_path());
+      folders_and_pipes_.insert(bound.parent_path());
     for (const auto& [identity, usage] : usages_) place(usage);
     std::set<fs::path> with_parents;
-    for (fs::path folder : folders_) {
+    for (fs::path folder : folders_and_pipes_) {
       for (; is_temporary(folder / ""); folder = folder.parent_path()) with_parents.insert(folder);
     }
     for (const fs::path& folder : with_parents) {
@@ -124,10 +123,9 @@ class FileSurvey {
                        "not end",
                        pid, path));
     }
-    if (path.starts_with("/proc/")) require_own_process(pid, path);
     if (S_ISSOCK(status.st_mode))
       found_.sockets[status.st_ino] = text("/proc/{}/fdinfo/{}", pid, link.filename().native());
-    if (S_ISDIR(status.st_mode) || S_ISFIFO(status.st_mode)) folders_.insert(path);
+    if (S_ISDIR(status.st_mode) || S_ISFIFO(status.st_mode)) folders_and_pipes_.insert(path);
     if (!S_ISREG(status.st_mode) || !path.starts_with('/') ||
         starts_with_any(path,
                         {"/memfd:", "/dev/zero", "/SYSV", "/anon_hugepage", "/proc/", "/sys/"}))
@@ -139,17 +137,6 @@ class FileSurvey {
     if (!usage.has_path) usage.path = path;
     usage.has_path |= stat(path.c_str(), &named) == 0 && named.st_ino == status.st_ino;
     return &usage;
-  }
-
-  /// CRIU would save the path, and no restore after that process's end could open it.
-  void require_own_process(pid_t pid, const std::string& path) const {
-    pid_t subject = 0;
-    std::istringstream(path.substr(path.find('/', 1) + 1)) >> subject;
-    if (subject == 0 || !start_time_of(subject) || std::ranges::count(pids_, subject) > 0) return;
-    throw Error(
-        Errc::refused, std::to_string(pid),
-        text("process {} has {} open, which is about a process outside its tree", pid, quote(path)),
-        "Save it again once it has closed that file.");
   }
 
   void add_descriptor(pid_t pid, const fs::path& link) {
@@ -222,16 +209,15 @@ class FileSurvey {
       file.criu_id = text("file[{:x}:{:x}]", usage.mount, usage.status.st_ino);
     if (returns == in_memory) file.parts = joined(usage.mapped, bytes);
     if (returns == if_missing || returns == always)
-      folders_.insert(fs::path(usage.path).parent_path());
+      folders_and_pipes_.insert(fs::path(usage.path).parent_path());
     found_.held.push_back({std::move(file), usage.source});
   }
 
-  std::span<const pid_t> pids_;
   fs::path state_;
   bool standalone_;
   std::set<std::string> temporary_folders_{"/tmp/", "/var/tmp/", "/dev/shm/", "/run/"};
   std::set<fs::path> models_;
-  std::set<fs::path> folders_;
+  std::set<fs::path> folders_and_pipes_;
   std::map<std::pair<std::uint64_t, ino_t>, Usage> usages_;
   TreeFiles found_;
 };
@@ -239,7 +225,7 @@ class FileSurvey {
 }  // namespace
 
 TreeFiles survey_files(std::span<const pid_t> pids, const fs::path& state, bool standalone) {
-  FileSurvey survey(pids, state, standalone);
+  FileSurvey survey(state, standalone);
   for (const pid_t pid : pids) survey.add_process(pid);
   survey.take_links_to_models();
   return std::move(survey).finish();

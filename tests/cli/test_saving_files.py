@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
 
-from harness import ROOT, failure, run
+from harness import ROOT, run
 
 WRITER = 'exec 3<>"$1" 4>>"$2" 5<"$3"; echo $$\n'
 WRITER += 'while read -r line; do echo "$line" >&3; echo "$line" >&4; echo ok; done'
@@ -89,10 +90,29 @@ def test_a_child_that_has_ended_can_be_waited_for_after_a_restore(images):
     assert images.restore().ask("") == "7"
 
 
-def test_only_its_own_files_in_proc_can_be_saved(images):
-    opening = f"own, other = open('/proc/self/comm'), open('/proc/{os.getpid()}/comm')"
-    running = start_python(images, opening, "other.close(), own.readable()")
-    assert f"'/proc/{os.getpid()}/comm' open" in failure("save", "chat", images.folder)
-    assert running.ask("") == "None True"
+def test_files_of_the_kernels_are_empty_once_their_subject_has_gone(images, cgroup):
+    group = cgroup[0] / "passing"
+    group.mkdir()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        paths = [
+            "/proc/self/comm",
+            str(cgroup[1]),
+            f"/proc/{other.pid}/comm",
+            str(group / "cgroup.procs"),
+        ]
+        start_python(
+            images, f"files = list(map(open, {paths}))", "[one.read() != '' for one in files]"
+        )
+        try:
+            images.save()
+        finally:
+            group.rmdir()
+    assert images.restore().ask("") == "[True, True, False, False]"
+
+
+def test_a_log_that_it_also_reads_may_grow(images, lasting):
+    opening = f"log, reader = open('{lasting}/log', 'a'), open('{lasting}/log')"
+    start_python(images, opening, "reader.read()")
     images.save()
-    assert images.restore().ask("") == "None True"
+    (lasting / "log").write_text("later")
+    assert images.restore().ask("") == "later"

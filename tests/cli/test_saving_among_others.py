@@ -1,13 +1,17 @@
-"""A saved program's connections to other programs, which go on running meanwhile."""
+"""What a saved program has to do with other programs, which go on running meanwhile."""
 
+import ctypes
+import fcntl
 import os
 import shutil
+import signal
 import socket
+import struct
 import sys
 
 import pytest
 
-from harness import failure, start
+from harness import eventually, failure, start
 
 SERVER = """
 import os, socket, sys
@@ -31,17 +35,31 @@ for line in sys.stdin:
 
 
 @pytest.fixture
-def before_the_dump(criu, tmp_path, monkeypatch):
-    """Makes CRIU wait, before each dump, until the returned pipe has been opened and closed."""
-    pipe, script = tmp_path / "pipe", tmp_path / "bin/criu"
-    os.mkfifo(pipe)
+def save_after(images, tmp_path, monkeypatch):
+    """Saves, and calls a function when the tree is stopped and surveyed, and CRIU has not begun."""
+    ready, script = tmp_path / "ready", tmp_path / "bin/criu"
     script.parent.mkdir()
+    pause = f'touch "{ready}"; while [ -e "{ready}" ]; do sleep 0.01; done'
     script.write_text(
-        f'#!/bin/sh\n[ $1 != dump ] || cat "{pipe}"\nexec "{shutil.which("criu")}" "$@"\n'
+        f'#!/bin/sh\nif [ $1 = dump ]; then {pause}; fi\nexec "{shutil.which("criu")}" "$@"\n'
     )
     script.chmod(0o700)
     monkeypatch.setenv("PATH", str(script.parent), prepend=":")
-    return pipe
+
+    def save_after(deed, *options):
+        """Returns what the save complains of."""
+        with start("save", "chat", images.folder, *options) as save:
+            eventually(lambda: ready.exists() or save.poll() is not None)
+            assert ready.exists(), save.stderr.read()
+            try:
+                save_after.kept_open = deed()
+            finally:
+                ready.unlink()
+            complaint = save.communicate()[1].decode()
+        assert bool(complaint) == bool(save.returncode), complaint
+        return complaint
+
+    return save_after
 
 
 class Server:
@@ -76,27 +94,84 @@ DEEDS = {
 
 @pytest.mark.parametrize("family", [socket.AF_UNIX, socket.AF_INET], ids=["unix", "tcp"])
 @pytest.mark.parametrize("deed", DEEDS)
-def test_what_a_client_does_just_before_the_dump(before_the_dump, images, tmp_path, family, deed):
+def test_what_a_client_does_just_before_the_dump(save_after, images, tmp_path, family, deed):
     server = Server(images, family, tmp_path)
-    with server.client, start("save", "chat", images.folder) as save:
-        with before_the_dump.open("w"):
-            kept_open = DEEDS[deed](server)
-        assert save.wait() == 0, save.stderr.read()
-        del kept_open
+    with server.client:
+        assert save_after(lambda: DEEDS[deed](server)) == ""
     assert server.running.process.wait(30) == 0
     server.running = images.restore()
     assert server.running.ask("drain") == "hung up"
     server.greeted_client().close()
 
 
-def test_a_client_that_gives_up_unaccepted_fails_the_save(before_the_dump, images, tmp_path):
+def test_a_client_that_gives_up_unaccepted_fails_the_save(save_after, images, tmp_path):
     server = Server(images, socket.AF_UNIX, tmp_path)
     server.client.close()
-    with start("save", "chat", images.folder) as save:
-        with before_the_dump.open("w"):
-            server.connect().close()
-        assert (save.wait(), b"closed in-flight socket" in save.stderr.read()) == (1, True)
+    assert "closed in-flight socket" in save_after(lambda: server.connect().close())
     assert (server.running.ask("drain"), images.files()) == ("hung up", [])
+
+
+def test_a_signal_to_end_it_during_the_save_does_not_end_the_restores(save_after, images):
+    running = images.start(command=["sh", "-c", "echo $$; exec cat"])
+    assert running.ask("started") == "started"
+    assert save_after(lambda: os.kill(int(running.pid), signal.SIGTERM), "--keep-running") == ""
+    assert running.process.wait(30) == 143
+    assert images.restore().ask("alive") == "alive"
+
+
+def test_a_temporary_file_that_another_program_extends_during_the_save(
+    save_after, images, tmp_path
+):
+    shared = tmp_path / "shared"
+    shared.write_text("as saved\n")
+    script = 'exec 3<>"$0"; echo $$; read -r line; cat <&3'
+    images.start(command=["sh", "-c", script, shared])
+    assert save_after(lambda: shared.write_text("much longer\n")) == ""
+    assert images.restore().ask("") == "as saved"
+
+
+@pytest.fixture
+def new_network(criu):
+    """Moves this thread to a new network namespace, which has only the loopback device."""
+    libc, network = ctypes.CDLL(None), 0x4000_0000
+    set_flags, set_address = 0x8914, 0x8916
+
+    def new_network(*addresses):
+        assert libc.unshare(network) == 0
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", 1))
+            for address in map(socket.inet_aton, addresses):
+                request = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, address)
+                fcntl.ioctl(any_socket, set_address, request)
+
+    with open("/proc/thread-self/ns/net") as own:
+        yield new_network
+        assert libc.setns(own.fileno(), network) == 0
+
+
+@pytest.mark.parametrize("family", ["AF_INET", "AF_INET6"])
+def test_connections_do_not_need_the_machines_old_address(new_network, images, family):
+    script = f"""
+import os, socket, sys
+family = socket.{family}
+listener = socket.create_server(("", 8000), family=family, dualstack_ipv6=family == socket.AF_INET6)
+near, far = socket.create_connection(("192.0.2.1", 8000)), listener.accept()[0]
+print(os.getpid())
+client = listener.accept()[0]
+print(client.recv(1))
+sys.stdin.readline()
+print(near.send(b"!"), far.recv(1), client.recv(9))
+"""
+    if family == "AF_INET6" and not socket.has_dualstack_ipv6():
+        pytest.skip("needs IPv6")
+    new_network("192.0.2.1")
+    running = images.start(command=[sys.executable, "-u", "-c", script])
+    with socket.create_connection(("192.0.2.1", 8000)) as client:
+        client.send(b"-unread")
+        assert running.answer() == "b'-'"
+        images.save()
+    new_network()
+    assert images.restore().ask("") == "1 b'!' b'unread'"
 
 
 def start_client(images, path, kind, answer):

@@ -1,70 +1,54 @@
-// The layout and the numbers are those of CRIU's images/fdinfo.proto and images/sk-unix.proto.
-
-#include "saving/dumped_sockets.hpp"
+#include "saving/dumped_files.hpp"
 
 #include <fcntl.h>
-#include <protozero/pbf_reader.hpp>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <sstream>
 
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
+#include "saving/criu_records.hpp"
 
 namespace vramp::detail {
 namespace {
 
-constexpr std::size_t kCriuMagicBytes = 8;
-constexpr std::uint32_t kUnixSocketField = 16;
-constexpr std::uint32_t kExternalSocketFlag = 1;
-constexpr std::uint32_t kSocketNameField = 11;
-
 struct DumpedSocket {
-  std::uint32_t inode = 0;
-  std::uint32_t type = 0;
-  std::uint32_t criu_flags = 0;
-  std::uint32_t peer = 0;
+  std::uint64_t type = 0;
+  bool is_outside = false;
+  std::uint64_t peer = 0;
   std::string name;
-
-  [[nodiscard]] bool is_outside() const noexcept { return (criu_flags & kExternalSocketFlag) != 0; }
 };
 
-DumpedSocket parse_dumped_socket(protozero::pbf_reader entry) {
-  DumpedSocket socket;
-  const std::map<std::uint32_t, std::uint32_t*> numbers{
-      {2, &socket.inode}, {3, &socket.type}, {6, &socket.criu_flags}, {8, &socket.peer}};
-  while (entry.next()) {
-    if (const auto number = numbers.find(entry.tag()); number != numbers.end()) {
-      *number->second = entry.get_uint32();
-    } else if (entry.tag() == kSocketNameField) {
-      socket.name = entry.get_bytes();
-    } else {
-      entry.skip();
-    }
-  }
-  return socket;
-}
-
-/// By inode. After its magic numbers, the file has one message for each open file, each after its
-/// length.
-std::map<std::uint32_t, DumpedSocket> read_dumped_sockets(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "files.img";
-  const std::string bytes = read_to_end(Descriptor::open(path, O_RDONLY).get(), path);
-  std::map<std::uint32_t, DumpedSocket> sockets;
-  for (auto rest = std::string_view(bytes).substr(kCriuMagicBytes); !rest.empty();) {
-    std::uint32_t length = 0;
-    rest.copy(reinterpret_cast<char*>(&length), sizeof length);
-    const std::string_view message = rest.substr(sizeof length, length);
-    rest.remove_prefix(sizeof length + message.size());
-    protozero::pbf_reader file(message.data(), message.size());
-    if (!file.next(kUnixSocketField)) continue;
-    const DumpedSocket socket = parse_dumped_socket(file.get_message());
-    sockets[socket.inode] = socket;
+/// By inode.
+std::map<std::uint64_t, DumpedSocket> read_dumped_sockets(const std::filesystem::path& folder) {
+  constexpr std::uint32_t kInode = 2;
+  constexpr std::uint32_t kType = 3;
+  constexpr std::uint32_t kFlags = 6;  // The lowest bit marks a socket outside the tree.
+  constexpr std::uint32_t kPeer = 8;
+  constexpr std::uint32_t kName = 11;
+  std::map<std::uint64_t, DumpedSocket> sockets;
+  for (const CriuRecord& entry : read_criu_records(folder / kCriuFileTable)) {
+    const CriuRecord one(entry.bytes(kCriuUnixSocket));
+    if (one.number(kInode) == 0) continue;
+    sockets[one.number(kInode)] = {one.number(kType), (one.number(kFlags) & 1U) != 0,
+                                   one.number(kPeer), one.bytes(kName)};
   }
   return sockets;
+}
+
+/// Go's runtime keeps a file of its cgroup open, and a monitor may be saved while it reads about
+/// another process. That process's id may be another's by now.
+bool has_lost_its_subject(const std::string& path, std::span<const pid_t> own_ids) {
+  constexpr std::string_view kProc = "/proc/";
+  if (path.starts_with("/sys/")) return access(path.c_str(), F_OK) != 0;
+  pid_t subject = 0;
+  if (path.starts_with(kProc)) std::istringstream(path.substr(kProc.size())) >> subject;
+  return subject != 0 && std::ranges::count(own_ids, subject) == 0;
 }
 
 /// CRIU connects a datagram socket again by its peer's name, and takes no replacement for it.
@@ -82,7 +66,7 @@ void require_datagram_peer(const std::string& name) {
               "Start the program that served it, and restore again.");
 }
 
-/// It is no stream socket, since writing to one of those would end the program with SIGPIPE.
+/// It is a SEQPACKET socket, because writing to a closed stream socket raises SIGPIPE.
 Descriptor hung_up_socket() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()) != 0)
@@ -104,7 +88,8 @@ void require_restorable_sockets(const std::filesystem::path& folder, const OpenS
                   "the connection yet",
                   "Save it again once that program has.");
     }
-    if (peer->second.is_outside() && read_counter(open.at(inode), "scm_fds:") > 0) {
+    if (peer->second.is_outside && open.contains(inode) &&
+        read_counter(open.at(inode), "scm_fds:") > 0) {
       throw Error(Errc::refused, folder,
                   "another program has sent it a file descriptor, which it has not received yet",
                   "Save it again once it has.");
@@ -112,17 +97,24 @@ void require_restorable_sockets(const std::filesystem::path& folder, const OpenS
   }
 }
 
-std::map<std::string, Descriptor> replacements_for_sockets(const std::filesystem::path& folder) {
+std::map<std::string, Descriptor> replace_outside_files(const std::filesystem::path& folder,
+                                                        std::span<const pid_t> own_ids) {
   const auto sockets = read_dumped_sockets(folder);
   std::map<std::string, Descriptor> replacements;
   for (const auto& [inode, socket] : sockets) {
     const auto peer = sockets.find(socket.peer);
-    if (peer == sockets.end() || !peer->second.is_outside()) continue;
+    if (peer == sockets.end() || !peer->second.is_outside) continue;
     if (socket.type == SOCK_DGRAM) {
       require_datagram_peer(peer->second.name);
     } else {
       replacements[text("socket:[{}]", inode)] = hung_up_socket();
     }
+  }
+  for (const CriuRecord& entry : read_criu_records(folder / kCriuFileTable)) {
+    constexpr std::uint32_t kPath = 6;
+    const std::string path = CriuRecord(entry.bytes(kCriuRegularFile)).bytes(kPath);
+    if (has_lost_its_subject(path, own_ids))
+      replacements[path.substr(1)] = Descriptor::open("/dev/null", O_RDWR);
   }
   return replacements;
 }
