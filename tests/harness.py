@@ -126,12 +126,16 @@ def keepers(path=None):
     return found
 
 
-def is_transferring(pid):
+def thread_names(pid):
+    """Empty if the process, or one of its threads, ends meanwhile."""
     try:
-        threads = list(Path(f"/proc/{pid}/task").iterdir())
-        return any((thread / "comm").read_text() == "vramp-transfer\n" for thread in threads)
+        return [(one / "comm").read_text().strip() for one in Path(f"/proc/{pid}/task").iterdir()]
     except OSError:
-        return False
+        return []
+
+
+def is_transferring(pid):
+    return "vramp-transfer" in thread_names(pid)
 
 
 def gpu_memory_in_use():

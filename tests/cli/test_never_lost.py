@@ -10,7 +10,19 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, GIB, MIB, SANITIZED, eventually, failure, report, run, start, write_model
+from harness import (
+    BUILD,
+    GIB,
+    MIB,
+    SANITIZED,
+    eventually,
+    failure,
+    report,
+    run,
+    start,
+    thread_names,
+    write_model,
+)
 from suspension_harness import STEPS, TEST_PROGRAM, Agent
 
 HOLDS = (f"allocate {7 * MIB}", "allocate 1000")
@@ -287,7 +299,8 @@ def test_100_cycles_under_four_threads(driver, program):
     def footprint():
         """While it is suspended, so that its threads stand still."""
         run("suspend", running.pid)
-        time.sleep(0.1)  # The command's thread usually ends meanwhile.
+        # Each command's thread ends a moment after it, and only the agent's listener remains.
+        eventually(lambda: thread_names(running.pid).count("vramp-agent") == 1)
         numbers = len(running.open_files()), running.counter("Threads"), running.counter("RssAnon")
         run("resume", running.pid)
         return numbers
@@ -298,7 +311,8 @@ def test_100_cycles_under_four_threads(driver, program):
         launches = running.ask("launches")
         eventually(lambda launches=launches: running.ask("launches") != launches)
         running.cycle(*["--keep-copy"][: cycle % 2])
-    eventually(lambda: (later := footprint())[0] <= files and later[1] <= threads)
-    assert SANITIZED or footprint()[2] < kibibytes + 8 * 1024  # Sanitizers hoard.
+    later = footprint()
+    assert later[:2] == (files, threads)
+    assert SANITIZED or later[2] < kibibytes + 8 * 1024  # Sanitizers hoard.
     assert running.ask("rest") == "ok"
     assert running.is_well()
