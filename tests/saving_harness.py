@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 from harness import COMMAND, eventually, report
@@ -45,6 +46,12 @@ class Images:
         self.programs.append(Program(*lines, command=command, options=options, **settings))
         self.pid = self.programs[-1].pid
         return self.programs[-1]
+
+    def start_python(self, preparation, answer):
+        """The program runs `preparation`, and then prints `answer` for each line of its input."""
+        script = f"import os, socket, sys\n{preparation}\nprint(os.getpid())\n"
+        script += f"for _ in sys.stdin: print({answer})"
+        return self.start(command=[sys.executable, "-u", "-c", script])
 
     def save(self, *options, name="chat"):
         saved = report("save", name, self.folder, *options)

@@ -62,10 +62,10 @@ std::vector<DownloadPart> plan_download(const OpenCheckpoint& checkpoint,
 }
 
 /// Calls `use` for each range that has some of the file's `bytes`, which begin at `offset`. It gets
-/// the range, where in the range its share begins, and that share.
+/// the range, where in the range the overlap begins, and the bytes of the overlap.
 template <class Use>
-void share_out(std::span<const FileRange> ranges, std::uint64_t offset, std::string_view bytes,
-               Use use) {
+void for_each_overlap(std::span<const FileRange> ranges, std::uint64_t offset,
+                      std::string_view bytes, Use use) {
   for (const FileRange& range : ranges_from(ranges, offset)) {
     if (range.offset >= offset + bytes.size()) return;
     const std::uint64_t first = std::max(offset, range.offset);
@@ -106,7 +106,8 @@ class Download {
   }
 
  private:
-  /// About how many bytes those of the files become. The check for room on the host goes by this.
+  /// Estimates what `bytes` of the files take once converted. Progress is reported in that unit,
+  /// since the check for room on the host uses it.
   [[nodiscard]] std::uint64_t on_device(std::uint64_t bytes) const {
     return static_cast<std::uint64_t>(static_cast<double>(bytes) * growth_);
   }
@@ -147,10 +148,10 @@ class Download {
     const auto take = [&](std::string_view bytes) {
       done_ += bytes.size();
       if (device_.kind() == DeviceKind::host && !to_) {
-        share_out(part.ranges, offset, bytes,
-                  [](const FileRange& range, std::uint64_t at, std::string_view share) {
-                    std::memcpy(range.target + at, share.data(), share.size());
-                  });
+        for_each_overlap(part.ranges, offset, bytes,
+                         [](const FileRange& range, std::uint64_t at, std::string_view overlap) {
+                           std::memcpy(range.target + at, overlap.data(), overlap.size());
+                         });
         offset += bytes.size();
         return;
       }
@@ -166,24 +167,24 @@ class Download {
   void upload(const DownloadPart& part, std::uint64_t offset, std::span<char> bytes,
               const Deadline& deadline) {
     std::vector<CopyRange> unchanged;
-    share_out(
+    for_each_overlap(
         part.ranges, offset, {bytes.data(), bytes.size()},
-        [&](const FileRange& range, std::uint64_t at, std::string_view share) {
+        [&](const FileRange& range, std::uint64_t at, std::string_view overlap) {
           if (to_ && converts(stored_type(range), *to_)) {
-            upload_converted(range, at, share, *to_, deadline);
+            upload_converted(range, at, overlap, *to_, deadline);
           } else {
-            unchanged.push_back({{range.target + at, share.size()}, range.offset + at - offset});
+            unchanged.push_back({{range.target + at, overlap.size()}, range.offset + at - offset});
           }
         });
     PlainBytes gathered(std::as_writable_bytes(bytes));
     Pipeline::of(device_).copy(Direction::upload, gathered, unchanged, {deadline});
   }
 
-  void upload_converted(const FileRange& range, std::uint64_t at, std::string_view share, DType to,
-                        const Deadline& deadline) {
+  void upload_converted(const FileRange& range, std::uint64_t at, std::string_view overlap,
+                        DType to, const Deadline& deadline) {
     const DType from = stored_type(range);
-    std::vector<std::byte> made(converted_bytes(from, share.size(), to));
-    convert_elements(from, bytes_of(share), to, made);
+    std::vector<std::byte> made(converted_bytes(from, overlap.size(), to));
+    convert_elements(from, bytes_of(overlap), to, made);
     PlainBytes source(made);
     const CopyRange place{{range.target + converted_bytes(from, at, to), made.size()}, 0};
     Pipeline::of(device_).copy(Direction::upload, source, {&place, 1}, {deadline});

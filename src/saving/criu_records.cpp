@@ -35,7 +35,7 @@ std::vector<CriuRecord> records_in(std::string_view file) {
 CriuRecord::CriuRecord(std::string_view encoded) {
   for (protozero::pbf_reader reader(encoded.data(), encoded.size()); reader.next();) {
     const pbf_wire_type type = reader.wire_type();
-    Field& field = fields_.emplace(reader.tag(), Field{static_cast<std::uint32_t>(type)})->second;
+    Field& field = fields_.emplace(reader.tag(), Field{type})->second;
     if (type == pbf_wire_type::varint) field.number = reader.get_uint64();
     if (type == pbf_wire_type::fixed32) field.number = reader.get_fixed32();
     if (type == pbf_wire_type::fixed64) field.number = reader.get_fixed64();
@@ -47,7 +47,7 @@ std::string CriuRecord::encode() const {
   std::string encoded;
   protozero::pbf_writer writer(encoded);
   for (const auto& [tag, field] : fields_) {
-    const auto type = static_cast<pbf_wire_type>(field.wire_type);
+    const pbf_wire_type type = field.type;
     if (type == pbf_wire_type::varint) writer.add_uint64(tag, field.number);
     if (type == pbf_wire_type::fixed32)
       writer.add_fixed32(tag, static_cast<std::uint32_t>(field.number));
@@ -77,7 +77,7 @@ std::string CriuRecord::bytes(std::uint32_t tag) const {
 void CriuRecord::set_numbers(std::uint32_t tag, const std::vector<std::uint64_t>& values) {
   fields_.erase(tag);
   for (const std::uint64_t value : values)
-    fields_.emplace(tag, Field{static_cast<std::uint32_t>(pbf_wire_type::varint), value});
+    fields_.emplace(tag, Field{pbf_wire_type::varint, value});
 }
 
 void CriuRecord::edit(std::uint32_t tag, const std::function<void(CriuRecord&)>& change) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <protozero/types.hpp>
+
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -32,7 +34,7 @@ class CriuRecord {
 
  private:
   struct Field {
-    std::uint32_t wire_type = 0;
+    protozero::pbf_wire_type type{};
     std::uint64_t number = 0;
     std::string bytes{};
   };

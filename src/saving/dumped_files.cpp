@@ -25,14 +25,14 @@ struct DumpedSocket {
 };
 
 /// By inode.
-std::map<std::uint64_t, DumpedSocket> read_dumped_sockets(const std::filesystem::path& folder) {
+std::map<std::uint64_t, DumpedSocket> unix_sockets_in(const std::vector<CriuRecord>& files) {
   constexpr std::uint32_t kInode = 2;
   constexpr std::uint32_t kType = 3;
   constexpr std::uint32_t kFlags = 6;  // The lowest bit marks a socket outside the tree.
   constexpr std::uint32_t kPeer = 8;
   constexpr std::uint32_t kName = 11;
   std::map<std::uint64_t, DumpedSocket> sockets;
-  for (const CriuRecord& entry : read_criu_records(folder / kCriuFileTable)) {
+  for (const CriuRecord& entry : files) {
     const CriuRecord one(entry.bytes(kCriuUnixSocket));
     if (one.number(kInode) == 0) continue;
     sockets[one.number(kInode)] = {one.number(kType), (one.number(kFlags) & 1U) != 0,
@@ -41,14 +41,15 @@ std::map<std::uint64_t, DumpedSocket> read_dumped_sockets(const std::filesystem:
   return sockets;
 }
 
-/// Go's runtime keeps a file of its cgroup open, and a monitor may be saved while it reads about
-/// another process. That process's id may be another's by now.
-bool has_lost_its_subject(const std::string& path, std::span<const pid_t> own_ids) {
+/// True for a file in /sys that has gone, such as the cgroup file that Go's runtime keeps open.
+/// Also true for a file in /proc about a process outside the tree, whose id may be another's by
+/// now.
+bool is_stale_kernel_file(const std::string& path, std::span<const pid_t> own_ids) {
   constexpr std::string_view kProc = "/proc/";
   if (path.starts_with("/sys/")) return access(path.c_str(), F_OK) != 0;
-  pid_t subject = 0;
-  if (path.starts_with(kProc)) std::istringstream(path.substr(kProc.size())) >> subject;
-  return subject != 0 && std::ranges::count(own_ids, subject) == 0;
+  pid_t process = 0;
+  if (path.starts_with(kProc)) std::istringstream(path.substr(kProc.size())) >> process;
+  return process != 0 && std::ranges::count(own_ids, process) == 0;
 }
 
 /// CRIU connects a datagram socket again by its peer's name, and takes no replacement for it.
@@ -78,7 +79,7 @@ Descriptor hung_up_socket() {
 }  // namespace
 
 void require_restorable_sockets(const std::filesystem::path& folder, const OpenSockets& open) {
-  const auto sockets = read_dumped_sockets(folder);
+  const auto sockets = unix_sockets_in(read_criu_records(folder / kCriuFileTable));
   for (const auto& [inode, socket] : sockets) {
     if (socket.peer == 0) continue;
     const auto peer = sockets.find(socket.peer);
@@ -99,7 +100,8 @@ void require_restorable_sockets(const std::filesystem::path& folder, const OpenS
 
 std::map<std::string, Descriptor> replace_outside_files(const std::filesystem::path& folder,
                                                         std::span<const pid_t> own_ids) {
-  const auto sockets = read_dumped_sockets(folder);
+  const std::vector<CriuRecord> files = read_criu_records(folder / kCriuFileTable);
+  const auto sockets = unix_sockets_in(files);
   std::map<std::string, Descriptor> replacements;
   for (const auto& [inode, socket] : sockets) {
     const auto peer = sockets.find(socket.peer);
@@ -110,10 +112,10 @@ std::map<std::string, Descriptor> replace_outside_files(const std::filesystem::p
       replacements[text("socket:[{}]", inode)] = hung_up_socket();
     }
   }
-  for (const CriuRecord& entry : read_criu_records(folder / kCriuFileTable)) {
+  for (const CriuRecord& entry : files) {
     constexpr std::uint32_t kPath = 6;
     const std::string path = CriuRecord(entry.bytes(kCriuRegularFile)).bytes(kPath);
-    if (has_lost_its_subject(path, own_ids))
+    if (is_stale_kernel_file(path, own_ids))
       replacements[path.substr(1)] = Descriptor::open("/dev/null", O_RDWR);
   }
   return replacements;

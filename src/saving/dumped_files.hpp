@@ -21,8 +21,8 @@ namespace vramp::detail {
 void require_restorable_sockets(const std::filesystem::path& folder, const OpenSockets& open);
 
 /// Returns the descriptors that the restored tree gets in place of those files, by the names that
-/// criu_restore() takes. A Unix socket is hung up, and a file of the kernel's whose subject has
-/// gone is empty. Throws Error (refused) if the peer of a datagram socket is missing.
+/// criu_restore() takes. A Unix socket is hung up, and a stale file in /proc or /sys is empty.
+/// Throws Error (refused) if the peer of a datagram socket is missing.
 std::map<std::string, Descriptor> replace_outside_files(const std::filesystem::path& folder,
                                                         std::span<const pid_t> own_ids);
 

@@ -37,7 +37,7 @@ void require_whole_session(const std::vector<pid_t>& tree) {
   for (const pid_t pid : all_process_ids()) {
     if (getsid(pid) != tree.front() || std::ranges::count(tree, pid) > 0) continue;
     const std::string command = command_line_of(pid);
-    if (failure_of([pid] { ProcessHandle(pid).require_alive(); })) continue;
+    if (has_exited(pid)) continue;
     throw Error(Errc::refused, std::to_string(pid),
                 text("its process {}, {}, has lost its parent, and would be left out of the image",
                      pid, quote(command)),
@@ -46,6 +46,10 @@ void require_whole_session(const std::vector<pid_t>& tree) {
 }
 
 }  // namespace
+
+bool has_exited(pid_t pid) {
+  return failure_of([pid] { ProcessHandle(pid).require_alive(); }) != nullptr;
+}
 
 void skip_to_high_ids() {
   const pid_t half = read_id(kIdLimit) / 2;

@@ -11,6 +11,9 @@
 
 namespace vramp::detail {
 
+/// It is true for a zombie too, although that keeps its id.
+bool has_exited(pid_t pid);
+
 /// Has the kernel go on in the upper half of the ids, if it is not there yet. Where it goes on is
 /// random, so that trees from different boots seldom have the same ids.
 void skip_to_high_ids();

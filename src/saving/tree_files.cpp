@@ -10,11 +10,10 @@
 #include <set>
 #include <sstream>
 
-#include "base/failure.hpp"
 #include "base/resources.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
-#include "suspend/process_handle.hpp"
+#include "saving/process_ids.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -67,8 +66,7 @@ class FileSurvey {
 
   void add_process(pid_t pid) {
     const fs::path entry = text("/proc/{}", pid);
-    // A child that has ended, and that nobody has waited for, holds nothing.
-    if (failure_of([pid] { ProcessHandle(pid).require_alive(); })) return;
+    if (has_exited(pid)) return;  // A zombie has no files.
     folders_and_pipes_.insert(fs::read_symlink(entry / "cwd"));
     std::ifstream variables(entry / "environ");
     for (std::string variable; std::getline(variables, variable, '\0');) {

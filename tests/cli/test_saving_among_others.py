@@ -52,7 +52,7 @@ def save_after(images, tmp_path, monkeypatch):
             eventually(lambda: ready.exists() or save.poll() is not None)
             assert ready.exists(), save.stderr.read()
             try:
-                save_after.kept_open = deed()
+                save_after.kept_open = deed()  # A socket that it returns must outlast the save.
             finally:
                 ready.unlink()
             complaint = save.communicate()[1].decode()
@@ -175,10 +175,8 @@ print(near.send(b"!"), far.recv(1), client.recv(9))
 
 
 def start_client(images, path, kind, answer):
-    script = f"import os, socket, sys\nclient = socket.socket(socket.AF_UNIX, {int(kind)})\n"
-    script += f"client.connect({path!r})\nprint(os.getpid())\n"
-    script += f"for _ in sys.stdin: print({answer})"
-    return images.start(command=[sys.executable, "-u", "-c", script])
+    connecting = f"client = socket.socket(socket.AF_UNIX, {int(kind)})\nclient.connect({path!r})"
+    return images.start_python(connecting, answer)
 
 
 def test_a_connection_that_could_not_be_restored_fails_the_save(images, tmp_path):

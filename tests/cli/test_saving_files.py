@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -62,19 +61,12 @@ def test_a_save_names_a_lasting_file_that_is_written_and_a_log_may_be_rotated(im
     assert (lasting / "log").read_text() == "b\n"
 
 
-def start_python(images, preparation, answer):
-    script = (
-        f"import os, sys\n{preparation}\nprint(os.getpid())\nfor _ in sys.stdin: print({answer})"
-    )
-    return images.start(command=[sys.executable, "-u", "-c", script])
-
-
 def test_a_temporary_named_pipe_comes_back_with_its_contents(images, tmp_path):
     pipe = tmp_path / "scratch/pipe"
     pipe.parent.mkdir()
     os.mkfifo(pipe, 0o640)
     opening = f"pipe = os.open({str(pipe)!r}, os.O_RDWR)\nos.write(pipe, b'kept')"
-    start_python(images, opening, "os.read(pipe, 9)")
+    images.start_python(opening, "os.read(pipe, 9)")
     mode = pipe.stat().st_mode
     images.save()
     shutil.rmtree(pipe.parent)
@@ -85,7 +77,7 @@ def test_a_child_that_has_ended_can_be_waited_for_after_a_restore(images):
     forking = (
         "child = os.fork() or os._exit(7)\nos.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)"
     )
-    start_python(images, forking, "os.waitstatus_to_exitcode(os.wait()[1])")
+    images.start_python(forking, "os.waitstatus_to_exitcode(os.wait()[1])")
     images.save()
     assert images.restore().ask("") == "7"
 
@@ -100,8 +92,8 @@ def test_files_of_the_kernels_are_empty_once_their_subject_has_gone(images, cgro
             f"/proc/{other.pid}/comm",
             str(group / "cgroup.procs"),
         ]
-        start_python(
-            images, f"files = list(map(open, {paths}))", "[one.read() != '' for one in files]"
+        images.start_python(
+            f"files = list(map(open, {paths}))", "[one.read() != '' for one in files]"
         )
         try:
             images.save()
@@ -112,7 +104,7 @@ def test_files_of_the_kernels_are_empty_once_their_subject_has_gone(images, cgro
 
 def test_a_log_that_it_also_reads_may_grow(images, lasting):
     opening = f"log, reader = open('{lasting}/log', 'a'), open('{lasting}/log')"
-    start_python(images, opening, "reader.read()")
+    images.start_python(opening, "reader.read()")
     images.save()
     (lasting / "log").write_text("later")
     assert images.restore().ask("") == "later"
