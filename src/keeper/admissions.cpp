@@ -105,14 +105,15 @@ Situation Admissions::situation(std::span<const GpuUsage> usage) {
   std::ranges::stable_sort(all, {},
                            [](const Session* one) { return one->tenancy->place_in_queue; });
   for (const Session* session : all) {
-    const TenancyRecord& tenancy = *session->tenancy;
+    TenancyRecord& tenancy = *session->tenancy;
     GpuBytes by_driver;
     for (const GpuUsage& gpu : usage) {
       if (gpu.bytes_by_process.contains(session->pid))
         by_driver[gpu.uuid] = static_cast<std::int64_t>(gpu.bytes_by_process.at(session->pid));
     }
+    const GpuBytes leased = by_driver.empty() ? GpuBytes() : leased_by(session->pid);
     Occupant& occupant = found.occupants.emplace_back(tenancy.as_occupant(
-        by_driver, by_driver.empty() ? GpuBytes() : leased_by(session->pid), now));
+        usage.empty() ? GpuBytes() : tenancy.measure_unmanaged(by_driver, leased, now), now));
     occupant.group = groups.at(occupant.id);
     if (auto want = tenancy.open_want(now))
       (tenancy.report.role == Role::worker ? found.optional_requests : found.queue)
@@ -195,8 +196,7 @@ void Admissions::wake_group_of(const TenancyRecord& caller) {
   for (Session* session : tenants()) {
     TenancyRecord& other = *session->tenancy;
     if (groups.at(other.report.id) != groups.at(caller.report.id) ||
-        other.report.role != Role::process ||
-        other.as_occupant({}, {}, time_now()).phase == Phase::running ||
+        other.report.role != Role::process || other.phase(time_now()) == Phase::running ||
         other.report.awaits_command || other.open_want(time_now()))
       continue;
     other.is_asked_to_wake = true;

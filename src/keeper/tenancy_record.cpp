@@ -16,25 +16,6 @@ bool is_running(const TenantReport& report) {
   return report.role == Role::process && report.phase == Phase::running;
 }
 
-/// The driver also sees contexts and what else vramp does not manage. But it may count what is
-/// shared, may leave out what was handed over, and is ahead of the reports by as much as was
-/// promised or leased.
-GpuBytes unmanaged_bytes(const TenantReport& report, const Occupant& occupant,
-                         const GpuBytes& by_driver, const GpuBytes& leased) {
-  GpuBytes others = report.context;
-  for (const auto& [uuid, bytes] : report.role == Role::process ? by_driver : GpuBytes()) {
-    std::int64_t rest = bytes - bytes_on(report.own, uuid);
-    if (rest < 0) rest += bytes_on(report.handed, uuid);
-    const std::int64_t shared = bytes_on(report.shared, uuid);
-    const std::int64_t least = occupant.phase == Phase::returning ? others[uuid] : 0;
-    std::int64_t unshared = rest >= shared ? rest - shared : rest;
-    if (occupant.phase != Phase::away && bytes_on(leased, uuid) > shared)
-      unshared = rest - bytes_on(leased, uuid);
-    others[uuid] = std::max(least, unshared - bytes_on(occupant.promised, uuid));
-  }
-  return others;
-}
-
 }  // namespace
 
 void require_plausible(const TenantReport& report) {
@@ -129,32 +110,57 @@ std::optional<Want> TenancyRecord::open_want(Time now) const {
   return want;
 }
 
-Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& leased,
-                                    Time now) const {
+GpuBytes TenancyRecord::promised() const {
+  GpuBytes bytes = report.promised;
+  for (const Grant& grant : unseen_grants) add_to(bytes, grant.bytes);
+  return bytes;
+}
+
+Phase TenancyRecord::phase(Time now) const {
+  if (has_unanswered_order()) return is_silent(now) ? Phase::running : Phase::leaving;
+  return report.phase == Phase::away && !unseen_grants.empty() ? Phase::returning : report.phase;
+}
+
+// The driver may count what is shared, and may leave out what was handed over. It is also ahead of
+// the reports by an unknown part of what was promised or leased. The last measurement settles that
+// doubt, or a grant that is not taken yet would hide a context of its size.
+GpuBytes TenancyRecord::measure_unmanaged(const GpuBytes& by_driver, const GpuBytes& leased,
+                                          Time now) {
+  GpuBytes unmanaged;
+  for (const auto& [uuid, bytes] : report.role == Role::process ? by_driver : GpuBytes()) {
+    std::int64_t rest = bytes - bytes_on(report.own, uuid);
+    if (rest < 0) rest += bytes_on(report.handed, uuid);
+    const std::int64_t shared = bytes_on(report.shared, uuid);
+    std::int64_t most = rest >= shared ? rest - shared : rest;
+    if (phase(now) != Phase::away && bytes_on(leased, uuid) > shared)
+      most = rest - bytes_on(leased, uuid);
+    unmanaged[uuid] = std::max({phase(now) == Phase::returning ? bytes_on(report.context, uuid) : 0,
+                                most - bytes_on(promised(), uuid),
+                                std::min(most, bytes_on(last_unmanaged, uuid))});
+  }
+  return last_unmanaged = unmanaged;
+}
+
+Occupant TenancyRecord::as_occupant(GpuBytes unmanaged, Time now) const {
   const std::int64_t since = milliseconds_between(reported_at, now);
   Occupant occupant{.id = report.id,
                     .is_evictable = report.idle_limit_ms != kNever && report.obstacle.empty(),
-                    .phase = report.phase,
+                    .phase = phase(now),
                     .idle_ms = report.idle_ms == kNever || !unseen_grants.empty()
                                    ? kNever
                                    : report.idle_ms + since,
                     .idle_limit_ms = report.idle_limit_ms,
                     .running_ms = report.running_ms + since,
                     .held = report.own,
-                    .promised = report.promised,
+                    .promised = promised(),
                     .absent = report.absent,
                     .priority = report.priority,
                     .is_preemptible = report.is_preemptible,
                     .slice_ms = report.slice_ms,
                     .swap_ms = report.swap_ms};
-  for (const Grant& grant : unseen_grants) add_to(occupant.promised, grant.bytes);
-  if (report.phase == Phase::away && !unseen_grants.empty()) occupant.phase = Phase::returning;
-  if (occupant.phase == Phase::running && report.idle_ms == kNever)
+  if (report.phase == Phase::running && report.idle_ms == kNever)
     occupant.busy_ms = milliseconds_between(busy_since, now);
-  if (has_unanswered_order()) {
-    occupant.is_evictable = !is_silent(now);
-    occupant.phase = is_silent(now) ? Phase::running : Phase::leaving;
-  }
+  if (has_unanswered_order()) occupant.is_evictable = !is_silent(now);
   add_to(occupant.held, occupant.promised);
   occupant.freed_by_eviction = occupant.held;
   // The worker goes like a sleeper that has only its context left, and as the last of those.
@@ -167,13 +173,13 @@ Occupant TenancyRecord::as_occupant(const GpuBytes& by_driver, const GpuBytes& l
     return occupant;
   }
 
-  const GpuBytes others = unmanaged_bytes(report, occupant, by_driver, leased);
-  add_to(occupant.held, others);
+  unmanaged.insert(report.context.begin(), report.context.end());  // Where NVML shows nothing.
+  add_to(occupant.held, unmanaged);
   occupant.promised = less(occupant.promised, report.prefilled);  // It is no longer free.
   if (!report.keeps_context) occupant.freed_by_eviction = occupant.held;
   // A context of unknown size must not stay, since nobody would think of evicting it.
   const bool may_keep_context =
-      total_of(others) > 0 || report.keeps_context || report.phase != Phase::running;
+      total_of(unmanaged) > 0 || report.keeps_context || report.phase != Phase::running;
   if (report.can_park_part && may_keep_context) occupant.divisible = report.own;
   if (may_stay && occupant.phase == Phase::leaving) {
     occupant.staying = occupant.freed_by_eviction;

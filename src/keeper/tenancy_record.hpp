@@ -37,16 +37,23 @@ struct TenancyRecord {
   /// What is left of its want, if anything.
   [[nodiscard]] std::optional<Want> open_want(Time now) const;
 
-  /// `by_driver` is what NVML shows of its process, and `leased` what the keeper has given that to
-  /// map. The group is left to the caller.
-  [[nodiscard]] Occupant as_occupant(const GpuBytes& by_driver, const GpuBytes& leased,
-                                     Time now) const;
+  /// These count the grants and orders that its report does not show yet.
+  [[nodiscard]] GpuBytes promised() const;
+  [[nodiscard]] Phase phase(Time now) const;
+
+  /// Its contexts, and what else only the driver sees. `by_driver` is what NVML shows of its
+  /// process, and `leased` what the keeper has given that to map.
+  GpuBytes measure_unmanaged(const GpuBytes& by_driver, const GpuBytes& leased, Time now);
+
+  /// The group is left to the caller.
+  [[nodiscard]] Occupant as_occupant(GpuBytes unmanaged, Time now) const;
 
   [[nodiscard]] std::int64_t host_bytes(Time now) const;
   [[nodiscard]] std::string state(Time now) const;
 
   TenantReport report;
   Time reported_at;
+  GpuBytes last_unmanaged;
 
   std::deque<Grant> unseen_grants;
   std::uint64_t grants_sent = 0;

@@ -1,6 +1,8 @@
 """Priorities, time slices, and trees whose processes rotate one by one."""
 
+import os
 import re
+import signal
 import time
 
 import pytest
@@ -97,6 +99,21 @@ def test_two_that_are_never_idle_take_turns_by_their_slices(room_for_one):
         assert (counts == sorted(counts), buckets[-1][0]) == (True, "+Inf")
         assert f"vramp_{name}_seconds_count {counts[-1]}\n" in printed
         assert counts[-1] > 0
+
+
+def test_room_that_is_granted_to_a_slow_sleeper_is_not_granted_again(room_for_one):
+    slow, other = room_for_one(slow=[], other=[])
+    keep_busy(other)
+    eventually(lambda: states()["slow"] == "asleep")
+    slow.tell("check")
+    eventually(lambda: states()["slow"] == "waiting")
+    os.kill(int(slow.pid), signal.SIGSTOP)
+    assert other.ask("rest") == "ok"
+    eventually(lambda: states()["other"] == "asleep")
+    other.tell("check")
+    assert not other.has_answered(1)
+    os.kill(int(slow.pid), signal.SIGCONT)
+    assert slow.answer() == other.answer() == "ok"
 
 
 def test_a_preemption_waits_for_a_long_kernel(room_for_one):
