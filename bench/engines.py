@@ -26,6 +26,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from disk import bytes_in, bytes_read_from_disks, drop_from_page_cache, files_in, seconds_to_read
 from engine_servers import Diffusers, LlamaCpp, Server, Vllm
 
 Row = dict[str, Any]
@@ -93,6 +94,19 @@ class Subject:
         self.cache_prompt()
         pid = self.server.pid
         return self.cycle(lambda: vramp("suspend", pid, *options), lambda: vramp("resume", pid))
+
+    def cycle_from_cold_disk(self, files: Sequence[Path]) -> Row:
+        """The model's files leave the page cache while the server is suspended."""
+        self.cache_prompt()
+        vramp("suspend", self.server.pid)
+        drop_from_page_cache(files)
+        disk_rate = bytes_in(files) / seconds_to_read(files)
+        before = bytes_read_from_disks()
+        row: Row = {"resume": seconds_for(lambda: vramp("resume", self.server.pid))}
+        row["read_bytes"] = bytes_read_from_disks() - before
+        row["of_the_disk"] = row["read_bytes"] / row["resume"] / disk_rate
+        row["answer"], row["identical"] = self.timed_answer()
+        return row
 
     def cycle_without_suspending(self) -> Row:
         """The control. If this answer differs, the engine does not repeat itself."""
@@ -232,6 +246,8 @@ class Trial:
         if cache == self.caches[0]:
             self.add(cache, "vramp suspend, first", ours.cycle_by_command())
             self.add(cache, "vramp suspend --to", ours.cycle_by_command("--to", str(self.folder)))
+        if cache == "one prompt":
+            self.add(cache, "a cold disk", ours.cycle_from_cold_disk(files_in(Path(self.model))))
         for options in VRAMP_OPTIONS:
             first = ours.cycle_by_command(*options) if "--keep-copy" in options else None
             row = median_of([ours.cycle_by_command(*options) for _ in range(repeats)])
@@ -296,7 +312,7 @@ class Trial:
 
 
 def in_words(key: str, value: Any) -> str:
-    if key == "host_bytes":
+    if key.endswith("_bytes"):
         return f"{value / 2**30:.1f} GiB"
     if key in ("lost", "spread"):
         return f"{value:.2%}"

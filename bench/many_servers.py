@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from disk import bytes_read_from_disks, drop_from_page_cache
 from engine_servers import LlamaCpp
 from engines import Subject, vramp
 
@@ -42,18 +43,6 @@ def cgroup_of(limit: int) -> Iterator[Path]:
         folder.rmdir()
 
 
-def drop_from_page_cache(path: str) -> None:
-    """A page counts for the cgroup that read it first."""
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def bytes_read_from_disks() -> int:
-    counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
-    return int(counters["pgpgin"]) * 1024
-
-
 def start_server(name: str, model: str, folder: str, servers: contextlib.ExitStack) -> Subject:
     prefix = ["vramp", "run", "--name", name, "--idle", "1h", "--"]
     server = LlamaCpp(model, Path(folder, f"{name}.log"), prefix, ["-c", "20000", "-np", "1"])
@@ -72,8 +61,7 @@ def main() -> int:
     parser.add_argument("--servers", type=int, default=8)
     parser.add_argument("--memory-gib", type=int, default=72)
     options = parser.parse_args()
-    for model in options.models:
-        drop_from_page_cache(model)
+    drop_from_page_cache(map(Path, options.models))  # A page counts for the cgroup that reads it.
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         cgroup = stack.enter_context(cgroup_of(options.memory_gib * GIB))

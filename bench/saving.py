@@ -17,26 +17,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from disk import bytes_in, bytes_read_from_disks, drop_from_page_cache, files_in, seconds_to_read
 from engine_servers import LlamaCpp, Server, Vllm, processes_in
 from engines import Subject, seconds_for, vramp
-from many_servers import bytes_read_from_disks, drop_from_page_cache
 
 ENGINES: dict[str, tuple[type[Server], list[str]]] = {
     "vllm": (Vllm, ["--kv-cache-memory-bytes", str(5 * 2**30)]),
     "llama": (LlamaCpp, ["-c", "20000", "-np", "1"]),
 }
 CRIU_OPTIONS = ["--tcp-established", "--network-lock=skip", "--ext-unix-sk", "--file-locks"]
-
-
-def files_in(path: Path) -> list[Path]:
-    return [one for one in [path, *path.rglob("*")] if one.is_file()]
-
-
-def gigabytes_in(files: Iterable[Path]) -> float:
-    return sum(file.stat().st_size for file in files) / 1e9
 
 
 def ask_driver(session: int, *steps: str) -> None:
@@ -103,20 +95,6 @@ def restore_by_vramp(subject: Subject, image: Path, root: int) -> float:
             await_end(root)
 
 
-def seconds_to_read(files: list[Path]) -> float:
-    """What the disk needs for those bytes, with four readers that pass the page cache by."""
-    quarters = [
-        (file, part, file.stat().st_size // 2**26 + 1) for file in files for part in range(4)
-    ]
-    commands = "".join(
-        f"if={file}\0skip={part * blocks}\0count={blocks}\0" for file, part, blocks in quarters
-    )
-    read = ["dd", "iflag=direct", "bs=16M", "of=/dev/null", "status=none"]
-    return seconds_for(
-        lambda: subprocess.run(["xargs", "-0n3", "-P4", *read], input=commands.encode(), check=True)
-    )
-
-
 def measure_vramp(engine: str, model: str, folder: Path) -> tuple[float, float, float]:
     image = folder / "image"
     with warm(engine, model, folder, ["vramp", "run", "--savable", "--"]) as (subject, restart):
@@ -126,13 +104,12 @@ def measure_vramp(engine: str, model: str, folder: Path) -> tuple[float, float, 
     print(f"A restart: {restart:.1f} s to the first answer, {restart / cached:.1f}x a restore.")
 
     files = files_in(image) + files_in(Path(model))
-    for file in files:
-        drop_from_page_cache(str(file))
+    drop_from_page_cache(files)
     before = bytes_read_from_disks()
     cold = restore_by_vramp(subject, image, listed["pid"])
     read, disk = bytes_read_from_disks() - before, seconds_to_read(files)
     print(f"From a cold disk: {cold:.1f} s for {read / 1e9:.1f} GB, {cold / disk:.2f}x the disk's.")
-    size = gigabytes_in(files_in(image))
+    size = bytes_in(files_in(image))
     shutil.rmtree(image)
     return size, save, cached
 
@@ -157,7 +134,7 @@ def measure_criu(engine: str, model: str, folder: Path) -> tuple[float, float, f
         began = time.perf_counter()
         subprocess.run(["criu", "restore", "-d", "-S", *common], check=True)
         ask_driver(root, "Restore", "Unlock")
-        return gigabytes_in(files_in(image)), save, seconds_to_answer(subject, began, lambda: False)
+        return bytes_in(files_in(image)), save, seconds_to_answer(subject, began, lambda: False)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(root, signal.SIGKILL)
@@ -178,7 +155,7 @@ def main() -> None:
         for name, measure in [("vramp", measure_vramp), ("CRIU and the driver", measure_criu)]:
             size, save, restore = measure(engine, model, Path(folder))
             print(
-                f"{name}: an image of {size:.1f} GB, saved and synced in {save:.1f} s; "
+                f"{name}: an image of {size / 1e9:.1f} GB, saved and synced in {save:.1f} s; "
                 f"{restore:.2f} s from the page cache to the first answer.",
                 flush=True,
             )

@@ -1,11 +1,12 @@
 """Each option on installed vLLM and llama-server. Two variables name models, which may be tiny."""
 
+import contextlib
 import os
 
 import pytest
 from engine_servers import LlamaCpp, Vllm
 
-from harness import COMMAND, eventually, report, run
+from harness import COMMAND, GIB, eventually, report, run
 from suspension_harness import states
 
 ENGINES = {
@@ -38,6 +39,25 @@ def test_an_engine_sleeps_and_is_suspended(gpu, tmp_path, monkeypatch, variable,
             assert server.answer() == cached
     finally:
         server.stop()
+
+
+class DefaultVllm(Vllm):
+    def command(self, model):
+        return ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(self.port)]
+
+
+def test_two_vllms_that_size_themselves_run_side_by_side_under_a_cap(gpu, tmp_path):
+    model = os.environ.get("VRAMP_TEST_VLLM_MODEL") or pytest.skip("needs VRAMP_TEST_VLLM_MODEL")
+    prefix = [COMMAND, "run", "--memory", "35GiB", "--"]
+    with contextlib.ExitStack() as stack:
+        servers = [DefaultVllm(model, tmp_path / name, prefix) for name in "ab"]
+        for server in servers:
+            stack.callback(server.stop)
+        for server in servers:
+            server.wait_until_ready()
+            assert server.generate(0, 8) == 8
+        held = [one["gpu_bytes"] for one in report("ls")]
+        assert [30 * GIB < size <= 35 * GIB for size in held] == [True, True], held
 
 
 @pytest.mark.parametrize("variable", ENGINES)
