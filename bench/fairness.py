@@ -88,6 +88,8 @@ def measure_urgent(model: str, folder: Path) -> None:
         def turn() -> float:
             neighbour.generate(0, 1)
             time.sleep(1.2)  # Nothing is evicted within a second of its resume.
+            if vramp("state", urgent.pid)["state"] == "running":
+                raise RuntimeError("the urgent server was to be asleep")
             seconds, is_identical = subject.timed_answer()
             if not is_identical:
                 raise RuntimeError("the answer has changed")

@@ -1,7 +1,7 @@
 """The ranks that groups.py measures. Usage: group_program.py nccl|none RANKS BYTES
 
 Each rank holds that many bytes of normal bfloat16 values. The parent answers each line with the
-ranks' answers, as JSON:
+word `answers` and a JSON list of the ranks' own:
 
     check   whether the values are unchanged, and an all-reduce is right
     work    starts all-reduces that go on until the next line
@@ -67,7 +67,7 @@ def main() -> None:
         for line in sys.stdin:
             for ours, _ in pipes:
                 ours.send(line.strip())
-            print(json.dumps([ours.recv() for ours, _ in pipes]), flush=True)
+            print("answers", json.dumps([ours.recv() for ours, _ in pipes]), flush=True)
 
 
 if __name__ == "__main__":

@@ -50,8 +50,8 @@ class Ranks:
     def ask(self, verb: str) -> Any:
         print(verb, file=self.process.stdin, flush=True)
         for line in self.process.stdout or ():
-            if line.startswith("["):  # NCCL prints lines of its own.
-                return json.loads(line)
+            if line.startswith("answers "):  # NCCL prints lines of its own.
+                return json.loads(line.removeprefix("answers "))
         raise RuntimeError("the ranks have ended")
 
     def usage(self) -> Row:

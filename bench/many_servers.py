@@ -2,7 +2,7 @@
 
 python bench/many_servers.py GGUF... [--servers 8] [--memory-gib 72]
 
-The servers share out the files. It needs root, cgroup v2, and `vramp` and `llama-server` on PATH.
+The servers share out the files. It needs root, and `vramp` and `llama-server` on PATH.
 The exit status is 1 if an answer differed, or if the turns spilled or read from a disk.
 """
 
@@ -26,20 +26,26 @@ ROUNDS = 2
 
 @contextlib.contextmanager
 def cgroup_of(limit: int) -> Iterator[Path]:
-    """This process, and so all that it starts, is in the cgroup meanwhile."""
-    root = Path("/sys/fs/cgroup")
-    earlier = root / Path("/proc/self/cgroup").read_text().strip().removeprefix("0::/")
+    """This process, and so all that it starts, is in the cgroup meanwhile.
+
+    It gives the file that says how much memory is in use."""
+    paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    controller, limit_file, usage_file = "", "memory.max", "memory.current"
+    if "memory" in paths:  # Version 1.
+        controller, limit_file = "memory", "memory.limit_in_bytes"
+        usage_file = "memory.usage_in_bytes"
+    root = Path("/sys/fs/cgroup", controller)
+    earlier = root / paths[controller].lstrip("/")
     folder = root / f"vramp-bench-{os.getpid()}"
     folder.mkdir()
     try:
-        (folder / "memory.max").write_text(str(limit))
+        (folder / limit_file).write_text(str(limit))
         (folder / "cgroup.procs").write_text("0")
-        yield folder
+        yield folder / usage_file
     finally:
-        (earlier / "cgroup.procs").write_text("0")
-        (folder / "cgroup.kill").write_text("1")
-        while (folder / "cgroup.procs").read_text():
-            time.sleep(0.05)
+        while pids := (folder / "cgroup.procs").read_text().split():
+            with contextlib.suppress(ProcessLookupError):
+                (earlier / "cgroup.procs").write_text(pids[0])
         folder.rmdir()
 
 
@@ -64,7 +70,7 @@ def main() -> int:
     drop_from_page_cache(map(Path, options.models))  # A page counts for the cgroup that reads it.
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        cgroup = stack.enter_context(cgroup_of(options.memory_gib * GIB))
+        usage = stack.enter_context(cgroup_of(options.memory_gib * GIB))
         os.environ["VRAMP_DIR"] = f"{folder}/keeper"
         vramp("budget", str(int(1.9 * max(map(os.path.getsize, options.models)))))
         subjects = [
@@ -79,7 +85,7 @@ def main() -> int:
             listed = vramp("ls")
             spilled = max(spilled, sum(one["disk_bytes"] for one in listed))
         read = bytes_read_from_disks() - before
-        used = int((cgroup / "memory.current").read_text())
+        used = int(usage.read_text())
     seconds, identical = zip(*turns, strict=True)
     print(f"a turn: median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s")
     print(f"a sleeper's copy: {max(one['host_bytes'] for one in listed) / GIB:.2f} GiB at most")

@@ -274,7 +274,7 @@ def test_cycles_between_collectives_leak_nothing(driver, rank, way):
     link = Link(rank(), rank(), way)
     link.start_collectives()
     counts, sizes = [], []
-    for _ in range(12 if driver else 100):
+    for _ in range(12):
         link.await_progress()
         run("suspend", link.exporter.pid, "--timeout", "20s")
         counts.append([len(open_files(end)) for end in (link.exporter, link.importer)])

@@ -266,7 +266,6 @@ def test_shared_tensors_survive_a_suspension(gpu, program, tmp_path, options):
     for step in 1, 2, 3:
         assert running.ask("") == f"{step * 2**20} {step * 2**20}"
         if options:
-            asleep = decisions().get("suspend_idle", 0) + 2
-            eventually(lambda least=asleep: decisions().get("suspend_idle", 0) >= least)
+            eventually(lambda: report("state", running.pid)["state"] == "checkpointed", pause=0.2)
         else:
             running.cycle()
