@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import MIB, eventually, failure, keepers, report, run
+from harness import MIB, SANITIZED, eventually, failure, keepers, report, run
 from suspension_harness import TEST_PROGRAM, Agent, decisions, states
 
 SIZE = 11 * MIB + 202
@@ -241,6 +241,28 @@ def test_a_writer_waits_while_there_is_no_room_for_the_copy(fake, engine, weight
     run("resume", running.pid)
     assert writer.wait(30) == 0
     assert running.is_well()
+
+
+@pytest.mark.skipif(SANITIZED, reason="it only waits for the kernel, which takes 45 s")
+def test_a_lease_that_the_kernel_breaks_leaves_the_process_parked(fake, program, tmp_path):
+    """One guard is stopped, and the other has no room for its copy."""
+    files = [tmp_path / "stopped", tmp_path / "no-room"]
+    sleepers = []
+    for file in files:
+        file.write_bytes(content())
+        sleepers.append(program(f"load-mapped {file}"))
+        run("suspend", sleepers[-1].pid)
+    [stopped], [without_room] = map(keepers, files)
+    os.kill(stopped, signal.SIGSTOP)
+    resource.prlimit(without_room, resource.RLIMIT_FSIZE, (MIB, MIB))
+    assert [writer.wait(120) for writer in list(map(start_writer, files))] == [0, 0]
+    os.kill(stopped, signal.SIGCONT)
+    for file, sleeper in zip(files, sleepers, strict=True):
+        assert f"{file}' no longer has the parked bytes" in failure("resume", sleeper.pid)
+        assert sleeper.state() == "parked"
+        file.write_bytes(content())
+        run("resume", sleeper.pid)
+        assert sleeper.is_well()
 
 
 def test_a_file_that_is_open_for_writing_is_copied_for_as_long(driver, engine, weights):
