@@ -328,7 +328,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="for each median; 0 times nothing")
     parser.add_argument("--cycles", type=int, default=50, help="under load")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
-    parser.add_argument("--logs", type=Path, help="keep the servers' output in this folder")
+    parser.add_argument("--logs", type=Path, help="keep the servers' and keeper's logs here")
     options = parser.parse_args()
     models = {engine: model for engine in ENGINES if (model := getattr(options, engine))}
     if not models or max(options.repeats, options.cycles) < 1:
@@ -341,7 +341,7 @@ def main() -> int:
     print(report["gpu"], flush=True)
     for engine, model in models.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
-            os.environ["VRAMP_DIR"] = f"{folder}/keeper"
+            os.environ["VRAMP_DIR"] = f"{options.logs or folder}/{engine}-keeper"
             trial = Trial(engine, model, options.logs or Path(folder), servers)
             try:
                 trial.run(options.repeats, options.cycles)
