@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(vramp VERSION 0.1.0 LANGUAGES CXX)
+project(vramp VERSION 0.2.0 LANGUAGES CXX)
 
 option(VRAMP_PYTHON "Build the Python module" OFF)
 option(VRAMP_TESTS "Build the tests" OFF)

@@ -41,6 +41,12 @@ bool is_about_a_file(const std::exception& failure) {
          (error->code() == Errc::file_changed || error->code() == Errc::invalid_file);
 }
 
+/// Since the process last ran.
+struct FailedWakes {
+  std::optional<Deadline::Clock::time_point> since;
+  bool is_told = false;
+};
+
 class AutoSuspender {
  public:
   explicit AutoSuspender(Tenant& tenant) : tenant_(tenant), settings_(tenant.settings()) {}
@@ -56,13 +62,10 @@ class AutoSuspender {
     } catch (const std::exception& error) {
       trouble = first_sentence(error);
       log(trouble);
-      const bool needs_user = task == Tenant::Task::come_back && is_about_a_file(error);
-      pause = needs_user ? 5s : 500ms;
-      if (needs_user && !std::exchange(has_told_why_not_waking_, true))
-        std::fputs(text("vramp: process {} cannot wake: {}\n", getpid(), error.what()).c_str(),
-                   stderr);
+      pause = is_about_a_file(error) ? 5s : 500ms;
+      if (task == Tenant::Task::come_back) report_failed_wake(error);
     }
-    if (task == Tenant::Task::come_back && trouble.empty()) has_told_why_not_waking_ = false;
+    if (state().stage == Stage::running) failed_wakes_ = {};
     if (task == Tenant::Task::check_if_idle && !trouble.empty())
       tenant_.record_idle_check(true, trouble);
     if (task == Tenant::Task::leave) tenant_.end_leaving(trouble);
@@ -70,6 +73,17 @@ class AutoSuspender {
   }
 
  private:
+  /// The program's calls wait meanwhile, so its user is told once of a failure that lasts.
+  void report_failed_wake(const std::exception& error) {
+    const auto now = Deadline::Clock::now();
+    const auto since = failed_wakes_.since.value_or(now);
+    failed_wakes_.since = since;
+    if ((is_about_a_file(error) || now - since >= 5s) &&
+        !std::exchange(failed_wakes_.is_told, true))
+      std::fputs(text("vramp: process {} cannot wake: {}\n", getpid(), error.what()).c_str(),
+                 stderr);
+  }
+
   /// False if a command or another tool has the process.
   bool is_free_to_move(const AgentClaim& claim) {
     const Stage stage = state().stage;
@@ -171,7 +185,8 @@ class AutoSuspender {
     } else {
       std::set<std::string> gpus;
       for (const auto& [uuid, bytes] : suspender_.summary().restore_needs) gpus.insert(uuid);
-      locks.hold(row.locks, {}, gpus, {});
+      // The lock's holder may be stopped. The wake then fails, says so, and is tried again.
+      locks.hold(row.locks, {}, gpus, Deadline::after(10s));
       if (row.step == Step::restore) {
         restore();
       } else {
@@ -235,6 +250,7 @@ class AutoSuspender {
 
   void checkpoint(const Transition& row, StepLocks& locks) {
     const ProcessHandle self(getpid());
+    self.require_spare_descriptors(kRestoreDescriptors);
     Footprint footprint = Footprint::measure(self, read_gpu_usage(), {});
     for (Footprint::OnGpu& gpu : footprint.gpus) gpu.margin_limit = kRestoreMargin;
     claim_host(row, locks, footprint.gpus.empty() ? kLargeContext : footprint.gpu_bytes());
@@ -249,7 +265,7 @@ class AutoSuspender {
   void restore() {
     const ProcessHandle self(getpid());
     const BytesByUuid needs = suspender_.summary().restore_needs;
-    self.require_spare_descriptors(64);
+    self.require_spare_descriptors(kRestoreDescriptors);
     require_room(needs, present_usage());
     suspender_.take({Step::restore}, {});
     account()->spend(without_margin(needs));
@@ -273,9 +289,9 @@ class AutoSuspender {
   static KeeperDirectory directory() { return KeeperDirectory::create(keeper_directory_setting()); }
 
   Tenant& tenant_;
-  bool has_told_why_not_waking_ = false;
-  bool must_leave_ =
-      false;  // The keeper has ordered this eviction in spite of the process's calls.
+  FailedWakes failed_wakes_;
+  // The keeper has ordered this eviction in spite of the process's calls.
+  bool must_leave_ = false;
   const RunSettings& settings_;
   Suspender& suspender_ = Suspender::of_this_process();
 };

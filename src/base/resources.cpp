@@ -111,6 +111,14 @@ std::optional<std::uint64_t> process_limit(int resource) noexcept {
   return limit.rlim_cur;
 }
 
+std::uint64_t spare_descriptors() {
+  std::error_code failure;
+  const auto open = static_cast<std::uint64_t>(
+      std::distance(std::filesystem::directory_iterator("/proc/self/fd", failure), {}));
+  const std::uint64_t limit = failure ? 0 : process_limit(RLIMIT_NOFILE).value_or(UINT64_MAX);
+  return limit - std::min(limit, open);
+}
+
 void raise_process_limit(int resource) noexcept {
   rlimit limit{};
   if (getrlimit(resource, &limit) != 0) return;

@@ -1,11 +1,8 @@
 #include "keeper/file_guard.hpp"
 
 #include <fcntl.h>
-#include <linux/fs.h>
 #include <linux/magic.h>
 #include <poll.h>
-#include <sys/ioctl.h>
-#include <sys/sendfile.h>
 #include <sys/signalfd.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -22,7 +19,7 @@
 #include "base/system_error.hpp"
 #include "protocol/budget.hpp"
 #include "snapshot/guard_protocol.hpp"
-#include "snapshot/parked_bytes.hpp"
+#include "snapshot/rescue.hpp"
 
 namespace vramp::detail {
 namespace {
@@ -50,25 +47,6 @@ void take_lease(const Descriptor& file, const std::string& path) {
   if (errno == EACCES) throw refusal("it belongs to another user");
   if (errno == EAGAIN) throw refusal("it is open for writing");
   throw system_error(errno, "take a lease on", path);
-}
-
-/// Empty unless the file system can share the file's blocks with a copy, which takes no time.
-Descriptor reflink_of(const Descriptor& file, const std::filesystem::path& folder) {
-  Descriptor copy(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
-  return copy && ioctl(copy.get(), FICLONE, file.get()) == 0 ? std::move(copy) : Descriptor();
-}
-
-/// A copy without a name, in `folder`, or in memory if that is empty. Throws Error.
-Descriptor copy_of(const Descriptor& file, const std::string& folder) {
-  const std::uint64_t bytes = file_size(file.get(), folder);
-  Descriptor copy = folder.empty() ? create_memory_file("vramp-rescue", bytes)
-                                   : Descriptor::open(folder, O_TMPFILE | O_RDWR);
-  require_room_in_file(copy, bytes, folder);
-  for (off_t done = 0; std::cmp_less(done, bytes);) {
-    if (sendfile(copy.get(), file.get(), &done, bytes - static_cast<std::uint64_t>(done)) <= 0)
-      throw system_error(errno, "write to", folder);
-  }
-  return copy;
 }
 
 std::string spill_folder() {
@@ -110,7 +88,7 @@ FileGuard::FileGuard(std::filesystem::path path)
 void FileGuard::admit_client() {
   Descriptor client(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (client && peer_of(client).uid == geteuid() &&
-      send_packet(client, encode_record(GuardNotice()), {}) == SocketStatus::done)
+      send_packet(client, encode_record(GuardNotice()), {&file_, 1}) == SocketStatus::done)
     clients_.push_back(std::move(client));
 }
 
@@ -134,11 +112,7 @@ void FileGuard::rescue() {
   listener_ = {};
   const auto end = Deadline::Clock::now() + lease_break_time();
   for (; !clients_.empty() && Deadline::Clock::now() < end; await_event(500)) {
-    Descriptor copy = reflink_of(file_, path_.parent_path());
-    for (const std::string& folder :
-         {spill_folder(), path_.parent_path().native(), std::string()}) {
-      if (!copy) failure_of([&] { copy = copy_of(file_, folder); });
-    }
+    const Descriptor copy = rescue_copy_of(file_, path_.parent_path(), spill_folder());
     if (!copy) continue;
     for (const Descriptor& client : clients_)
       failure_of([&] { send_packet(client, encode_record(GuardNotice()), {&copy, 1}); });
@@ -151,6 +125,7 @@ void FileGuard::run() {
   await_event(5000);
   while (!clients_.empty() && !has_writer_) await_event(-1);
   rescue();
+  fcntl(file_.get(), F_SETLEASE, F_UNLCK);  // A stopped client still shares the lease.
 }
 
 }  // namespace vramp::detail

@@ -22,7 +22,8 @@ class KeeperDirectory {
   [[nodiscard]] std::filesystem::path socket() const { return entry("keeper.sock"); }
   [[nodiscard]] std::filesystem::path log() const { return entry("keeper.log"); }
   [[nodiscard]] std::filesystem::path ledger() const { return entry("ledger"); }
-  [[nodiscard]] std::filesystem::path lock_file() const { return entry("turns"); }
+  static constexpr const char* kLockFileName = "turns";
+  [[nodiscard]] std::filesystem::path lock_file() const { return entry(kLockFileName); }
   [[nodiscard]] std::filesystem::path caps_file() const { return entry("caps"); }
   [[nodiscard]] std::filesystem::path footprints() const { return of_this_namespace("suspended"); }
   [[nodiscard]] std::filesystem::path roster() const { return of_this_namespace("processes"); }

@@ -22,12 +22,12 @@ void FileReferences::note_trouble(const std::string& trouble) {
 }
 
 void FileReferences::open(const std::string& path, File& file) {
-  if (!may_refer_) {
+  if (purpose_ == SavePurpose::standalone_image) {
     file = {};
     return;
   }
   try {
-    file.open = std::make_unique<GuardedFile>(path);
+    file.open = std::make_unique<GuardedFile>(path, purpose_);
     file.stamp = file.open->stamp();
   } catch (const Error& error) {
     file.stamp.reset();
@@ -49,8 +49,8 @@ bool FileReferences::is_reliable(std::uint64_t offset) const {
   return found != references_.end() && found->second.file->second.is_reliable;
 }
 
-void FileReferences::reopen_files(bool may_refer) {
-  may_refer_ = may_refer;
+void FileReferences::reopen_files(SavePurpose purpose) {
+  purpose_ = purpose;
   trouble_.clear();
   close_files();
   close_unused_files();

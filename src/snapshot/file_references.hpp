@@ -8,6 +8,7 @@
 
 #include "snapshot/guarded_file.hpp"
 #include "snapshot/origins.hpp"
+#include "snapshot/savings.hpp"
 #include "transfer/host_bytes.hpp"
 
 namespace vramp::detail {
@@ -21,8 +22,8 @@ class FileReferences final : public HostBytes {
   static constexpr std::uint64_t kFirstOffset = std::uint64_t{1} << 62U;
 
   /// Guards the files again, and removes the references to any that may have changed meanwhile.
-  /// Unless it `may_refer`, no file is relied on until the next call.
-  void reopen_files(bool may_refer);
+  /// For a standalone image, no file is relied on until the next call.
+  void reopen_files(SavePurpose purpose);
 
   /// Notes which of the open files have changed. Those go on being read, but are relied on for
   /// nothing more.
@@ -76,7 +77,7 @@ class FileReferences final : public HostBytes {
   Files files_;
   std::map<std::uint64_t, Reference> references_;
   std::uint64_t next_offset_ = kFirstOffset;
-  bool may_refer_ = true;
+  SavePurpose purpose_ = SavePurpose::parking;
   std::string trouble_;
 };
 

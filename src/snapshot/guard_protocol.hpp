@@ -12,7 +12,8 @@
 // that is stopped, and so that the lease's signal reaches no program.
 //
 // A client only connects and listens. It gets a GuardNotice once it is covered, and another with
-// the copy's descriptor before a writer is let in.
+// the copy's descriptor before a writer is let in. The first has the descriptor that holds the
+// lease, so a writer waits even if the guard is killed.
 
 namespace vramp::detail {
 

@@ -13,39 +13,19 @@
 #include "base/detached.hpp"
 #include "base/failure.hpp"
 #include "base/record.hpp"
+#include "base/resources.hpp"
 #include "base/settings.hpp"
 #include "base/socket.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "snapshot/guard_protocol.hpp"
+#include "snapshot/rescue.hpp"
 
 namespace vramp::detail {
 namespace {
 
 using namespace std::chrono_literals;
-
-/// It starts a guard if there is none. One that is just leaving closes the connection unanswered.
-Descriptor connect_to_guard(const Descriptor& file, const std::string& path) {
-  const Deadline deadline = Deadline::after(5s);
-  const std::string role = text("the guard of {}", quote(path));
-  for (;; deadline.check(role)) {
-    Descriptor guard = connect_to(guard_address(file));
-    if (!guard) {
-      const std::string complaint = start_detached(
-          {std::string(kGuardArgument), std::filesystem::read_symlink(file.self_path())}, role,
-          deadline);
-      if (!complaint.empty()) throw Error(Errc::refused, path, complaint);
-      continue;
-    }
-    if (peer_of(guard).uid != geteuid())
-      throw Error(Errc::refused, path, text("another user has taken the socket of {}", role));
-    wait_for(guard.get(), POLLIN, deadline, role);
-    if (Packet notice; receive_packet(guard, notice) == SocketStatus::done &&
-                       decode_record<GuardNotice>(notice.bytes))
-      return guard;
-  }
-}
 
 /// Times are coarse, so a second change soon after the first may leave them as they were. On tmpfs
 /// a write through a mapping never changes them.
@@ -83,12 +63,46 @@ std::filesystem::path guard_address(const Descriptor& file) {
   return '\0' + text("vramp-guard-{}-{}-{}", geteuid(), stamp.device, stamp.inode);
 }
 
-GuardedFile::GuardedFile(std::string path) : path_(std::move(path)) {
+// A guard that is just leaving closes the connection unanswered.
+GuardedFile::State GuardedFile::with_guard(SharedDescriptor file) const {
+  const Deadline deadline = Deadline::after(5s);
+  const std::string role = text("the guard of {}", quote(path_));
+  for (;; deadline.check(role)) {
+    Descriptor guard = connect_to(guard_address(*file));
+    if (!guard) {
+      const std::string complaint = start_detached(
+          {std::string(kGuardArgument), std::filesystem::read_symlink(file->self_path())}, role,
+          deadline);
+      if (!complaint.empty()) throw Error(Errc::refused, path_, complaint);
+      continue;
+    }
+    if (peer_of(guard).uid != geteuid())
+      throw Error(Errc::refused, path_, text("another user has taken the socket of {}", role));
+    wait_for(guard.get(), POLLIN, deadline, role);
+    if (Packet notice; receive_packet(guard, notice) == SocketStatus::done &&
+                       decode_record<GuardNotice>(notice.bytes)) {
+      Descriptor lease;
+      if (shares_lease_ && !notice.descriptors.empty())
+        lease = std::move(notice.descriptors.front());
+      return {std::move(file), std::make_shared<Descriptor>(std::move(guard)),
+              std::make_shared<Descriptor>(std::move(lease))};
+    }
+  }
+}
+
+GuardedFile::GuardedFile(std::string path, SavePurpose purpose)
+    : path_(std::move(path)), shares_lease_(purpose == SavePurpose::parking) {
+  // The driver needs some for a restore, and the program needs its own.
+  if (spare_descriptors() < 128) {
+    throw Error(std::make_error_code(std::errc::too_many_files_open), path_,
+                text("{} cannot be kept open, since the process is near its limit on open files",
+                     quote(path_)));
+  }
   refuse_if_locked(path_);
   const auto file = std::make_shared<Descriptor>(duplicate(SourceFile(path_).descriptor(), path_));
-  SharedDescriptor guard;
+  state_.contents = file;
   try {
-    guard = std::make_shared<Descriptor>(connect_to_guard(*file, path_));
+    state_ = with_guard(file);
   } catch (const std::exception& error) {
     if (!trust_files_setting()) {
       throw Error(Errc::refused, path_,
@@ -99,8 +113,7 @@ GuardedFile::GuardedFile(std::string path) : path_(std::move(path)) {
   }
   original_ = {file, stamp_of(*file, path_)};
   if (is_reliable(original_.stamp, *file)) stamp_ = original_.stamp;
-  state_ = {file, guard};
-  if (!guard) return;
+  if (!state_.guard) return;
   spare_ = duplicate(file->get(), path_);
   stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
   if (!stop_) throw system_error(errno, "watch", path_);
@@ -132,8 +145,24 @@ void GuardedFile::receive_notice() {
   if (notice.descriptors.empty()) {
     spare_ = duplicate(state_.contents->get(), path_);
   } else {
-    state_ = {std::make_shared<Descriptor>(std::move(notice.descriptors.front())), nullptr, true};
+    state_ = {std::make_shared<Descriptor>(std::move(notice.descriptors.front())), nullptr, nullptr,
+              true};
   }
+}
+
+// No new guard gets a lease while a writer waits, so each client then makes a copy of its own.
+bool GuardedFile::try_rescue_without_guard() {
+  const State now = state();
+  Descriptor copy;
+  failure_of([&] {
+    if (fcntl(now.lease->get(), F_GETLEASE) != F_UNLCK || !is_intact()) return;
+    const auto folder = std::filesystem::path(path_).parent_path();
+    copy = rescue_copy_of(*now.contents, folder, folder);
+  });
+  if (!copy) return false;
+  const MutexLock lock(mutex_);
+  state_ = {std::make_shared<Descriptor>(std::move(copy)), nullptr, nullptr, true};
+  return true;
 }
 
 // A guard may be killed, for instance together with the service that happened to start it.
@@ -141,10 +170,11 @@ void GuardedFile::stay_guarded() {
   for (State now = state(); !now.is_copy; now = state()) {
     const auto failure = failure_of([&] {
       if (now.guard) return;
-      now.guard = std::make_shared<Descriptor>(connect_to_guard(*now.contents, path_));
+      now = with_guard(now.contents);
       const MutexLock lock(mutex_);
-      state_.guard = now.guard;
+      state_ = now;
     });
+    if (failure && try_rescue_without_guard()) return;
     std::array<pollfd, 2> watched{
         {{stop_.get(), POLLIN, 0}, {failure ? -1 : now.guard->get(), POLLIN, 0}}};
     poll(watched.data(), watched.size(), failure ? 5000 : -1);

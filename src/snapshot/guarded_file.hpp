@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/mutex.hpp"
+#include "snapshot/savings.hpp"
 #include "snapshot/shared_source.hpp"
 
 namespace vramp::detail {
@@ -13,9 +14,9 @@ namespace vramp::detail {
 /// truncated or overwritten. See guard_protocol.hpp. Thread-safe.
 class GuardedFile {
  public:
-  /// Throws Error if it cannot be opened, if the process has a POSIX lock on it, or if it cannot be
-  /// guarded and files are not trusted.
-  explicit GuardedFile(std::string path);
+  /// Throws Error if it cannot be opened, if the process has a POSIX lock on it or few descriptors
+  /// left, or if it cannot be guarded and files are not trusted.
+  GuardedFile(std::string path, SavePurpose purpose);
   GuardedFile(const GuardedFile&) = delete;
   GuardedFile& operator=(const GuardedFile&) = delete;
   ~GuardedFile();
@@ -38,14 +39,20 @@ class GuardedFile {
   struct State {
     SharedDescriptor contents;  ///< The file, or the guard's copy.
     SharedDescriptor guard;     ///< Null while there is none.
+    SharedDescriptor lease;     ///< The last guard's.
     bool is_copy = false;
   };
 
+  /// Returns the state with a guard, which it starts if there is none.
+  State with_guard(SharedDescriptor file) const;
+
   State state();
+  bool try_rescue_without_guard();
   void receive_notice();
   void stay_guarded();
 
   std::string path_;
+  bool shares_lease_;  // A saved image cannot hold one.
   SharedSource original_;
   std::optional<FileStamp> stamp_;
   Descriptor stop_;

@@ -28,7 +28,7 @@ void Snapshot::discard_pieces(Entry& entry) {
 }
 
 void Snapshot::refresh(std::span<const Range> ranges, SavePurpose purpose) {
-  references_.reopen_files(purpose != SavePurpose::standalone_image);
+  references_.reopen_files(purpose);
   has_commits_ = false;
   savings_ = {};
   auto earlier = std::exchange(entries_, {});

@@ -17,11 +17,7 @@ namespace {
 /// needs some for a restore, and the program needs its own.
 std::size_t most_handed_pieces() {
   constexpr std::uint64_t kMost = 256;
-  std::error_code failure;
-  const auto open = static_cast<std::uint64_t>(
-      std::distance(std::filesystem::directory_iterator("/proc/self/fd", failure), {}));
-  const std::uint64_t limit = failure ? 0 : process_limit(RLIMIT_NOFILE).value_or(UINT64_MAX);
-  return std::min(kMost, (limit - std::min(limit, open + 128)) / 3);
+  return std::min(kMost, (std::max<std::uint64_t>(spare_descriptors(), 128) - 128) / 3);
 }
 
 }  // namespace

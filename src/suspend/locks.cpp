@@ -1,6 +1,8 @@
 #include "suspend/locks.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "base/resources.hpp"
@@ -67,11 +69,16 @@ std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Dea
   } catch (const Error& error) {
     using std::errc;
     const std::error_code code = error.code();
-    if (code == Errc::keeper_failure || code == errc::permission_denied ||
-        code == errc::read_only_file_system || code == errc::no_such_file_or_directory ||
-        code == errc::not_a_directory)
+    if (code != Errc::keeper_failure && code != errc::permission_denied &&
+        code != errc::read_only_file_system && code != errc::no_such_file_or_directory &&
+        code != errc::not_a_directory)
+      throw;
+    // The directory may have been usable when others took their locks.
+    const auto path = keeper_directory_setting() / KeeperDirectory::kLockFileName;
+    Descriptor file(open(path.c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC));
+    if (struct stat status{}; fstat(file.get(), &status) != 0 || status.st_uid != geteuid())
       return std::nullopt;
-    throw;
+    locks.emplace(std::move(file));
   }
   for (const std::string& uuid : uuids) locks->take_gpu(uuid, deadline);
   return locks;

@@ -25,6 +25,7 @@ struct HostClaim {
 class FileLocks {
  public:
   explicit FileLocks(const KeeperDirectory& directory);
+  explicit FileLocks(Descriptor file) : file_(std::move(file)) {}
 
   void take_process(pid_t pid, const Deadline& deadline);
 
@@ -47,8 +48,9 @@ class FileLocks {
   Descriptor file_;
 };
 
-/// Waits for those GPUs' locks. The result is empty if the keeper's directory is one that no
-/// process may use, so that none can hold a lock there. Any other failure is thrown.
+/// Waits for those GPUs' locks. The result is empty if the keeper's directory cannot be used and
+/// has no lock file of this user's, so that nobody can hold a lock there. Any other failure is
+/// thrown.
 std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Deadline& deadline);
 
 /// The locks that the steps of one operation declare.

@@ -66,8 +66,8 @@ std::uint64_t Member::detached_bytes() const noexcept {
 }
 
 void Member::begin(const AgentRequest& request, const StepLocks& locks) {
-  // The driver opens its devices anew, and a restore that fails is final.
-  if (request.step == Step::restore) process_.handle().require_spare_descriptors(64);
+  if (request.step == Step::restore)
+    process_.handle().require_spare_descriptors(kRestoreDescriptors);
   if (!agent_) {
     take_by_driver(request);
   } else if (agent_->connected()) {

@@ -11,6 +11,9 @@
 
 namespace vramp::detail {
 
+/// The driver opens its devices anew at a restore, and a restore that fails is final.
+inline constexpr std::size_t kRestoreDescriptors = 64;
+
 /// One of the user's processes, and what /proc says about it. A later process with the same pid is
 /// not taken for it. Thread-safe.
 class ProcessHandle {

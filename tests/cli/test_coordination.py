@@ -1,6 +1,7 @@
 """Suspensions that meet each other: the locks, the wake rule, and groups."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -108,6 +109,29 @@ def test_a_lock_that_cannot_be_taken_is_no_licence(fake, server, keeper_director
     assert not sleeper.has_answered(1)
     assert fake.steps().count("restore") == restores
     lock.rmdir()
+    assert sleeper.answer() == "ok"
+
+
+def test_a_lock_still_counts_when_the_directory_has_become_unusable(fake, server, keeper_directory):
+    sleeper = server("sleeper", idle="100ms")
+    other = server("other", idle=None)
+    eventually(lambda: sleeper.state() == "checkpointed")
+    with holding_lock(keeper_directory, **EVERY_GPUS_LOCK):
+        keeper_directory.chmod(0o755)
+        other.tell("create-context")
+        sleeper.tell("check")
+        assert not sleeper.has_answered(1)
+        assert not other.has_answered(0)
+    assert sleeper.answer() == other.answer() == "ok"
+    keeper_directory.chmod(0o700)
+
+
+def test_a_sleeper_says_that_it_waits_for_a_stuck_command(fake, server, keeper_directory, capfd):
+    sleeper = server("sleeper", idle="100ms")
+    eventually(lambda: sleeper.state() == "checkpointed")
+    with holding_lock(keeper_directory, **EVERY_GPUS_LOCK):
+        sleeper.tell("check")
+        eventually(lambda: re.search("cannot wake: .*another command on", capfd.readouterr().err))
     assert sleeper.answer() == "ok"
 
 

@@ -43,9 +43,9 @@ def listed(process):
     return entry
 
 
-def has_lease(path):
+def leases_on(path):
     locks = Path("/proc/locks").read_text().splitlines()
-    return any("LEASE" in line and f":{path.stat().st_ino} " in line for line in locks)
+    return [line for line in locks if "LEASE" in line and f":{path.stat().st_ino} " in line]
 
 
 def overwrite(path):
@@ -101,7 +101,7 @@ def test_only_what_is_not_in_the_file_is_copied(driver, engine, weights):
     run("resume", running.pid)
     assert running.is_well()
     assert listed(running)["file_bytes"] == 0
-    eventually(lambda: not keepers(weights) and not has_lease(weights))
+    eventually(lambda: not keepers(weights) and not leases_on(weights))
 
 
 def test_top_and_metrics_show_the_kinds_apart(fake, engine):
@@ -221,6 +221,51 @@ def test_a_killed_guard_is_replaced(fake, engine, weights):
 
     eventually(lambda: any(has_client(one) for one in keepers(weights) if one != first))
     overwrite(weights)
+    run("resume", running.pid)
+    assert running.is_well()
+
+
+def test_a_guard_that_is_killed_while_a_writer_waits_loses_nothing(fake, engine, weights):
+    sleepers = [engine(), engine()]
+    for one in sleepers:
+        run("suspend", one.pid)
+    [guard] = keepers(weights)
+    os.kill(guard, signal.SIGSTOP)
+    writer = start_writer(weights)
+    eventually(lambda: any("BREAKING" in line for line in leases_on(weights)))
+    os.kill(guard, signal.SIGKILL)
+    assert (writer.wait(30), weights.read_text()) == (0, "other\n")
+    for one in sleepers:
+        run("resume", one.pid)
+        assert one.is_well()
+
+
+def test_files_are_copied_before_they_take_the_descriptors_of_a_wake(fake, program, tmp_path):
+    files = [tmp_path / str(number) for number in range(20)]
+    for file in files:
+        file.write_bytes(random.randbytes(2 * MIB))
+    running = program(*[f"load-mapped {file}" for file in files])
+    resource.prlimit(
+        int(running.pid), resource.RLIMIT_NOFILE, (len(running.open_files()) + 150,) * 2
+    )
+    run("suspend", running.pid)
+    entry = listed(running)
+    assert 0 < entry["file_bytes"] < 40 * MIB
+    assert "near its limit on open files" in entry["why_copied"]
+    run("resume", running.pid)
+    assert running.is_well()
+
+
+def test_a_file_system_that_is_not_known_to_be_local_gets_no_lease(fake, program, tmp_path):
+    if subprocess.run(["mount", "-t", "ramfs", "none", tmp_path], check=False).returncode != 0:
+        pytest.skip("cannot mount a file system")
+    try:
+        (tmp_path / "weights").write_bytes(content())
+        running = program(f"load-mapped {tmp_path}/weights")
+        run("suspend", running.pid)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    assert "it is not on a local file system" in listed(running)["why_copied"]
     run("resume", running.pid)
     assert running.is_well()
 

@@ -35,6 +35,7 @@ def test_an_engine_sleeps_and_is_suspended(gpu, tmp_path, monkeypatch, variable,
         for way in [], ["--keep-copy"], ["--keep-context"], ["--to", tmp_path]:
             notes = report("suspend", "engine", *way)["notes"]
             assert notes == [] or "--legacy-ipc" in options
+            assert report("ls")[0]["file_bytes"] > 0 or "--legacy-ipc" in options
             run("resume", "engine")
             assert server.answer() == cached
     finally:

@@ -7,6 +7,7 @@ import torch
 
 import vramp.torch
 from harness import python, write_model
+from vramp._torch import peers
 
 TORCH = """
 import sys, pytest, torch, vramp, vramp.torch
@@ -179,3 +180,20 @@ print(sorted(one["is_expandable"] for one in snapshot["segments"]))
 print(snapshot["allocator_settings"]["max_split_size"] // 2**20)
 """
     assert python(script) == "[False, False, True]\n128\n"
+
+
+@pytest.mark.parametrize(
+    ("are_peers", "backend", "expected"),
+    [(False, "native", [1]), (True, "native", []), (False, "cudaMallocAsync", [])],
+)
+def test_only_gpus_that_are_not_peers_get_that_segment(monkeypatch, are_peers, backend, expected):
+    made = []
+    monkeypatch.setattr(peers, "_kept", {})
+    monkeypatch.setattr(peers, "expandable_byte", made.append)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda gpu, _: are_peers or gpu == 0)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: backend)
+    for _ in range(2):
+        peers.prepare_copies_from(1)
+    assert made == expected
