@@ -135,6 +135,8 @@ class Round {
   void make_room_for(const RoomRequest& request, bool is_under_way) {
     const Want& want = request.want;
     GpuBytes lack = less(totals_.lack_of(want), totals_.coming());
+    // A victim's context can grow as it leaves. It has more to give, so nobody else goes for that.
+    if (less(lack, staying_beside(request)).empty()) lack.clear();
     GpuBytes certain_lack = less(lack, situation_.possibly_counted_twice);
     std::vector<Victim> victims;
     if (!is_under_way) victims = victims_for(request, certain_lack);

@@ -165,6 +165,14 @@ TEST(Policy, RefusesNothingThatAnEvictionUnderWayWillLeave) {
   EXPECT_EQ(verdicts(occupants, {allocation(1, 101, 0)}), "refuse 1");
 }
 
+TEST(Policy, EvictsNobodyElseForWhatALeavingVictimCanStillGive) {
+  std::vector occupants{asleep(1, 60), divisible(2, 85, 900), tenant(3, 10, 0)};
+  occupants[1].phase = Phase::leaving;
+  occupants[1].staying = on_gpu(31);
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 60)}), "");
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 91)}), "evict 3");
+}
+
 TEST(Policy, KeepsSleepersOutOfTheDriversReserve) {
   std::vector occupants{tenant(1, 0), divisible(2, 55, 900)};
   EXPECT_EQ(verdicts(occupants, {allocation(1, 20)}, on_gpu(15), 8), "take 13 of 2");
