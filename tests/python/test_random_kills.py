@@ -1,5 +1,6 @@
 """Parties that run flat out are killed at random: 1,000 times on the host, and 50 on a GPU."""
 
+import contextlib
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ import pytest
 
 import vramp
 from harness import PEER, eventually, gpu_memory_in_use, keepers, names, report
+from suspension_harness import open_files_of
 
 CASTS = {
     **{
@@ -57,6 +59,11 @@ def all_go_on(parties, before, or_hear_of_it):
     eventually(lambda: all(has_moved(party, *counts) for party, counts in pairs), 0.001)
 
 
+def keepers_files():
+    """Without the devices that NVML opens, in its own time."""
+    return [name for name in open_files_of(keepers()[0]).values() if "/dev/nvidia" not in name]
+
+
 @pytest.mark.parametrize("cast", CASTS)
 def test_random_kills(program, device, cast):
     def start():
@@ -66,7 +73,7 @@ def test_random_kills(program, device, cast):
     # Its keeper's descriptors are counted while this holds it.
     with vramp.SharedEvent.create("anchor"):
         report("top")  # It opens NVML's files now, and not with the first channel.
-        held = len(os.listdir(f"/proc/{keepers()[0]}/fd"))
+        held = keepers_files()
         memory = device != "host" and gpu_memory_in_use()
         parties = [Party(f"tally{i}", start, *role) for i, role in enumerate(CASTS[cast])]
         for _ in range(167 if device == "host" else 9):
@@ -95,7 +102,9 @@ def test_random_kills(program, device, cast):
             party.kill()
             party.tally = None
         eventually(lambda: names() == ["anchor"])
-        eventually(lambda: len(os.listdir(f"/proc/{keepers()[0]}/fd")) <= held)
+        with contextlib.suppress(AssertionError):  # The next line says more.
+            eventually(lambda: len(keepers_files()) <= len(held))
+        assert len(keepers_files()) <= len(held), (held, keepers_files())
     assert "vramp-control" not in Path("/proc/self/maps").read_text()
     assert device == "host" or eventually(lambda: gpu_memory_in_use() <= memory)
     print(f"{cast}: noticed in {statistics.median(delays):.3f} s, at most {max(delays):.3f} s")

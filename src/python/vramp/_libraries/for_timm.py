@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +25,8 @@ from vramp._torch.placement import one_device_of
 from vramp._torch.sources import Source, settle
 from vramp._torch.tensors import torch_device
 
-# With any other option timm may compute new weights, which it must do before they are rounded.
+# With any other option timm may compute new weights. To get the stock loader's bits, it must do that
+# on the CPU, and before they are rounded.
 _PLAIN_OPTIONS = {
     "pretrained",
     "pretrained_cfg",
@@ -41,7 +42,15 @@ _PLAIN_OPTIONS = {
 class _Creation:
     device: str
     dtype: torch.dtype | None
+    may_compute: bool = False
     weights_device: torch.device | None = None  # Set once a safetensors file has been loaded.
+    # By the id of a tensor that timm was given: that tensor, its version, and its resident twin.
+    twins: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = field(default_factory=dict)
+
+    def resident_twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor itself if timm has computed or changed it."""
+        _, version, twin = self.twins.get(id(tensor), (tensor, 0, tensor))
+        return twin if twin is tensor or tensor._version == version else tensor
 
 
 _creation: ContextVar[_Creation | None] = ContextVar("creation", default=None)
@@ -63,12 +72,18 @@ def replacements(models: ModuleType) -> Iterator[Replacement]:
             return load_file(filename, *arguments, **options)
         weights = Source(Path(filename), creation.device, creation.dtype).weights()
         creation.weights_device = next(iter(weights.values())).device
-        return weights
+        if not creation.may_compute:
+            return weights
+        mapped = load_file(filename, *arguments, **options)
+        creation.twins = {
+            id(one): (one, one._version, weights[name]) for name, one in mapped.items()
+        }
+        return mapped
 
     def assign_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:
-        if _creation.get() is None:
+        if (creation := _creation.get()) is None:
             return load_pretrained(model, *arguments, **options)
-        with _assigning(model):
+        with _assigning(model, creation):
             return load_pretrained(model, *arguments, **options)
 
     def assign_checkpoint(model: Any, *arguments: Any, **options: Any) -> Any:
@@ -77,7 +92,7 @@ def replacements(models: ModuleType) -> Iterator[Replacement]:
         creation = _Creation(session.device, None)
         before = _creation.set(creation)
         try:
-            with _assigning(model):
+            with _assigning(model, creation):
                 result = load_checkpoint(model, *arguments, **options)
         finally:
             _creation.reset(before)
@@ -91,9 +106,9 @@ def replacements(models: ModuleType) -> Iterator[Replacement]:
 
 
 @contextlib.contextmanager
-def _assigning(model: Any) -> Iterator[None]:
+def _assigning(model: Any, creation: _Creation) -> Iterator[None]:
     before = _is_hollow.set(False)
-    model.load_state_dict = functools.partial(_assign, model, model.load_state_dict)
+    model.load_state_dict = functools.partial(_assign, creation, model, model.load_state_dict)
     try:
         yield
     finally:
@@ -102,11 +117,17 @@ def _assigning(model: Any) -> Iterator[None]:
 
 
 def _assign(
-    model: torch.nn.Module, load: Callable[..., Any], weights: Mapping[str, Any], strict: bool
+    creation: _Creation,
+    model: torch.nn.Module,
+    load: Callable[..., Any],
+    weights: Mapping[str, Any],
+    strict: bool,
 ) -> Any:
     slots = model.state_dict()
     fitted = {
-        name: one.to(slots[name].dtype).contiguous() if name in slots else one
+        name: creation.resident_twin(one).to(slots[name].dtype).contiguous()
+        if name in slots
+        else one
         for name, one in weights.items()
     }
     return load(fitted, strict=strict, assign=True)
@@ -116,10 +137,9 @@ def _create(session: Session, entry: Callable[..., Any], **options: Any) -> Any:
     if not options.get("pretrained") or str(options.get("device")) == "meta":
         return entry(**options)
     dtype = options.get("dtype") or torch.get_default_dtype()
-    creation = _Creation(
-        one_device_of(options.get("device")) or session.device,
-        dtype if options.keys() <= _PLAIN_OPTIONS else None,
-    )
+    may_compute = not options.keys() <= _PLAIN_OPTIONS
+    device = one_device_of(options.get("device")) or session.device
+    creation = _Creation(device, None if may_compute else dtype, may_compute)
     randomness, before = torch.get_rng_state(), _creation.set(creation)
     try:
         model = _create_hollow(entry, options)
