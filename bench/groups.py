@@ -3,7 +3,8 @@
 python bench/groups.py [--vllm MODEL] [--ranks N] [--gib N] [--cycles N]
 
 It needs PyTorch, and `vramp` on PATH. With --vllm it also runs `vllm serve -tp 2`. Ranks that share
-one GPU need NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1. The exit status is 1 if a result differed.
+one GPU need NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1, and every suspension then keeps the context.
+The exit status is 1 if a result differed.
 """
 
 import argparse
@@ -28,6 +29,7 @@ Row = dict[str, Any]
 # The first of these is NCCL's default.
 WAYS_OF_SHARING = {"virtual memory": "1", "legacy IPC": "0"}
 WARM_UP_CYCLES = 3
+KEEP_CONTEXT = ["--keep-context"] * (os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0")
 
 
 def show(name: str, row: Row) -> Row:
@@ -88,7 +90,7 @@ def measure_resume(backend: str, count: int, size: int) -> Row:
     seconds, checks = [], []
     with started_ranks(backend, count, size) as ranks:
         for _ in range(4):
-            vramp("suspend", ranks.pid)
+            vramp("suspend", ranks.pid, *KEEP_CONTEXT)
             seconds.append(seconds_for(lambda: vramp("resume", ranks.pid)))
             checks += ranks.ask("check")
     return {"resume": statistics.median(seconds[1:]), "identical": all(checks)}
@@ -102,7 +104,7 @@ def measure_cycles(count: int, cycles: int) -> Row:
             ranks.ask("work")
             for _ in range(length):
                 time.sleep(0.05)
-                vramp("suspend", ranks.pid)
+                vramp("suspend", ranks.pid, *KEEP_CONTEXT)
                 vramp("resume", ranks.pid)
             rounds = min(ranks.ask("rest"))
             time.sleep(1)  # A resume gives its host memory back in the background.
@@ -119,7 +121,7 @@ def start_vllm(model: str, folder: Path, servers: contextlib.ExitStack) -> Serve
         common = [*options[0], "--nnodes", "2", "--master-addr", "127.0.0.1", "--enforce-eager"]
         common += ["--disable-custom-all-reduce", "--node-rank"]
         options = [[*common, "0"], [*common, "1", "--headless"]]
-    prefix = ["vramp", "run", "--idle", "20s", "--"]
+    prefix = ["vramp", "run", "--idle", "20s", *KEEP_CONTEXT, "--"]
     started = [Vllm(model, folder / f"vllm-{i}.log", prefix, one) for i, one in enumerate(options)]
     for server in started:
         servers.callback(server.stop)
@@ -129,8 +131,8 @@ def start_vllm(model: str, folder: Path, servers: contextlib.ExitStack) -> Serve
 
 def measure_sleep(subject: Subject) -> Row:
     subject.cache_prompt()
-    deadline = time.monotonic() + 90
-    while vramp("state", subject.server.pid)["state"] != "checkpointed":
+    deadline, asleep = time.monotonic() + 90, "parked" if KEEP_CONTEXT else "checkpointed"
+    while vramp("state", subject.server.pid)["state"] != asleep:
         if time.monotonic() > deadline:
             raise RuntimeError(f"the server does not fall asleep: {vramp('top')}")
         time.sleep(0.5)
@@ -141,9 +143,9 @@ def measure_vllm(model: str, folder: Path, cycles: int) -> Iterator[Row]:
     with contextlib.ExitStack() as servers:
         subject = Subject(start_vllm(model, folder, servers))
         yield show("vLLM -tp 2, no suspension", subject.cycle_without_suspending())
-        yield show("vLLM -tp 2, vramp suspend", subject.cycle_by_command())
+        yield show("vLLM -tp 2, vramp suspend", subject.cycle_by_command(*KEEP_CONTEXT))
         yield show("vLLM -tp 2, vramp run --idle", measure_sleep(subject))
-        yield show("vLLM -tp 2, under load", measure_under_load(subject, cycles))
+        yield show("vLLM -tp 2, under load", measure_under_load(subject, cycles, *KEEP_CONTEXT))
 
 
 def measure_ranks(count: int, size: int, cycles: int) -> Iterator[Row]:

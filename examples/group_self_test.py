@@ -4,6 +4,7 @@
 
 It needs PyTorch, and `vramp` on PATH. It trains a small model with DDP three times: undisturbed,
 with a suspension after each step, and with an automatic sleep. The results must be identical.
+Ranks that share a GPU keep their contexts, so only one rank for each GPU tests all of it.
 """
 
 import argparse
@@ -81,9 +82,13 @@ def take_step(ranks: Ranks) -> list[str]:
     return results
 
 
-def vramp(command: str, rank: subprocess.Popen[str]) -> Any:
+def options_for(count: int) -> list[str]:
+    return ["--keep-context"] if count > torch.cuda.device_count() else []
+
+
+def vramp(command: str, rank: subprocess.Popen[str], *options: str) -> Any:
     """Returns the command's report."""
-    arguments = ["vramp", command, str(rank.pid), "--json"]
+    arguments = ["vramp", command, str(rank.pid), *options, "--json"]
     result = subprocess.run(arguments, stdout=subprocess.PIPE, check=False)
     if result.returncode != 0:
         sys.exit(f"`vramp {command}` has failed.")
@@ -91,7 +96,7 @@ def vramp(command: str, rank: subprocess.Popen[str]) -> Any:
 
 
 def suspend_and_resume(ranks: Ranks) -> None:
-    suspended = vramp("suspend", ranks[0])["pids"]
+    suspended = vramp("suspend", ranks[0], *options_for(len(ranks)))["pids"]
     vramp("resume", ranks[0])
     if len(suspended) < len(ranks):
         sys.exit(
@@ -101,7 +106,8 @@ def suspend_and_resume(ranks: Ranks) -> None:
 
 def await_sleep(ranks: Ranks) -> None:
     deadline = time.monotonic() + 60
-    while any(vramp("state", rank)["state"] != "checkpointed" for rank in ranks):
+    asleep = "parked" if options_for(len(ranks)) else "checkpointed"
+    while any(vramp("state", rank)["state"] != asleep for rank in ranks):
         if time.monotonic() > deadline:
             sys.exit("The ranks do not fall asleep. The keeper's log says why.")
         time.sleep(0.5)
@@ -134,7 +140,7 @@ def main() -> None:
     expected = train(options.ranks, options.cycles, lambda _: None)
     for name, between_steps, run_options in [
         ("suspend and resume", suspend_and_resume, []),
-        ("automatic sleep", await_sleep, ["--idle", "2s"]),
+        ("automatic sleep", await_sleep, ["--idle", "2s", *options_for(options.ranks)]),
     ]:
         if train(options.ranks, options.cycles, between_steps, *run_options) != expected:
             sys.exit(f"The results differ after {name}.")

@@ -8,6 +8,7 @@
 
 #include "agent/termination.hpp"
 #include "base/failure.hpp"
+#include "base/settings.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
 #include "device/account.hpp"
@@ -56,6 +57,9 @@ ReportedObstacle present_obstacle() {
   // NCCL's threads leave its buffers alone while no collective is under way.
   if (found == nullptr && has_host_memory_open_to_cpu() && !uses_nccl(ProcessHandle(getpid())))
     found = &kHostMemoryOfCpu;
+  if (found == nullptr && environment("NCCL_MULTI_RANK_GPU_ENABLE").value_or("0") != "0" &&
+      uses_nccl(ProcessHandle(getpid())))
+    found = &kRanksOnOneGpu;
   if (found == nullptr) return {};
   return {found->what, found->remedy, found->allows_keep_context};
 }

@@ -35,6 +35,11 @@ inline constexpr Obstacle kMulticast{"a multicast object", "For NCCL, set NCCL_N
 inline constexpr Obstacle kUnfollowedMemory{"shared memory that vramp cannot follow", "", true};
 inline constexpr Obstacle kHostMemoryOfCpu{
     "host memory from cuMemCreate that its threads can touch", "", true};
+// A rank's kernel waits for another's, which can run on the same GPU only by preempting it. The
+// driver cannot preempt a context that it has restored, and ends it after 4 s.
+inline constexpr Obstacle kRanksOnOneGpu{
+    "NCCL with several ranks on one GPU",
+    "If each rank has a GPU of its own, unset NCCL_MULTI_RANK_GPU_ENABLE.", true};
 inline constexpr Obstacle kLentMemory{"memory that it lent to another device or library"};
 inline constexpr Obstacle kBoundToMulticast{"memory that it bound to a multicast object by address",
                                             kMulticast.remedy};

@@ -210,6 +210,17 @@ def test_host_memory_that_a_thread_could_touch_is_refused_without_nccl(driver, r
     cycle(cuda, "--keep-context")
 
 
+def test_nccls_ranks_on_one_gpu_have_to_keep_their_contexts(driver, rank, monkeypatch):
+    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    link = Link(rank(), rank())
+    cycle(link.exporter)
+    link.importer.listen_as_nccl()
+    said = failure("suspend", link.exporter.pid)
+    assert ("several ranks on one GPU" in said, "--keep-context" in said) == (True, True)
+    cycle(link.exporter, "--keep-context")
+    link.check()
+
+
 @pytest.mark.parametrize("is_freed", [False, True])
 def test_an_importer_that_vramp_has_not_seen_holds_up_every_member(fake, rank, is_freed):
     link = Link(rank("--idle", "100ms", "--keep-context"), rank("--idle", "100ms"))
@@ -274,9 +285,11 @@ def test_cycles_between_collectives_leak_nothing(driver, rank, way):
     link = Link(rank(), rank(), way)
     link.start_collectives()
     counts, sizes = [], []
+    # On one real GPU these kernels wait for each other, so each has to stay preemptible.
+    options = [] if driver else ["--keep-context"]
     for _ in range(12):
         link.await_progress()
-        run("suspend", link.exporter.pid, "--timeout", "20s")
+        run("suspend", link.exporter.pid, "--timeout", "20s", *options)
         counts.append([len(open_files(end)) for end in (link.exporter, link.importer)])
         sizes.append(resident_bytes(link.exporter) + resident_bytes(link.importer))
         run("resume", link.exporter.pid)
