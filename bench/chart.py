@@ -1,6 +1,7 @@
 """Draws the README's chart. Usage: chart.py RESULTS OUTPUT.svg"""
 
 import json
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,6 +78,14 @@ def of_ipc(report: Report) -> Ratios:
         yield "Pass a frame and back", peer, ratio
 
 
+def by_gpu(report: Report) -> Iterator[Report]:
+    """A row that was measured on another GPU than its report names its own."""
+    rows = report.get("rows", [])
+    yield report | {"rows": [row for row in rows if "gpu" not in row]}
+    for gpu in sorted({row["gpu"] for row in rows if "gpu" in row}):
+        yield {"gpu": gpu, "rows": [row for row in rows if row.get("gpu") == gpu]}
+
+
 def headlines(results: Path) -> Iterator[Headline]:
     """Of the reports that are there. Each ratio is of two figures of one report."""
     for name, ratios in {
@@ -88,8 +97,8 @@ def headlines(results: Path) -> Iterator[Headline]:
         "io": of_io,
         "ipc": of_ipc,
     }.items():
-        if (path := results / f"{name}.json").exists():
-            report = json.loads(path.read_text())
+        path = results / f"{name}.json"
+        for report in by_gpu(json.loads(path.read_text())) if path.exists() else []:
             gpu = report.get("link", report).get("device_model") or report["gpu"].split(",")[0]
             yield from (Headline(*ratio, gpu) for ratio in ratios(report))
 
@@ -97,8 +106,8 @@ def headlines(results: Path) -> Iterator[Headline]:
 def draw(rows: list[Headline], output: Path) -> None:
     figure = Figure(figsize=(8, 0.36 * len(rows) + 0.7), layout="constrained")
     axes = figure.subplots()
-    gpus = {row.gpu for row in rows}
-    labels = [f"{row.job}  (vs {row.peer})" + f", {row.gpu}" * (len(gpus) > 1) for row in rows]
+    usual = statistics.mode(row.gpu for row in rows)
+    labels = [f"{row.job}  (vs {row.peer})" + f", {row.gpu}" * (row.gpu != usual) for row in rows]
     bars = axes.barh(labels, [row.ratio for row in rows], height=0.6, color="#2a78b5")
     axes.bar_label(bars, [f"{row.ratio:.1f}x" for row in rows], padding=4)
     axes.axvline(1, color="#444444", linewidth=0.8)
@@ -107,7 +116,7 @@ def draw(rows: list[Headline], output: Path) -> None:
     axes.set_xticks([1], ["1x"])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    figure.suptitle("Times as fast, on " + " and ".join(sorted(gpus)))
+    figure.suptitle(f"Times as fast, on {usual}")
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "vramp"}):
         figure.savefig(output, metadata={"Date": None, "Creator": None})
