@@ -281,8 +281,11 @@ def test_a_process_may_import_its_own_memory(driver, rank):
 
 
 @pytest.mark.parametrize("way", ["virtual", "legacy"])
-def test_cycles_between_collectives_leak_nothing(driver, rank, way):
-    link = Link(rank(), rank(), way)
+def test_cycles_between_collectives_leak_nothing(driver, rank, way, monkeypatch):
+    monkeypatch.setenv("FAKE_CUDA_PEERS", "1")
+    ranks = rank(), rank()
+    ranks[1].move_to(1 if driver else 0)
+    link = Link(*ranks, way)
     link.start_collectives()
     counts, sizes = [], []
     # On one real GPU these kernels wait for each other, so each has to stay preemptible.
@@ -466,7 +469,7 @@ def test_an_eviction_takes_only_what_is_needed_of_a_group(fake, rank, server, la
 
 def test_a_busy_group_is_preempted_between_collectives(fake, rank, server):
     run("budget", "150MiB")
-    link = Link(rank("--idle", "1h"), rank("--idle", "1h"))
+    link = Link(*[rank("--idle", "1h", "--keep-context") for _ in range(2)])
     link.exporter.make("cuMemAlloc", 100 * MIB)
     link.start_collectives()
     urgent = server("urgent", 100 * MIB, "--priority", "1", idle="200ms")

@@ -20,15 +20,23 @@ std::atomic_ref<std::uint64_t> word_at(CUdeviceptr address) {
 bool advance_collectives() {
   const std::scoped_lock lock(state().mutex);
   for (auto& launched = state().collectives; !launched.empty(); launched.pop_front()) {
-    word_at(launched.front().own_word) = launched.front().round;
-    if (word_at(launched.front().others_word) < launched.front().round) return true;
+    const Collective& next = launched.front();
+    // The word after each rank's round tells the other which GPU it is on, counting from 1.
+    const auto gpu = static_cast<std::uint64_t>(next.gpu) + 1;
+    word_at(next.own_word + 8) = gpu;
+    word_at(next.own_word) = next.round;
+    if (word_at(next.others_word) >= next.round) continue;
+    require(!state().is_restored || word_at(next.others_word + 8) != gpu,
+            "a restored context's kernel waits for another process's on the same GPU");
+    return true;
   }
   return false;
 }
 
 }  // namespace
 
-void launch_collective(const Collective& collective) {
+void launch_collective(Collective collective) {
+  collective.gpu = current_gpu();
   state().collectives.push_back(collective);
   if (state().collectives.size() == 1) std::thread(await_collectives).detach();
 }

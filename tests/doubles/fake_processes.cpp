@@ -192,6 +192,10 @@ CUresult cuCheckpointProcessRestore(int pid, CUcheckpointRestoreArgs* arguments)
           "a restore needs persistence mode or cuInit");
   while (std::filesystem::exists(shared_file("hold")))
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (pid == getpid()) {
+    const std::scoped_lock lock(state().mutex);
+    state().is_restored = true;
+  }
   std::string name = "restore";
   for (unsigned i = 0; i < arguments->gpuPairsCount; ++i) {
     name += ":" + std::to_string(arguments->gpuPairs[i].oldUuid.bytes[15]) + ">" +

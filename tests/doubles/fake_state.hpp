@@ -64,6 +64,7 @@ struct Collective {
   CUdeviceptr own_word = 0;
   CUdeviceptr others_word = 0;
   std::uint64_t round = 0;
+  int gpu = 0;
 };
 
 struct State {
@@ -87,6 +88,7 @@ struct State {
   std::map<const void*, int> modules;
   std::size_t pools_and_user_objects = 0;
   int captures = 0;
+  bool is_restored = false;  // Its kernels can then no longer be preempted.
   std::size_t calls = 0;
   std::vector<std::shared_ptr<Queue>> queues;  // Those of destroyed streams too.
   int calls_until_failure = 0;
@@ -116,7 +118,7 @@ void require_allowed_beside_captures();
 void add_step(CUstream stream, const std::function<void()>& step);
 
 /// Unlike other work, it runs by itself, since another process waits for it.
-void launch_collective(const Collective& collective);
+void launch_collective(Collective collective);
 
 /// Call it without the lock.
 void await_collectives();
