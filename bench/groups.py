@@ -3,8 +3,8 @@
 python bench/groups.py [--vllm MODEL] [--ranks N] [--gib N] [--cycles N]
 
 It needs PyTorch, and `vramp` on PATH. With --vllm it also runs `vllm serve -tp 2`. Ranks that share
-one GPU need NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1, and every suspension then keeps the context.
-The exit status is 1 if a result differed.
+one GPU need NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1, and every suspension then keeps the
+context. The exit status is 1 if a result differed.
 """
 
 import argparse

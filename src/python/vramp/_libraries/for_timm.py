@@ -25,8 +25,8 @@ from vramp._torch.placement import one_device_of
 from vramp._torch.sources import Source, settle
 from vramp._torch.tensors import torch_device
 
-# With any other option timm may compute new weights. To get the stock loader's bits, it must do that
-# on the CPU, and before they are rounded.
+# With any other option timm may compute new weights. To get the stock loader's bits, it must do
+# that on the CPU, and before they are rounded.
 _PLAIN_OPTIONS = {
     "pretrained",
     "pretrained_cfg",
