@@ -44,7 +44,7 @@ class GuardedFile {
   };
 
   /// Returns the state with a guard, which it starts if there is none.
-  State with_guard(SharedDescriptor file) const;
+  [[nodiscard]] State with_guard(SharedDescriptor file) const;
 
   State state();
   bool try_rescue_without_guard();
