@@ -78,10 +78,12 @@ class AutoSuspender {
     const auto now = Deadline::Clock::now();
     const auto since = failed_wakes_.since.value_or(now);
     failed_wakes_.since = since;
-    if ((is_about_a_file(error) || now - since >= 5s) &&
-        !std::exchange(failed_wakes_.is_told, true))
-      std::fputs(text("vramp: process {} cannot wake: {}\n", getpid(), error.what()).c_str(),
-                 stderr);
+    if (is_about_a_file(error) || now - since >= 5s) tell_why_not_waking(error.what());
+  }
+
+  void tell_why_not_waking(std::string_view cause) {
+    if (!std::exchange(failed_wakes_.is_told, true))
+      std::fputs(text("vramp: process {} cannot wake: {}\n", getpid(), cause).c_str(), stderr);
   }
 
   /// False if a command or another tool has the process.
@@ -185,8 +187,9 @@ class AutoSuspender {
     } else {
       std::set<std::string> gpus;
       for (const auto& [uuid, bytes] : suspender_.summary().restore_needs) gpus.insert(uuid);
-      // The lock's holder may be stopped. The wake then fails, says so, and is tried again.
-      locks.hold(row.locks, {}, gpus, Deadline::after(10s));
+      // The lock's holder may be stopped. Giving up would cost this process its room.
+      while (!unless_busy([&] { locks.hold(row.locks, {}, gpus, Deadline::after(15s)); }))
+        tell_why_not_waking("it is still waiting for another command on its GPU.");
       if (row.step == Step::restore) {
         restore();
       } else {

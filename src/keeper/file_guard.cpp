@@ -112,7 +112,8 @@ void FileGuard::rescue() {
   listener_ = {};
   const auto end = Deadline::Clock::now() + lease_break_time();
   for (; !clients_.empty() && Deadline::Clock::now() < end; await_event(500)) {
-    const Descriptor copy = rescue_copy_of(file_, path_.parent_path(), spill_folder());
+    const std::string folder = path_.parent_path();
+    const Descriptor copy = rescue_copy_of(file_, folder, {spill_folder(), folder, ""});
     if (!copy) continue;
     for (const Descriptor& client : clients_)
       failure_of([&] { send_packet(client, encode_record(GuardNotice()), {&copy, 1}); });

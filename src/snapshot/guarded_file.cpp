@@ -157,7 +157,9 @@ bool GuardedFile::try_rescue_without_guard() {
   failure_of([&] {
     if (fcntl(now.lease->get(), F_GETLEASE) != F_UNLCK || !is_intact()) return;
     const auto folder = std::filesystem::path(path_).parent_path();
-    copy = rescue_copy_of(*now.contents, folder, folder);
+    // Several copies at once in host memory could get the processes killed.
+    Descriptor made = rescue_copy_of(*now.contents, folder, {folder.native()});
+    if (is_intact()) copy = std::move(made);  // The kernel may have let the writer in meanwhile.
   });
   if (!copy) return false;
   const MutexLock lock(mutex_);

@@ -36,9 +36,9 @@ Descriptor full_copy_of(const Descriptor& file, const std::string& folder) {
 }  // namespace
 
 Descriptor rescue_copy_of(const Descriptor& file, const std::filesystem::path& folder,
-                          const std::filesystem::path& preferred) {
+                          const std::vector<std::string>& places) {
   Descriptor copy = reflink_of(file, folder);
-  for (const std::string& place : {preferred.native(), folder.native(), std::string()}) {
+  for (const std::string& place : places) {
     if (!copy) failure_of([&] { copy = full_copy_of(file, place); });
   }
   return copy;

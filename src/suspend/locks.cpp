@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/failure.hpp"
 #include "base/resources.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
@@ -74,7 +75,8 @@ std::optional<FileLocks> lock_gpus(const std::set<std::string>& uuids, const Dea
         code != errc::not_a_directory)
       throw;
     // The directory may have been usable when others took their locks.
-    const auto path = keeper_directory_setting() / KeeperDirectory::kLockFileName;
+    std::filesystem::path path;
+    failure_of([&] { path = keeper_directory_setting() / KeeperDirectory::kLockFileName; });
     Descriptor file(open(path.c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC));
     if (struct stat status{}; fstat(file.get(), &status) != 0 || status.st_uid != geteuid())
       return std::nullopt;

@@ -156,11 +156,12 @@ def test_timms_other_ways_to_load(tmp_path, device, how):
     assert shared_part(made[0]) == (how == "checkpoint")
 
 
-def test_only_the_weights_that_timm_computes_are_private(tmp_path, device):
+@pytest.mark.parametrize("infers", [False, True])
+def test_only_the_weights_that_timm_computes_are_private(tmp_path, device, infers):
     timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
     made = []
     for block in vramp.torch.resident(device), contextlib.nullcontext():
-        with block:
+        with block, torch.inference_mode(infers):
             made.append(timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=96))
     assert_identical(made[0].state_dict(), made[1].to(torch_device(device)).state_dict())
     assert 0.95 < shared_part(made[0]) < 1

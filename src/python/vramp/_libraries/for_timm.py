@@ -74,7 +74,8 @@ def replacements(models: ModuleType) -> Iterator[Replacement]:
         creation.weights_device = next(iter(weights.values())).device
         if not creation.may_compute:
             return weights
-        mapped = load_file(filename, *arguments, **options)
+        with torch.inference_mode(False):  # A tensor of that mode has no version.
+            mapped = load_file(filename, *arguments, **options)
         creation.twins = {
             id(one): (one, one._version, weights[name]) for name, one in mapped.items()
         }
