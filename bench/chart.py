@@ -79,7 +79,7 @@ def of_ipc(report: Report) -> Ratios:
 
 
 def by_gpu(report: Report) -> Iterator[Report]:
-    """A row that was measured on another GPU than its report names its own."""
+    """Splits a report into one for each GPU. A row with a "gpu" key was measured on that GPU."""
     rows = report.get("rows", [])
     yield report | {"rows": [row for row in rows if "gpu" not in row]}
     for gpu in sorted({row["gpu"] for row in rows if "gpu" in row}):

@@ -170,7 +170,7 @@ def measure_turns(ours: Subject, rival: Subject, repeats: int) -> dict[str, Row]
     }
 
 
-def measure_under_load(subject: Subject, cycles: int, *always: str) -> Row:
+def measure_under_load(subject: Subject, cycles: int, *fixed_options: str) -> Row:
     """Suspends and resumes a server, with each option in turn, while clients keep it busy."""
     is_over = threading.Event()
     seeds = itertools.count(1000)
@@ -191,7 +191,7 @@ def measure_under_load(subject: Subject, cycles: int, *always: str) -> Row:
         try:
             for options in itertools.islice(itertools.cycle(VRAMP_OPTIONS), cycles):
                 time.sleep(0.2)
-                vramp("suspend", subject.server.pid, *{*options, *always})
+                vramp("suspend", subject.server.pid, *{*options, *fixed_options})
                 vramp("resume", subject.server.pid)
         except BaseException:
             subject.server.stop()  # Or the clients would wait for a server that stays suspended.

@@ -82,7 +82,8 @@ def take_step(ranks: Ranks) -> list[str]:
     return results
 
 
-def options_for(count: int) -> list[str]:
+def keep_context_option(count: int) -> list[str]:
+    """Empty if each of that many ranks has its own GPU."""
     return ["--keep-context"] if count > torch.cuda.device_count() else []
 
 
@@ -96,7 +97,7 @@ def vramp(command: str, rank: subprocess.Popen[str], *options: str) -> Any:
 
 
 def suspend_and_resume(ranks: Ranks) -> None:
-    suspended = vramp("suspend", ranks[0], *options_for(len(ranks)))["pids"]
+    suspended = vramp("suspend", ranks[0], *keep_context_option(len(ranks)))["pids"]
     vramp("resume", ranks[0])
     if len(suspended) < len(ranks):
         sys.exit(
@@ -106,7 +107,7 @@ def suspend_and_resume(ranks: Ranks) -> None:
 
 def await_sleep(ranks: Ranks) -> None:
     deadline = time.monotonic() + 60
-    asleep = "parked" if options_for(len(ranks)) else "checkpointed"
+    asleep = "parked" if keep_context_option(len(ranks)) else "checkpointed"
     while any(vramp("state", rank)["state"] != asleep for rank in ranks):
         if time.monotonic() > deadline:
             sys.exit("The ranks do not fall asleep. The keeper's log says why.")
@@ -140,7 +141,7 @@ def main() -> None:
     expected = train(options.ranks, options.cycles, lambda _: None)
     for name, between_steps, run_options in [
         ("suspend and resume", suspend_and_resume, []),
-        ("automatic sleep", await_sleep, ["--idle", "2s", *options_for(options.ranks)]),
+        ("automatic sleep", await_sleep, ["--idle", "2s", *keep_context_option(options.ranks)]),
     ]:
         if train(options.ranks, options.cycles, between_steps, *run_options) != expected:
             sys.exit(f"The results differ after {name}.")

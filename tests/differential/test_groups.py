@@ -290,7 +290,7 @@ def test_cycles_between_collectives_leak_nothing(driver, rank, way, monkeypatch)
     counts, sizes = [], []
     # On one real GPU these kernels wait for each other, so each has to stay preemptible.
     options = [] if driver else ["--keep-context"]
-    for _ in range(12):
+    for _ in range(12 if driver else 100):
         link.await_progress()
         run("suspend", link.exporter.pid, "--timeout", "20s", *options)
         counts.append([len(open_files(end)) for end in (link.exporter, link.importer)])

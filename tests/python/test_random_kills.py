@@ -60,8 +60,7 @@ def all_go_on(parties, before, or_hear_of_it):
 
 
 def keepers_files():
-    """Without the devices that NVML opens, in its own time."""
-    return [name for name in open_files_of(keepers()[0]).values() if "/dev/nvidia" not in name]
+    return sorted(open_files_of(keepers()[0]).values())
 
 
 @pytest.mark.parametrize("cast", CASTS)
@@ -102,7 +101,7 @@ def test_random_kills(program, device, cast):
             party.kill()
             party.tally = None
         eventually(lambda: names() == ["anchor"])
-        with contextlib.suppress(AssertionError):  # The next line says more.
+        with contextlib.suppress(AssertionError):  # The assertion below lists the files.
             eventually(lambda: len(keepers_files()) <= len(held))
         assert len(keepers_files()) <= len(held), (held, keepers_files())
     assert "vramp-control" not in Path("/proc/self/maps").read_text()

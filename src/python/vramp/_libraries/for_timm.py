@@ -48,9 +48,11 @@ class _Creation:
     twins: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = field(default_factory=dict)
 
     def resident_twin(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor itself if timm has computed or changed it."""
-        _, version, twin = self.twins.get(id(tensor), (tensor, 0, tensor))
-        return twin if twin is tensor or tensor._version == version else tensor
+        """The resident copy of `tensor`, or `tensor` itself if timm has computed or changed it."""
+        if id(tensor) not in self.twins:
+            return tensor
+        _, version, twin = self.twins[id(tensor)]
+        return twin if tensor._version == version else tensor
 
 
 _creation: ContextVar[_Creation | None] = ContextVar("creation", default=None)
