@@ -55,11 +55,11 @@ Error only_for_the_keeper() {
 ReportedObstacle present_obstacle() {
   const Obstacle* found = obstacle_to_suspension();
   // NCCL's threads leave its buffers alone while no collective is under way.
-  if (found == nullptr && has_host_memory_open_to_cpu() && !uses_nccl(ProcessHandle(getpid())))
-    found = &kHostMemoryOfCpu;
-  if (found == nullptr && environment("NCCL_MULTI_RANK_GPU_ENABLE").value_or("0") != "0" &&
-      uses_nccl(ProcessHandle(getpid())))
-    found = &kRanksOnOneGpu;
+  const Obstacle* const without_nccl = has_host_memory_open_to_cpu() ? &kHostMemoryOfCpu : nullptr;
+  const Obstacle* const with_nccl =
+      environment("NCCL_MULTI_RANK_GPU_ENABLE").value_or("0") != "0" ? &kRanksOnOneGpu : nullptr;
+  if (found == nullptr && with_nccl != without_nccl)
+    found = uses_nccl(ProcessHandle(getpid())) ? with_nccl : without_nccl;
   if (found == nullptr) return {};
   return {found->what, found->remedy, found->allows_keep_context};
 }

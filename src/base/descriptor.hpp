@@ -101,4 +101,12 @@ inline std::span<const std::byte> bytes_of(std::string_view chars) {
   return std::as_bytes(std::span(chars));
 }
 
+/// The value that `bytes` begin with. Bytes that are missing read as zero.
+template <class T>
+T first_in(std::string_view bytes) {
+  T value{};
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  return value;
+}
+
 }  // namespace vramp::detail

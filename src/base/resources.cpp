@@ -111,12 +111,13 @@ std::optional<std::uint64_t> process_limit(int resource) noexcept {
   return limit.rlim_cur;
 }
 
-std::uint64_t spare_descriptors() {
+std::uint64_t descriptor_allowance() {
+  constexpr std::uint64_t kReserve = 128;
   std::error_code failure;
   const auto open = static_cast<std::uint64_t>(
       std::distance(std::filesystem::directory_iterator("/proc/self/fd", failure), {}));
   const std::uint64_t limit = failure ? 0 : process_limit(RLIMIT_NOFILE).value_or(UINT64_MAX);
-  return limit - std::min(limit, open);
+  return limit - std::min(limit, open + kReserve);
 }
 
 void raise_process_limit(int resource) noexcept {

@@ -33,8 +33,9 @@ std::uint64_t own_pid_namespace() noexcept;
 /// The soft limit on a resource such as RLIMIT_AS; nothing if there is none.
 std::optional<std::uint64_t> process_limit(int resource) noexcept;
 
-/// How many more files the process may open; 0 if that cannot be found out.
-std::uint64_t spare_descriptors();
+/// How many more descriptors vramp may keep open in this process; 0 if that cannot be found out.
+/// It leaves a reserve, since the driver needs some for a restore, and the program needs its own.
+std::uint64_t descriptor_allowance();
 
 /// Raises the soft limit on a resource to the hard one. For vramp's own programs only.
 void raise_process_limit(int resource) noexcept;

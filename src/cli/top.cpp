@@ -58,7 +58,7 @@ void print_place(const Occupancy::Place& place) {
 
 void print_parked(std::span<const detail::TenantView> processes) {
   if (processes.empty()) return;
-  print("where the memory is that processes have taken off the GPU\n");
+  print("memory that processes have moved off the GPU\n");
   Table table("rrrrrl");
   table.add({"  HOST", "DISK", "FILES", "ZEROS", "PID", "NAME"});
   for (const detail::TenantView& one : processes) {

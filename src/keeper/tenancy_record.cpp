@@ -126,16 +126,18 @@ Phase TenancyRecord::phase(Time now) const {
 // doubt, or a grant that is not taken yet would hide a context of its size.
 GpuBytes TenancyRecord::measure_unmanaged(const GpuBytes& by_driver, const GpuBytes& leased,
                                           Time now) {
+  const Phase present = phase(now);
+  const GpuBytes not_taken_yet = promised();
   GpuBytes unmanaged;
   for (const auto& [uuid, bytes] : report.role == Role::process ? by_driver : GpuBytes()) {
     std::int64_t rest = bytes - bytes_on(report.own, uuid);
     if (rest < 0) rest += bytes_on(report.handed, uuid);
     const std::int64_t shared = bytes_on(report.shared, uuid);
     std::int64_t most = rest >= shared ? rest - shared : rest;
-    if (phase(now) != Phase::away && bytes_on(leased, uuid) > shared)
+    if (present != Phase::away && bytes_on(leased, uuid) > shared)
       most = rest - bytes_on(leased, uuid);
-    unmanaged[uuid] = std::max({phase(now) == Phase::returning ? bytes_on(report.context, uuid) : 0,
-                                most - bytes_on(promised(), uuid),
+    unmanaged[uuid] = std::max({present == Phase::returning ? bytes_on(report.context, uuid) : 0,
+                                most - bytes_on(not_taken_yet, uuid),
                                 std::min(most, bytes_on(last_unmanaged, uuid))});
   }
   return last_unmanaged = unmanaged;

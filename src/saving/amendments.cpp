@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "base/descriptor.hpp"
 #include "base/text.hpp"
 #include "saving/criu_records.hpp"
 #include "saving/supervisor.hpp"
@@ -46,8 +47,7 @@ void drop_signals_to_end(CriuRecord& core) {
   constexpr std::uint32_t kSignal = 1;
   constexpr std::uint32_t kSignalInfo = 1;
   const auto asks_to_end = [](const CriuRecord& signal) {
-    siginfo_t info{};
-    signal.bytes(kSignalInfo).copy(reinterpret_cast<char*>(&info), sizeof info);
+    const auto info = first_in<siginfo_t>(signal.bytes(kSignalInfo));
     return std::ranges::count(kSignalsToEnd, info.si_signo) > 0;
   };
   core.edit(kProcess, [&](CriuRecord& process) {

@@ -22,8 +22,7 @@ std::string contents_of_dump_file(const std::filesystem::path& path) {
 std::vector<CriuRecord> records_in(std::string_view file) {
   std::vector<CriuRecord> records;
   for (auto rest = file.substr(kCriuMagicBytes); !rest.empty();) {
-    RecordLength length = 0;
-    rest.copy(reinterpret_cast<char*>(&length), sizeof length);
+    const auto length = first_in<RecordLength>(rest);
     records.emplace_back(rest.substr(sizeof length, length));
     rest = rest.substr(sizeof length + length);
   }

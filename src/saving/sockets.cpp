@@ -9,6 +9,7 @@
 #include <fstream>
 #include <map>
 
+#include "base/descriptor.hpp"
 #include "base/sizes.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
@@ -16,13 +17,6 @@
 
 namespace vramp::detail {
 namespace {
-
-template <class T>
-T first_in(std::string_view bytes) {
-  T value{};
-  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
-  return value;
-}
 
 /// Netlink's messages and attributes are padded to four bytes.
 std::string_view after(std::string_view bytes, std::size_t length) {

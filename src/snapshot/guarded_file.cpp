@@ -92,8 +92,7 @@ GuardedFile::State GuardedFile::with_guard(SharedDescriptor file) const {
 
 GuardedFile::GuardedFile(std::string path, SavePurpose purpose)
     : path_(std::move(path)), shares_lease_(purpose == SavePurpose::parking) {
-  // The driver needs some for a restore, and the program needs its own.
-  if (spare_descriptors() < 128) {
+  if (descriptor_allowance() == 0) {
     throw Error(std::make_error_code(std::errc::too_many_files_open), path_,
                 text("{} cannot be kept open, since the process is near its limit on open files",
                      quote(path_)));
@@ -145,8 +144,7 @@ void GuardedFile::receive_notice() {
   if (notice.descriptors.empty()) {
     spare_ = duplicate(state_.contents->get(), path_);
   } else {
-    state_ = {std::make_shared<Descriptor>(std::move(notice.descriptors.front())), nullptr, nullptr,
-              true};
+    state_ = State::of_copy(std::move(notice.descriptors.front()));
   }
 }
 
@@ -163,7 +161,7 @@ bool GuardedFile::try_rescue_without_guard() {
   });
   if (!copy) return false;
   const MutexLock lock(mutex_);
-  state_ = {std::make_shared<Descriptor>(std::move(copy)), nullptr, nullptr, true};
+  state_ = State::of_copy(std::move(copy));
   return true;
 }
 

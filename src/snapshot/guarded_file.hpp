@@ -41,6 +41,10 @@ class GuardedFile {
     SharedDescriptor guard;     ///< Null while there is none.
     SharedDescriptor lease;     ///< The last guard's.
     bool is_copy = false;
+
+    static State of_copy(Descriptor copy) {
+      return {std::make_shared<Descriptor>(std::move(copy)), nullptr, nullptr, true};
+    }
   };
 
   /// Returns the state with a guard, which it starts if there is none.

@@ -13,11 +13,10 @@
 namespace vramp::detail {
 namespace {
 
-/// Each piece that the worker hands over costs a descriptor for as long as it is mapped. The driver
-/// needs some for a restore, and the program needs its own.
+/// Each piece that the worker hands over costs a descriptor for as long as it is mapped.
 std::size_t most_handed_pieces() {
   constexpr std::uint64_t kMost = 256;
-  return std::min(kMost, (std::max<std::uint64_t>(spare_descriptors(), 128) - 128) / 3);
+  return std::min(kMost, descriptor_allowance() / 3);
 }
 
 }  // namespace
