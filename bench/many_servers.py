@@ -43,10 +43,16 @@ def cgroup_of(limit: int) -> Iterator[Path]:
         (folder / "cgroup.procs").write_text("0")
         yield folder / usage_file
     finally:
-        while pids := (folder / "cgroup.procs").read_text().split():
-            with contextlib.suppress(ProcessLookupError):
-                (earlier / "cgroup.procs").write_text(pids[0])
-        folder.rmdir()
+        # A process that is ending is no longer listed, but keeps the cgroup busy for a moment.
+        deadline = time.monotonic() + 10
+        while folder.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+            with contextlib.suppress(OSError):
+                for pid in (folder / "cgroup.procs").read_text().split():
+                    (earlier / "cgroup.procs").write_text(pid)
+                folder.rmdir()
+        if folder.exists():
+            print(f"{folder} is still in use, and stays.", file=sys.stderr)
 
 
 def start_server(name: str, model: str, folder: str, servers: contextlib.ExitStack) -> Subject:
@@ -85,12 +91,14 @@ def main() -> int:
             listed = vramp("ls")
             spilled = max(spilled, sum(one["disk_bytes"] for one in listed))
         read = bytes_read_from_disks() - before
-        used = int(usage.read_text())
-    seconds, identical = zip(*turns, strict=True)
-    print(f"a turn: median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s")
-    print(f"a sleeper's copy: {max(one['host_bytes'] for one in listed) / GIB:.2f} GiB at most")
-    print(f"the cgroup: {used / GIB:.1f} of {options.memory_gib} GiB")
-    print(f"spilled: {spilled} bytes; read from disks: {read} bytes; identical: {all(identical)}")
+        seconds, identical = zip(*turns, strict=True)
+        print(
+            f"a turn: median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s\n"
+            f"a sleeper's copy: {max(one['host_bytes'] for one in listed) / GIB:.2f} GiB at most\n"
+            f"the cgroup: {int(usage.read_text()) / GIB:.1f} of {options.memory_gib} GiB\n"
+            f"spilled: {spilled} bytes; read from disks: {read} bytes; identical: {all(identical)}",
+            flush=True,
+        )
     # The rest of the machine reads a little.
     return spilled > 0 or read > 2**24 or not all(identical)
 

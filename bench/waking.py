@@ -107,30 +107,38 @@ def measure_resumes(program: list[str], verb: str, size: int) -> dict[str, tuple
     return rows
 
 
+def seconds_to_answer(server: Subject, newcomer: Subject) -> float:
+    time.sleep(1.2)  # Nothing is evicted within a second of its resume.
+    if holders("cuda:0")["large"]["state"] != "asleep":
+        raise RuntimeError("the large server was to be asleep")
+    seconds = server.ask("reserve 256")
+    server.ask("check")
+    time.sleep(1.2)
+    newcomer.ask("check")
+    return seconds
+
+
 def measure_partial_eviction(program: list[str], large: int) -> None:
-    """The large server's memory is all in use, so none of it leaves for nothing."""
+    """The large server's memory is all in use, so none of it leaves for nothing.
+
+    The first budget has room for the small one's context beside it, and the second has not."""
     run = ["vramp", "run", "--idle", "1h", "--keep-copy", "--name"]
     with started([*run, "large", "--", *program], f"weights {large}") as server:
         time.sleep(1)
         [listed] = [one for one in vramp("ls") if one["name"] == "large"]
-        vramp("budget", listed["gpu_bytes"] + large // 100)
+        vramp("budget", listed["gpu_bytes"] + large // 60)
+        print(f"A server of {large / 1e9:.1f} GB that made room for one of {large / 30e9:.1f} GB:")
         try:
             with started([*run, "small", "--", *program], f"weights {large // 30}") as newcomer:
-                times = []
-                for _ in range(1 + ROUNDS):
-                    time.sleep(1.2)  # Nothing is evicted within a second of its resume.
-                    if holders("cuda:0")["large"]["state"] != "asleep":
-                        raise RuntimeError("the large server was to be asleep")
-                    times.append(server.ask("reserve 256"))
-                    server.ask("check")
-                    time.sleep(1.2)
-                    newcomer.ask("check")
+                for spare in large // 60, large // 240:
+                    vramp("budget", listed["gpu_bytes"] + spare)
+                    first, *later = [seconds_to_answer(server, newcomer) for _ in range(1 + ROUNDS)]
+                    print(
+                        f"  with {spare / 1e9:.2f} GB to spare, it answers in {first:.3f} s the "
+                        f"first time, and {statistics.median(later):.3f} s later"
+                    )
         finally:
             vramp("budget", "none")
-    print(
-        f"A server of {large / 1e9:.1f} GB that made room for one of {large / 30e9:.1f} GB answers "
-        f"in {times[0]:.3f} s the first time, and {statistics.median(times[1:]):.3f} s later."
-    )
 
 
 def main() -> None:
