@@ -167,7 +167,7 @@ Occupant TenancyRecord::as_occupant(GpuBytes unmanaged, Time now) const {
   occupant.freed_by_eviction = occupant.held;
   // The worker goes like a sleeper that has only its context left, and as the last of those.
   if (report.role == Role::worker && grants_sent > 0 && !is_silent(now)) {
-    occupant.is_evictable = true;
+    occupant.is_evictable = occupant.is_optional = true;
     occupant.phase = has_unanswered_order() ? Phase::leaving : Phase::away;
     occupant.idle_ms = 0;
     occupant.running_ms = kLeastRunMs;

@@ -178,17 +178,20 @@ class Round {
     const auto is_entered = [&](const auto& on) { return totals_.has_arrival(on.first); };
     if (total_of(totals_.coming()) > 0 || std::ranges::any_of(request.want.bytes, is_entered))
       return;
+    const bool spares_contexts = totals_.are_all_contexts_present();
     for (const auto& entry : totals_.groups()) {
       const Group& group = entry.second;
       const auto lack = totals_.lack_of(request.want, [&](const std::string& uuid) {
-        return totals_.reclaimable(group, uuid) - bytes_on(group.absent, uuid);
+        return totals_.reclaimable(group, uuid) - bytes_on(group.absent, uuid) -
+               (spares_contexts ? totals_.contexts_beside(group, uuid) : 0);
       });
       if (total_of(group.absent) > 0 && !lack.empty()) return;
     }
     GpuBytes lack = totals_.lack_of(request.want);
     if (lack.empty()) grant(request, request.want.bytes);
     const std::vector<Victim> victims = choose_victims(totals_.sleeping_groups(nullptr), lack);
-    if (!lack.empty()) return;
+    const auto goes_whole = [](const Victim& victim) { return !victim.part; };
+    if (!lack.empty() || (spares_contexts && std::ranges::any_of(victims, goes_whole))) return;
     for (const Victim& victim : victims)
       evict(victim, Decision::Kind::evict_for_room, request.occupant);
   }

@@ -8,8 +8,11 @@
 
 namespace vramp::detail {
 
-/// Nothing is evicted for another's sake until it has run this long.
+/// Until an occupant has run for this long, only a higher priority can have it evicted.
 inline constexpr std::int64_t kLeastRunMs = 1000;
+
+/// One that has been idle for this long has finished its work, and loses that protection.
+inline constexpr std::int64_t kFinishedIdleMs = 250;
 
 /// Nobody is kept waiting behind a request that needs one which has been busy for this long.
 inline constexpr std::int64_t kLongBusyMs = 10'000;
@@ -43,6 +46,8 @@ struct Occupant {
   /// How long it may run while an equal waits; never for no limit.
   std::int64_t slice_ms = kNever;
   std::int64_t swap_ms = 0;  ///< How long it last took to leave and to return.
+
+  bool is_optional = false;  ///< It holds what an optional request was granted.
 };
 
 struct RoomRequest {
@@ -76,6 +81,8 @@ struct Situation {
 
   /// Requests that can go unmet, as the worker's can. One is granted only while nobody else waits
   /// or moves, at the cost of sleepers alone, and if every process would still fit beside it.
+  /// While every context is on its GPU, it also never costs one: a checkpoint and a restore at
+  /// each turn take longer than the worker saves.
   std::vector<RoomRequest> optional_requests{};
 };
 

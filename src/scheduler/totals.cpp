@@ -21,8 +21,15 @@ Totals::Totals(const Situation& situation) : situation_(situation) {
     add_to(promised_, occupant.promised);
     if (occupant.phase == Phase::leaving)
       add_to(coming_, less(occupant.freed_by_eviction, occupant.staying));
+    if (!occupant.is_bundle && total_of(occupant.absent) > 0 &&
+        total_of(less(occupant.held, occupant.promised)) == 0)
+      are_all_contexts_present_ = false;
     if (occupant.phase != Phase::returning) continue;
     for (const auto& [uuid, bytes] : occupant.held) arrivals_.insert(uuid);
+  }
+  for (const Occupant& occupant : situation.occupants) {
+    if (occupant.is_optional)
+      groups_.at(occupant.group).goes_before_contexts = are_all_contexts_present_;
   }
   evictable_ = coming_;
   for (auto& [id, group] : groups_) {
@@ -44,6 +51,13 @@ std::int64_t Totals::available(const std::string& uuid, std::int64_t margin) con
 std::int64_t Totals::reclaimable(const Group& asker, const std::string& uuid) const {
   const std::int64_t own = bytes_on(asker.freed_by_eviction, uuid) + bytes_on(asker.staying, uuid);
   return bytes_on(evictable_, uuid) - (asker.is_evictable ? own : 0);
+}
+
+std::int64_t Totals::contexts_beside(const Group& asker, const std::string& uuid) const {
+  std::int64_t bytes = 0;
+  for (const Group* group : present_)
+    bytes += group == &asker ? 0 : bytes_on(group->contexts(), uuid);
+  return bytes;
 }
 
 std::int64_t Totals::held_by_long_busy(const Group& asker, const std::string& uuid) const {
@@ -76,7 +90,7 @@ GpuBytes Totals::short_of_reserve(const GpuBytes& taken) const {
 std::vector<Group*> Totals::idle_groups(const Group* asker) {
   std::vector<Group*> found;
   std::ranges::copy_if(present_, std::back_inserter(found), [&](const Group* group) {
-    return group != asker && group->can_evict_now() && group->has_run;
+    return group != asker && group->can_evict_now() && group->has_run_for(asker);
   });
   std::ranges::stable_sort(found, std::greater(), [](const Group* group) {
     return std::pair(group->is_bundle, group->idle_ms);

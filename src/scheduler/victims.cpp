@@ -38,7 +38,7 @@ void Group::add(const Occupant& member) {
   is_idle = is_idle && member.phase != Phase::returning && member.idle_ms != kNever;
   is_due = is_due && member.idle_limit_ms != kNever && member.idle_ms >= member.idle_limit_ms;
   is_long_busy = is_long_busy || member.busy_ms >= kLongBusyMs;
-  has_run = has_run && member.running_ms >= kLeastRunMs;
+  has_run = has_run && (member.running_ms >= kLeastRunMs || member.idle_ms >= kFinishedIdleMs);
   idle_ms = std::min(idle_ms, member.idle_ms);
   running_ms = std::min(running_ms, member.running_ms);
   is_preemptible = is_preemptible && member.is_preemptible;
@@ -54,7 +54,7 @@ bool Group::will_yield_to(const Group& asker) const {
 }
 
 bool Group::yields_now_to(const Group& asker) const {
-  return will_yield_to(asker) && !present.empty() && !is_moving && has_run &&
+  return will_yield_to(asker) && !present.empty() && !is_moving && has_run_for(&asker) &&
          (priority < asker.priority || running_ms >= slice_ms);
 }
 
@@ -83,6 +83,10 @@ std::vector<Victim> choose_victims(std::span<Group* const> candidates, GpuBytes&
     add_to(contexts, less(group->freed_by_eviction, victim.freed()));
   }
   if (less(lack, contexts).empty()) {
+    std::ranges::stable_partition(victims, [&](const Victim& victim) {
+      return victim.group->goes_before_contexts &&
+             less(lack, victim.group->freed_by_eviction).empty();
+    });
     for (Victim& victim : victims) {
       const GpuBytes context = less(victim.group->freed_by_eviction, victim.freed());
       if (!helps(context, lack)) continue;

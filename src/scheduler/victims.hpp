@@ -26,6 +26,7 @@ struct Group {
   bool is_divisible = true;
   bool is_moving = false;  ///< A member is leaving or returning, or has just been granted room.
   bool is_preemptible = true;
+  bool goes_before_contexts = false;  ///< It is evicted if that alone lets all contexts stay.
   std::int32_t priority = INT32_MIN;  ///< The highest.
   std::int64_t slice_ms = 0;          ///< The longest, or never.
   std::int64_t running_ms = INT64_MAX;
@@ -38,6 +39,16 @@ struct Group {
   void add(const Occupant& member);
 
   [[nodiscard]] bool can_evict_now() const { return is_evictable && is_idle && !present.empty(); }
+
+  /// What stays of it when it gives all that it can give in part.
+  [[nodiscard]] GpuBytes contexts() const {
+    return is_evictable && is_divisible ? less(freed_by_eviction, divisible) : GpuBytes();
+  }
+
+  /// Whether it has had its least turn, as far as `asker` is concerned. That may be null.
+  [[nodiscard]] bool has_run_for(const Group* asker) const {
+    return has_run || (asker != nullptr && priority < asker->priority);
+  }
 
   /// Whether it is preempted for `asker` sooner or later, if it stays busy.
   [[nodiscard]] bool will_yield_to(const Group& asker) const;

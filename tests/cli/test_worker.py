@@ -324,13 +324,18 @@ def test_the_benchmark_runs(roomy_fake, monkeypatch):
     assert re.search(r"answers in [\d.]+ s the first time", printed)
 
 
-def test_servers_take_turns_through_it(roomy_fake, program):
+def two_woken_by_worker(program):
     options = ["--idle", "1h", "--keep-copy"]
     servers = [
         program(*[f"allocate {SIZE}"] * 4, options=["--name", name, *options]) for name in "ab"
     ]
     for one in servers:
         wake_by_worker(one)
+    return servers
+
+
+def test_servers_take_turns_through_it(roomy_fake, program):
+    servers = two_woken_by_worker(program)
     await_pinned(8 * SIZE)
     run("budget", str(3 * 8 * MIB + 5 * SIZE))
 
@@ -344,3 +349,14 @@ def test_servers_take_turns_through_it(roomy_fake, program):
         list(threads.map(serve, servers))
     assert "worker" in holders()
     assert any(has_handed_memory(one) for one in servers)
+
+
+def test_it_gives_way_if_every_context_fits_without_it(roomy_fake, program):
+    servers = two_woken_by_worker(program)
+    checkpoints = roomy_fake.steps().count("checkpoint")
+    run("budget", str(2 * 8 * MIB + 4 * SIZE + 4 * MIB))  # A context takes 8 MiB.
+    eventually(lambda: "asleep" in states().values())
+    for one in servers * 3:
+        assert one.ask("check") == "ok"
+    assert "asleep" in states().values()
+    assert roomy_fake.steps().count("checkpoint") == checkpoints

@@ -38,9 +38,14 @@ TEST(Policy, ParksBundlesAndThenSuspendsTheLeastRecentlyUsed) {
 }
 
 TEST(Policy, SparesThePinnedTheNewlyWokenAndAGroupWithABusyMember) {
-  std::vector occupants{tenant(1, 0), tenant(2, 90, 500), asleep(3, 50)};
+  std::vector occupants{tenant(1, 0), tenant(2, 90, kFinishedIdleMs - 1), asleep(3, 50)};
   occupants[1].running_ms = kLeastRunMs - 1;
   EXPECT_EQ(verdicts(occupants, {allocation(1, 50)}), "");
+  occupants[0].priority = 1;
+  EXPECT_EQ(verdicts(occupants, {allocation(1, 50)}), "evict 2");
+  occupants[0].priority = 0;
+  occupants[1].idle_ms = kFinishedIdleMs;
+  EXPECT_EQ(verdicts(occupants, {allocation(1, 50)}), "evict 2");
   occupants[1] = tenant(2, 90, 99'000);
   EXPECT_EQ(verdicts(occupants, {}), "evict 2");
   occupants.push_back(tenant(4, 0));
@@ -213,6 +218,22 @@ TEST(Policy, GrantsAnOptionalRequestAtTheCostOfSleepersAloneAndOnlyIfAllStillFit
   EXPECT_EQ(answers({asleep(1, 90)}), "9 10 ");
   EXPECT_EQ(answers({asleep(1, 91)}), "");
   EXPECT_EQ(answers({asleep(1, 50), tenant(2, 60)}, {resumption(1, 50)}), "");
+
+  // It costs a context, now or at the next turn, only if some process needs a restore anyway.
+  EXPECT_EQ(answers({divisible(1, 83, 900), partly_parked(2, 0, 9, 900)}), "");
+  EXPECT_EQ(answers({divisible(1, 83, 900), partly_parked(2, 0, 9, 900), asleep(3, 9)}), "2 5 ");
+  EXPECT_EQ(answers({partly_parked(1, 60, 23, 900), divisible(2, 9)}), "");
+  EXPECT_EQ(answers({partly_parked(1, 60, 20, 900), divisible(2, 9)}), "9 10 ");
+  EXPECT_EQ(answers({partly_parked(1, 60, 23, 900), divisible(2, 9), asleep(3, 9)}), "9 10 ");
+}
+
+TEST(Policy, EndsWhatIsOptionalIfThatLetsEveryContextStay) {
+  Occupant worker = partly_parked(9, 0, 0, 0);
+  worker.is_optional = true;
+  std::vector occupants{partly_parked(1, 60, 28, 900), divisible(2, 20, 900), worker};
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 28, 28)}), "evict 9, take 20 of 2");
+  occupants.push_back(asleep(3, 9));
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 28, 28)}), "evict 2");
 }
 
 TEST(Policy, PreemptsOnlyALowerPriorityThatMayBePreempted) {
@@ -221,8 +242,8 @@ TEST(Policy, PreemptsOnlyALowerPriorityThatMayBePreempted) {
   occupants[0].priority = 1;
   EXPECT_EQ(verdicts(occupants, {resumption(1, 50, 20)}), "preempt: take 40 of 2");
   EXPECT_EQ(verdicts(occupants, {allocation(1, 50, 0)}), "refuse 1");
-  occupants[1].running_ms = kLeastRunMs - 1;
-  EXPECT_EQ(verdicts(occupants, {resumption(1, 50, 20)}), "");
+  occupants[1].running_ms = 0;
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 50, 20)}), "preempt: take 40 of 2");
   for (const auto flag : {&Occupant::is_preemptible, &Occupant::is_evictable}) {
     occupants[1] = preemptible(2, 85);
     occupants[1].*flag = false;
