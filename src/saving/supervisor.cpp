@@ -135,6 +135,9 @@ void Supervisor::relay(int from, int to) {
 
 void Supervisor::adopt(pid_t root, Invocation invocation) {
   root_ = root;
+  // A restore needs the ids of ended processes, and the first process of a container may never
+  // reap.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
   Supervision shown{getpid(), root, std::move(invocation)};
   for (const Descriptor& end : own_ends_)
     shown.standard_pipes.push_back(stamp_of(end, "a pipe").inode);
@@ -158,10 +161,16 @@ void Supervisor::adopt(pid_t root, Invocation invocation) {
 void Supervisor::wait_and_exit() {
   const sigset_t signals = awaited_signals();
   int status = 0;
-  while (waitpid(root_, &status, WNOHANG) == 0) {
+  for (pid_t ended = 0; ended != root_ && ended >= 0; ended = waitpid(-1, &status, WNOHANG)) {
+    if (ended > 0) continue;
     const int signal = sigwaitinfo(&signals, nullptr);
     if (std::ranges::count(kSignalsForAll, signal) > 0) kill(-root_, signal);
     if (std::ranges::count(kSignalsForRoot, signal) > 0) kill(root_, signal);
+  }
+  // After a crash or a save, no child is left to hold the GPU or an id that a restore needs.
+  if (WIFSIGNALED(status) && std::ranges::count(kSignalsToEnd, WTERMSIG(status)) == 0) {
+    kill(-root_, SIGKILL);
+    while (waitpid(-root_, nullptr, 0) > 0) continue;
   }
   has_ended_ = true;
   for (std::thread& thread : output_threads_) thread.join();

@@ -203,3 +203,14 @@ def test_the_command_stands_for_the_program(images, sent, status):
     assert running.process.wait(30) == status
     images.start(command=["sh", "-c", "echo $$; exec sleep 100"]).process.kill()
     eventually(images.is_gone)
+
+
+@pytest.mark.parametrize("ending", ["crash", "save"])
+def test_no_child_outlasts_the_command(images, ending):
+    running = images.start(command=["sh", "-c", "sleep 100 & echo $$; wait"])
+    if ending == "crash":
+        os.kill(int(running.pid), signal.SIGKILL)
+        assert running.process.wait(30) == 137
+    else:
+        images.save()
+    assert images.is_gone()
