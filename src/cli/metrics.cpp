@@ -90,7 +90,8 @@ void metrics() {
   print_family("waiting_requests", "Allocations, loads and resumes that wait for room.",
                {{"", static_cast<std::int64_t>(occupancy.overview.waiting)}});
   print_family("decisions_total", "The keeper's decisions since it started.", decisions);
-  print_histogram("wait_seconds", "From a request for room to its grant.",
+  print_histogram("wait_seconds",
+                  "From a request for room to its grant, without allocations that fit at once.",
                   occupancy.overview.waits);
   print_histogram("wake_seconds", "From a call in a sleeping process until that runs.",
                   occupancy.overview.wakes);

@@ -317,9 +317,9 @@ void Admissions::grant(Session& session, const GpuBytes& bytes) {
   if (tenancy.last_answered != want.serial) return;
   const std::int64_t waited = milliseconds_since(tenancy.wanting_since);
   ++counts_.decisions[want.resumes ? "resume" : "grant"];
-  counts_.waits.add(waited);
   // A program's many allocations that fit would bury the rest.
   if (want.resumes || waited >= 20 || tenancy.report.role != Role::process) {
+    counts_.waits.add(waited);
     log(text("{} has its room{} after {} ms", name_of(tenancy.report.id),
              want.resumes ? " to resume" : ", " + shown_bytes(want.bytes) + ",", waited));
   }
