@@ -163,7 +163,9 @@ def test_only_the_weights_that_timm_computes_are_private(tmp_path, device, infer
     for block in vramp.torch.resident(device), contextlib.nullcontext():
         with block, torch.inference_mode(infers):
             made.append(timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=96))
-    assert_identical(made[0].state_dict(), made[1].to(torch_device(device)).state_dict())
+    # PyTorch cannot move a module of inference tensors outside that mode.
+    stock = {name: one.to(torch_device(device)) for name, one in made[1].state_dict().items()}
+    assert_identical(made[0].state_dict(), stock)
     assert 0.95 < shared_part(made[0]) < 1
 
 
