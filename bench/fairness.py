@@ -1,8 +1,9 @@
 """Priorities, time slices and a router, with llama.cpp.
 
-python bench/fairness.py GGUF [--parts urgent slices router] [--requests 500]
+python bench/fairness.py GGUF [--parts urgent slices router unloading] [--requests 500]
 
 It needs `vramp` and `llama-server` on PATH. The router's five models are links to the one file.
+The part `unloading` is that router without vramp, which restarts a model for half of the requests.
 A failed request ends the benchmark.
 """
 
@@ -12,7 +13,11 @@ import contextlib
 import itertools
 import os
 import random
+import re
+import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -24,8 +29,11 @@ from engine_servers import LlamaCpp, Server, random_tokens
 from engines import Subject, vramp
 
 SIZE = ["-c", "20000", "-np", "1"]
-SATURATED_SECONDS = 40
+SATURATED_SECONDS = 50
 MODELS = 5
+
+Answers = list[tuple[float, int]]
+"""When each came, and how many tokens it had."""
 
 
 class Router(LlamaCpp):
@@ -57,27 +65,36 @@ def two_that_do_not_fit(model: str, folder: Path, *options: list[str]) -> Iterat
         yield servers
 
 
-def tokens_until(server: Server, is_over: threading.Event) -> int:
+def keeper_count(decision: str) -> int:
+    metrics = subprocess.check_output(["vramp", "metrics"], text=True)
+    return sum(
+        map(int, re.findall(rf'^vramp_decisions_total.*"{decision}".* (\d+)$', metrics, re.M))
+    )
+
+
+def answers_until(server: Server, is_over: threading.Event) -> Answers:
     """It never leaves the server idle. The request that is under way at the end does not count."""
-    tokens = 0
+    answers = []
     for seed in itertools.count():
-        made = server.generate(seed, 32)
+        tokens = server.generate(seed, 32)
         if is_over.is_set():
             break
-        tokens += made
-    return tokens
+        answers.append((time.perf_counter(), tokens))
+    return answers
 
 
 @contextlib.contextmanager
-def saturated(servers: Sequence[Server], counts: list[int]) -> Iterator[None]:
+def saturated(servers: Sequence[Server]) -> Iterator[list[Answers]]:
+    """The list has each server's answers once the block has ended."""
     is_over = threading.Event()
+    answers: list[Answers] = []
     with ThreadPoolExecutor(len(servers)) as threads:
-        clients = [threads.submit(tokens_until, server, is_over) for server in servers]
+        clients = [threads.submit(answers_until, server, is_over) for server in servers]
         try:
-            yield
+            yield answers
         finally:
             is_over.set()
-        counts += [client.result() for client in clients]
+        answers += [client.result() for client in clients]
 
 
 def measure_urgent(model: str, folder: Path) -> None:
@@ -85,9 +102,9 @@ def measure_urgent(model: str, folder: Path) -> None:
         subject = Subject(urgent)
         subject.cache_prompt()
 
-        def turn() -> float:
+        def turn(pause: float) -> float:
             neighbour.generate(0, 1)
-            time.sleep(1.2)  # Nothing is evicted within a second of its resume.
+            time.sleep(pause)
             if vramp("state", urgent.pid)["state"] == "running":
                 raise RuntimeError("the urgent server was to be asleep")
             seconds, is_identical = subject.timed_answer()
@@ -95,28 +112,42 @@ def measure_urgent(model: str, folder: Path) -> None:
                 raise RuntimeError("the answer has changed")
             return seconds
 
-        beside_idle = statistics.median([turn() for _ in range(4)][1:])
-        with saturated([neighbour], []):
-            beside_busy = statistics.median([turn() for _ in range(4)][1:])
+        beside_idle = statistics.median([turn(1.2) for _ in range(4)][1:])
+        with saturated([neighbour]):
+            # The pauses include a neighbour that has only just come back.
+            beside_busy = [turn(pause) for pause in (0, 0.1, 0.3, 0.6, 1.2)]
+        if keeper_count("preempt") < len(beside_busy):
+            raise RuntimeError("the busy neighbour was to be preempted")
+    median = statistics.median(beside_busy)
     print(
-        f"An urgent request: {beside_busy:.2f} s beside a busy neighbour, {beside_idle:.2f} s "
-        f"beside an idle one; {beside_busy / beside_idle:.2f}x."
+        f"An urgent request: {median:.2f} s beside a busy neighbour and {max(beside_busy):.2f} s at "
+        f"worst, {beside_idle:.2f} s beside an idle one; {median / beside_idle:.2f}x."
     )
 
 
-def measure_slices(model: str, folder: Path) -> None:
-    def rates(servers: Sequence[Server], seconds: float) -> list[float]:
-        counts: list[int] = []
-        with saturated(servers, counts):
-            time.sleep(seconds)
-        return [count / seconds for count in counts]
+def tokens_a_second(answers: Answers, start: float, end: float) -> float:
+    return sum(tokens for at, tokens in answers if start < at <= end) / (end - start)
 
+
+def measure_slices(model: str, folder: Path) -> None:
     with two_that_do_not_fit(model, folder, ["--slice", "5s"], ["--slice", "5s"]) as servers:
         for server in servers * 2:  # The first sleep compares the weights with their file.
             server.generate(0, 1)
-        [alone] = rates(servers[1:], SATURATED_SECONDS / 4)
-        shares = " and ".join(f"{rate / alone:.0%}" for rate in rates(servers, SATURATED_SECONDS))
-    print(f"Two saturated servers with slices of 5 s: {shares} of {alone:.0f} tokens a second.")
+        with saturated(servers[1:]) as lone:
+            time.sleep(SATURATED_SECONDS / 10)
+        with saturated(servers) as both:
+            time.sleep(SATURATED_SECONDS)
+    alone = tokens_a_second(lone[0], lone[0][0][0], lone[0][-1][0])
+    # Only whole rounds count, and not the first. One begins where the first server ends a wait.
+    times = [at for at, _ in both[0]]
+    rounds = [later for earlier, later in itertools.pairwise(times) if later - earlier > 4]
+    if len(rounds) < 2:
+        raise RuntimeError("the servers were to take turns")
+    shares = (f"{tokens_a_second(one, rounds[0], rounds[-1]) / alone:.0%}" for one in both)
+    print(
+        f"Two saturated servers with slices of 5 s, over {len(rounds) - 1} rounds: "
+        f"{' and '.join(shares)} of {alone:.0f} tokens a second."
+    )
 
 
 def time_requests(router: Router, requests: int) -> tuple[list[float], list[float]]:
@@ -136,50 +167,55 @@ def time_requests(router: Router, requests: int) -> tuple[list[float], list[floa
     return every, swaps
 
 
-def measure_router(model: str, folder: Path, requests: int) -> None:
-    models = folder / "models"
-    models.mkdir()
+def measure_router(model: str, folder: Path, requests: int, *, uses_vramp: bool) -> None:
+    models = Path(tempfile.mkdtemp(dir=folder))
     for number in range(MODELS):
         (models / f"model{number}.gguf").symlink_to(os.path.abspath(model))
-    medians = []
-    under_vramp = ["vramp", "run", "--each", "--idle", "1h", "--"]
-    for method, prefix, most in [("its own unloading", [], 2), ("vramp", under_vramp, MODELS)]:
-        router = Router(str(models), folder / "router.log", prefix, ["--models-max", str(most)])
-        try:
-            router.wait_until_ready()
-            router.seconds_to_first_token("model0", 0)
-            if prefix:
-                vramp("budget", str(sum(one["bytes"] for one in vramp("ls")) * 230 // 100))
-            every, swaps = time_requests(router, requests)
-        finally:
-            router.stop()
-            vramp("budget", "none")
-        print(
-            f"A router with {method}: median {statistics.median(every):.2f} s, p99 "
-            f"{statistics.quantiles(every, n=100, method='inclusive')[-1]:.2f} s, and "
-            f"{statistics.median(swaps):.2f} s for the {len(swaps)} that need a swap."
-        )
-        medians.append(statistics.median(swaps))
-    print(f"Where a swap is needed, vramp is {medians[0] / medians[1]:.1f} times as fast.")
+    prefix = ["vramp", "run", "--each", "--idle", "1h", "--keep-copy", "--"] * uses_vramp
+    most = MODELS if uses_vramp else 2
+    router = Router(str(models), folder / "router.log", prefix, ["--models-max", str(most)])
+    try:
+        router.wait_until_ready()
+        router.seconds_to_first_token("model0", 0)
+        if uses_vramp:
+            vramp("budget", str(sum(one["bytes"] for one in vramp("ls")) * 230 // 100))
+        before = keeper_count("resume")
+        every, swaps = time_requests(router, requests)
+        wakes = f" There were {keeper_count('resume') - before} wakes." * uses_vramp
+    finally:
+        router.stop()
+        vramp("budget", "none")
+    print(
+        f"A router with {'vramp' if uses_vramp else 'its own unloading'}: median "
+        f"{statistics.median(every):.2f} s, p99 "
+        f"{statistics.quantiles(every, n=100, method='inclusive')[-1]:.2f} s, and "
+        f"{statistics.median(swaps):.2f} s for the {len(swaps)} that need a swap.{wakes}"
+    )
 
 
 def main() -> None:
-    parts = ["urgent", "slices", "router"]
+    parts = ["urgent", "slices", "router", "unloading"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", metavar="GGUF")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--requests", type=int, default=500, help="to the router")
+    parser.add_argument("--logs", type=Path, help="keep the servers' and keeper's logs here")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["VRAMP_DIR"] = f"{folder}/keeper"
-        if "urgent" in options.parts:
-            measure_urgent(options.model, Path(folder))
-        if "slices" in options.parts:
-            measure_slices(options.model, Path(folder))
-        if "router" in options.parts:
-            measure_router(options.model, Path(folder), options.requests)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    with tempfile.TemporaryDirectory() as temporary:
+        for part in options.parts:
+            folder = Path(options.logs or temporary, part)
+            folder.mkdir(parents=True, exist_ok=True)
+            os.environ["VRAMP_DIR"] = f"{folder}/keeper"
+            if part == "urgent":
+                measure_urgent(options.model, folder)
+            elif part == "slices":
+                measure_slices(options.model, folder)
+            else:
+                measure_router(options.model, folder, options.requests, uses_vramp=part == "router")
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

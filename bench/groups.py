@@ -2,9 +2,10 @@
 
 python bench/groups.py [--vllm MODEL] [--ranks N] [--gib N] [--cycles N]
 
-It needs PyTorch, and `vramp` on PATH. With --vllm it also runs `vllm serve -tp 2`. Ranks that share
-one GPU need NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1, and every suspension then keeps the
-context. The exit status is 1 if a result differed.
+It needs PyTorch, and `vramp` on PATH. With --vllm it also runs `vllm serve -tp 2`, for a Llama of 7
+or 8 billion parameters. Ranks that share one GPU need NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1.
+Every suspension then keeps the context and the shared memory, so also run `--ranks 1` without that
+variable. The exit status is 1 if a result differed.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from engine_servers import Server, Vllm, processes_in
+from engine_servers import KV_BYTES, Server, Vllm, processes_in
 from engines import Subject, in_words, measure_under_load, seconds_for, vramp
 
 Row = dict[str, Any]
@@ -99,24 +100,25 @@ def measure_resume(backend: str, count: int, size: int) -> Row:
 def measure_cycles(count: int, cycles: int) -> Row:
     """Suspends ranks that all-reduce without a pause, and says how much their usage has grown."""
     with started_ranks("nccl", count, 2**27) as ranks:
-        usages = []
+        usages, rounds = [], []
         for length in WARM_UP_CYCLES, cycles:
             ranks.ask("work")
             for _ in range(length):
                 time.sleep(0.05)
                 vramp("suspend", ranks.pid, *KEEP_CONTEXT)
                 vramp("resume", ranks.pid)
-            rounds = min(ranks.ask("rest"))
+            rounds.append(min(ranks.ask("rest")))
             time.sleep(1)  # A resume gives its host memory back in the background.
             usages.append(ranks.usage())
         row = {f"more {key}": usages[1][key] - usages[0][key] for key in usages[0]}
-        is_right = rounds > 0 and all(ranks.ask("check"))
-    return {"cycles": cycles, "all-reduces": rounds, **row, "identical": is_right}
+        is_right = rounds[1] > rounds[0] > 0 and all(ranks.ask("check"))
+    return {"cycles": cycles, "all-reduces": rounds[1], **row, "identical": is_right}
 
 
 def start_vllm(model: str, folder: Path, servers: contextlib.ExitStack) -> Server:
     """vLLM puts two ranks on one GPU only if it takes them for two nodes, with a command each."""
-    options = [["-tp", "2"]]
+    # The size is each rank's. The long prompt has to leave the cache when that is filled.
+    options = [["-tp", "2", "--kv-cache-memory-bytes", str(KV_BYTES // 2)]]
     if len(ask_nvidia_smi("name")) == 1:
         common = [*options[0], "--nnodes", "2", "--master-addr", "127.0.0.1", "--enforce-eager"]
         common += ["--disable-custom-all-reduce", "--node-rank"]
@@ -171,6 +173,8 @@ def main() -> int:
     options = parser.parse_args()
     if options.ranks < 1 and not options.vllm:
         parser.error("give --vllm, or at least one rank")
+    if options.logs:
+        options.logs.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the ranks are stopped.
     print(*ask_nvidia_smi("name,driver_version"), sep="\n", flush=True)
     rows: list[Row] = []

@@ -1,9 +1,10 @@
 """Saving a warm server and restoring it, beside a restart and beside CRIU with the driver alone.
 
-python bench/saving.py (--vllm MODEL | --llama GGUF) [--folder DIR]
+python bench/saving.py (--vllm MODEL | --llama GGUF) [--folder DIR] [--methods vramp criu]
 
 It needs root, and `vramp`, `criu` and the engine on PATH. The folder needs room for all of the
-server's memory. The exit status is 1 if an answer differed.
+server's memory. Start vLLM once beforehand, or the restart includes compiling its kernels. The
+exit status is 1 if an answer differed.
 """
 
 import argparse
@@ -59,29 +60,41 @@ def seconds_to_answer(subject: Subject, began: float, has_failed: Callable[[], o
     return time.perf_counter() - began
 
 
+def end_session(root: int) -> None:
+    """Returns once its process ids are free."""
+    deadline = time.monotonic() + 30
+    with contextlib.suppress(ProcessLookupError):
+        while time.monotonic() < deadline:
+            os.killpg(root, signal.SIGKILL)
+            time.sleep(0.05)
+        raise RuntimeError(f"nobody reaps the processes of session {root}")
+
+
 @contextlib.contextmanager
-def warm(
-    engine: str, model: str, folder: Path, prefix: list[str]
-) -> Iterator[tuple[Subject, float]]:
-    """Also gives the seconds from its start to its first answer."""
+def warm(engine: str, model: str, folder: Path, prefix: list[str]) -> Iterator[tuple[Subject, int]]:
+    """Also gives the id of the server's first process, which leads a session of its own."""
     kind, options = ENGINES[engine]
     began = time.perf_counter()
-    server = kind(model, folder / "log", prefix, options)
-    try:
+    with contextlib.ExitStack() as cleanup:
+        server = kind(model, folder / "log", prefix, options)
+        cleanup.callback(server.stop)
         server.wait_until_ready()
         subject = Subject(server)
-        restart = time.perf_counter() - began
+        report(f"a start takes {time.perf_counter() - began:.1f} s to the first answer")
+        [listed] = vramp("ls")
+        cleanup.callback(end_session, listed["pid"])
         subject.cache_prompt()
-        yield subject, restart
-    finally:
-        server.stop()
+        yield subject, listed["pid"]
 
 
-def await_end(session: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        while True:
-            os.killpg(session, signal.SIGKILL)
-            time.sleep(0.05)
+def report(figure: str) -> None:
+    print(f"  {figure}", flush=True)
+
+
+def report_image(image: Path, seconds: float) -> None:
+    report(
+        f"an image of {bytes_in(files_in(image)) / 1e9:.1f} GB, saved and synced in {seconds:.1f} s"
+    )
 
 
 def restore_by_vramp(subject: Subject, image: Path, root: int) -> float:
@@ -92,55 +105,55 @@ def restore_by_vramp(subject: Subject, image: Path, root: int) -> float:
         finally:
             restore.kill()
             restore.wait()
-            await_end(root)
+            end_session(root)
 
 
-def measure_vramp(engine: str, model: str, folder: Path) -> tuple[float, float, float]:
+def measure_vramp(engine: str, model: str, folder: Path) -> None:
     image = folder / "image"
-    with warm(engine, model, folder, ["vramp", "run", "--savable", "--"]) as (subject, restart):
-        [listed] = vramp("ls")
-        save = seconds_for(lambda: vramp("save", subject.server.pid, str(image)))
-    cached = min(restore_by_vramp(subject, image, listed["pid"]) for _ in range(2))
-    print(f"A restart: {restart:.1f} s to the first answer, {restart / cached:.1f}x a restore.")
+    with warm(engine, model, folder, ["vramp", "run", "--savable", "--"]) as (subject, root):
+        report_image(image, seconds_for(lambda: vramp("save", subject.server.pid, str(image))))
+    for _ in range(2):
+        report(f"from the page cache: {restore_by_vramp(subject, image, root):.2f} s to the answer")
 
     files = files_in(image) + files_in(Path(model))
     drop_from_page_cache(files)
+    disk_rate = bytes_in(files) / seconds_to_read(files)
     before = bytes_read_from_disks()
-    cold = restore_by_vramp(subject, image, listed["pid"])
-    read, disk = bytes_read_from_disks() - before, seconds_to_read(files)
-    print(f"From a cold disk: {cold:.1f} s for {read / 1e9:.1f} GB, {cold / disk:.2f}x the disk's.")
-    size = bytes_in(files_in(image))
+    cold = restore_by_vramp(subject, image, root)
+    read = bytes_read_from_disks() - before
+    report(
+        f"from a cold disk: {cold:.1f} s, and the disk needs {read / disk_rate:.1f} s for those "
+        f"{read / 1e9:.1f} GB"
+    )
     shutil.rmtree(image)
-    return size, save, cached
 
 
-def measure_criu(engine: str, model: str, folder: Path) -> tuple[float, float, float]:
+def measure_criu(engine: str, model: str, folder: Path) -> None:
     """`--savable` only turns io_uring off for it, since the server drops vramp's library."""
     image = folder / "criu"
     image.mkdir()
     common = ["-D", str(image), "--libdir", str(image), *CRIU_OPTIONS]
     plain = ["vramp", "run", "--savable", "--", "env", "-u", "LD_PRELOAD"]
     quiet = ["sh", "-c", 'exec "$@" </dev/null >/dev/null 2>&1', "sh"]
-    with warm(engine, model, folder, plain + quiet) as (subject, _):
-        [listed] = vramp("ls")
-        root = listed["pid"]
+    with warm(engine, model, folder, plain + quiet) as (subject, root):
         began = time.perf_counter()
         ask_driver(root, "Lock", "Checkpoint")
         subprocess.run(["criu", "dump", "-t", str(root), "--link-remap", *common], check=True)
         subprocess.run(["sync", *files_in(image)], check=True)
-        save = time.perf_counter() - began
-    await_end(root)
+        report_image(image, time.perf_counter() - began)
     try:
         began = time.perf_counter()
         subprocess.run(["criu", "restore", "-d", "-S", *common], check=True)
         ask_driver(root, "Restore", "Unlock")
-        return bytes_in(files_in(image)), save, seconds_to_answer(subject, began, lambda: False)
+        seconds = seconds_to_answer(subject, began, lambda: False)
+        report(f"from the page cache: {seconds:.2f} s to the answer")
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(root, signal.SIGKILL)
 
 
 def main() -> None:
+    methods = {"vramp": measure_vramp, "criu": measure_criu}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -148,17 +161,15 @@ def main() -> None:
     for engine in ENGINES:
         choice.add_argument(f"--{engine}", metavar="MODEL")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")
+    parser.add_argument("--methods", nargs="+", choices=list(methods), default=list(methods))
     options = parser.parse_args()
     [(engine, model)] = [(one, path) for one in ENGINES if (path := getattr(options, one))]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         os.environ["VRAMP_DIR"] = f"{folder}/keeper"
-        for name, measure in [("vramp", measure_vramp), ("CRIU and the driver", measure_criu)]:
-            size, save, restore = measure(engine, model, Path(folder))
-            print(
-                f"{name}: an image of {size / 1e9:.1f} GB, saved and synced in {save:.1f} s; "
-                f"{restore:.2f} s from the page cache to the first answer.",
-                flush=True,
-            )
+        for method in options.methods:
+            print(f"{method}:", flush=True)
+            methods[method](engine, model, Path(folder))
 
 
 if __name__ == "__main__":
