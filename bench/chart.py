@@ -78,14 +78,6 @@ def of_ipc(report: Report) -> Ratios:
         yield "Pass a frame and back", peer, ratio
 
 
-def by_gpu(report: Report) -> Iterator[Report]:
-    """Splits a report into one for each GPU. A row with a "gpu" key was measured on that GPU."""
-    rows = report.get("rows", [])
-    yield report | {"rows": [row for row in rows if "gpu" not in row]}
-    for gpu in sorted({row["gpu"] for row in rows if "gpu" in row}):
-        yield {"gpu": gpu, "rows": [row for row in rows if row.get("gpu") == gpu]}
-
-
 def headlines(results: Path) -> Iterator[Headline]:
     """Of the reports that are there. Each ratio is of two figures of one report."""
     for name, ratios in {
@@ -98,7 +90,8 @@ def headlines(results: Path) -> Iterator[Headline]:
         "ipc": of_ipc,
     }.items():
         path = results / f"{name}.json"
-        for report in by_gpu(json.loads(path.read_text())) if path.exists() else []:
+        if path.exists():
+            report = json.loads(path.read_text())
             gpu = report.get("link", report).get("device_model") or report["gpu"].split(",")[0]
             yield from (Headline(*ratio, gpu) for ratio in ratios(report))
 
