@@ -120,8 +120,8 @@ def measure_urgent(model: str, folder: Path) -> None:
             raise RuntimeError("the busy neighbour was to be preempted")
     median = statistics.median(beside_busy)
     print(
-        f"An urgent request: {median:.2f} s beside a busy neighbour and {max(beside_busy):.2f} s at "
-        f"worst, {beside_idle:.2f} s beside an idle one; {median / beside_idle:.2f}x."
+        f"An urgent request: {median:.2f} s beside a busy neighbour and {max(beside_busy):.2f} s "
+        f"at worst, {beside_idle:.2f} s beside an idle one; {median / beside_idle:.2f}x."
     )
 
 
