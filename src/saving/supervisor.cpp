@@ -19,6 +19,7 @@
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "base/thread.hpp"
+#include "device/waiting.hpp"
 #include "saving/criu.hpp"
 #include "saving/process_ids.hpp"
 
@@ -135,9 +136,6 @@ void Supervisor::relay(int from, int to) {
 
 void Supervisor::adopt(pid_t root, Invocation invocation) {
   root_ = root;
-  // A restore needs the ids of ended processes, and the first process of a container may never
-  // reap.
-  prctl(PR_SET_CHILD_SUBREAPER, 1);
   Supervision shown{getpid(), root, std::move(invocation)};
   for (const Descriptor& end : own_ends_)
     shown.standard_pipes.push_back(stamp_of(end, "a pipe").inode);
@@ -158,26 +156,40 @@ void Supervisor::adopt(pid_t root, Invocation invocation) {
   }
 }
 
-void Supervisor::wait_and_exit() {
+int Supervisor::await_root() const {
   const sigset_t signals = awaited_signals();
-  int status = 0;
-  for (pid_t ended = 0; ended != root_ && ended >= 0; ended = waitpid(-1, &status, WNOHANG)) {
-    if (ended > 0) continue;
-    const int signal = sigwaitinfo(&signals, nullptr);
-    if (std::ranges::count(kSignalsForAll, signal) > 0) kill(-root_, signal);
-    if (std::ranges::count(kSignalsForRoot, signal) > 0) kill(root_, signal);
+  for (int status = 0;;) {
+    const pid_t changed = waitpid(root_, &status, WNOHANG | WUNTRACED | WCONTINUED);
+    if (changed == 0) {
+      const int signal = sigwaitinfo(&signals, nullptr);
+      if (std::ranges::count(kSignalsForAll, signal) > 0) kill(-root_, signal);
+      if (std::ranges::count(kSignalsForRoot, signal) > 0) kill(root_, signal);
+    } else if (changed > 0 && (WIFSTOPPED(status) || WIFCONTINUED(status))) {
+      // A save stops the tree before it ends it. A restore needs those ids, and the first process
+      // of a container may never reap. At other times this would adopt the shared worker too.
+      prctl(PR_SET_CHILD_SUBREAPER, WIFSTOPPED(status) ? 1 : 0);
+    } else {
+      return status;
+    }
   }
-  // After a crash or a save, no child is left to hold the GPU or an id that a restore needs.
-  if (WIFSIGNALED(status) && std::ranges::count(kSignalsToEnd, WTERMSIG(status)) == 0) {
+}
+
+void Supervisor::wait_and_exit() {
+  const int status = await_root();
+  // After a crash, no child is left to hold the GPU.
+  if (WIFSIGNALED(status) && std::ranges::count(kSignalsToEnd, WTERMSIG(status)) == 0)
     kill(-root_, SIGKILL);
-    while (waitpid(-root_, nullptr, 0) > 0) continue;
-  }
   has_ended_ = true;
   for (std::thread& thread : output_threads_) thread.join();
   sigset_t pending;
   sigpending(&pending);
-  if (sigismember(&pending, saved_signal()) == 1) _exit(0);
-  _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+  if (sigismember(&pending, saved_signal()) != 1)
+    _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+  failure_of([] {
+    poll_until([] { return waitpid(-1, nullptr, WNOHANG) < 0; }, "the program's end",
+               Deadline::after(std::chrono::seconds(10)));
+  });
+  _exit(0);
 }
 
 void run_savable(const LaunchOptions& options) {

@@ -58,6 +58,9 @@ class Supervisor {
   static void require_no_signal_to_end();
 
  private:
+  /// Passes signals on until the root has ended, and returns its wait status.
+  [[nodiscard]] int await_root() const;
+
   void relay(int from, int to);
 
   sigset_t earlier_signals_{};

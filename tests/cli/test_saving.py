@@ -1,5 +1,7 @@
 """Saving a running tree to disk, and restoring it."""
 
+import ctypes
+import functools
 import os
 import random
 import shutil
@@ -205,12 +207,21 @@ def test_the_command_stands_for_the_program(images, sent, status):
     eventually(images.is_gone)
 
 
-@pytest.mark.parametrize("ending", ["crash", "save"])
-def test_no_child_outlasts_the_command(images, ending):
+def test_no_child_outlasts_a_crash(images):
     running = images.start(command=["sh", "-c", "sleep 100 & echo $$; wait"])
-    if ending == "crash":
-        os.kill(int(running.pid), signal.SIGKILL)
-        assert running.process.wait(30) == 137
-    else:
+    os.kill(int(running.pid), signal.SIGKILL)
+    assert running.process.wait(30) == 137
+    eventually(images.is_gone)
+
+
+def test_a_save_frees_its_ids_under_a_parent_that_never_reaps(images):
+    set_child_subreaper = functools.partial(ctypes.CDLL(None).prctl, 36)
+    set_child_subreaper(1)
+    try:
+        running = images.start(command=["sh", "-c", "setsid sleep 100 & echo $$; echo $!; wait"])
+        child = Path("/proc", running.answer())
+        eventually(lambda: (child / "comm").read_text() == "sleep\n")
         images.save()
-    assert images.is_gone()
+    finally:
+        set_child_subreaper(0)
+    assert not child.exists()
