@@ -129,6 +129,7 @@ TenantReport Tenant::report() {
   }
   const GpuBytes context = without_margin(summary.restore_needs);
   add_to(is_checkpointed ? now.absent : now.context, context);
+  if (is_checkpointed) now.absent_context = context;
   now.savings = summary.savings;
   now.savings.why_copied.resize(std::min<std::size_t>(now.savings.why_copied.size(), 1024));
   now.disk_bytes = static_cast<std::int64_t>(summary.disk_bytes);

@@ -25,9 +25,10 @@ void require_plausible(const TenantReport& report) {
   bool plausible = report.id != 0 && report.name.size() <= 1024 &&
                    report.savings.why_copied.size() <= 1024 &&
                    (report.want.serial == 0 || !report.want.bytes.empty());
-  for (const GpuBytes* all : {&report.own, &report.context, &report.shared, &report.promised,
-                              &report.absent, &report.handed, &report.prefilled, &report.want.bytes,
-                              &report.want.minimum_to_start, &report.want.margin}) {
+  for (const GpuBytes* all :
+       {&report.own, &report.context, &report.shared, &report.promised, &report.absent,
+        &report.absent_context, &report.handed, &report.prefilled, &report.want.bytes,
+        &report.want.minimum_to_start, &report.want.margin}) {
     plausible = plausible && all->size() <= 64 && std::ranges::all_of(*all, [&](const auto& on) {
                   return is_size(on.second) && on.first.size() <= 64;
                 });
@@ -178,7 +179,10 @@ Occupant TenancyRecord::as_occupant(GpuBytes unmanaged, Time now) const {
   unmanaged.insert(report.context.begin(), report.context.end());  // Where NVML shows nothing.
   add_to(occupant.held, unmanaged);
   occupant.promised = less(occupant.promised, report.prefilled);  // It is no longer free.
-  if (!report.keeps_context) occupant.freed_by_eviction = occupant.held;
+  if (!report.keeps_context) {
+    occupant.freed_by_eviction = occupant.held;
+    occupant.context = total_of(report.absent_context) > 0 ? report.absent_context : unmanaged;
+  }
   // A context of unknown size must not stay, since nobody would think of evicting it.
   const bool may_keep_context =
       total_of(unmanaged) > 0 || report.keeps_context || report.phase != Phase::running;

@@ -70,6 +70,7 @@ struct TenantReport {
   GpuBytes promised{};   ///< Granted, and not taken yet.
   GpuBytes prefilled{};  ///< Of that: what the worker has made for it already.
   GpuBytes absent{};     ///< Off the GPUs.
+  GpuBytes absent_context{};  ///< Of that.
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
   Savings savings{};
@@ -102,7 +103,7 @@ struct TenantReport {
         field(27, self.can_park_part), field(28, self.handed), field(29, self.pinned_bytes),
         field(30, self.prefilled), field(31, self.priority), field(32, self.slice_ms),
         field(33, self.swap_ms), field(34, self.is_preemptible), field(35, self.rotates_alone),
-        field(36, self.drain_ms), field(37, self.share_ties));
+        field(36, self.drain_ms), field(37, self.share_ties), field(38, self.absent_context));
   }
 };
 

@@ -178,20 +178,21 @@ class Round {
     const auto is_entered = [&](const auto& on) { return totals_.has_arrival(on.first); };
     if (total_of(totals_.coming()) > 0 || std::ranges::any_of(request.want.bytes, is_entered))
       return;
-    const bool spares_contexts = totals_.are_all_contexts_present();
+    for (const auto& [uuid, bytes] : request.want.bytes) {
+      const std::int64_t room = totals_.room_beside_all_contexts(uuid);
+      if (room >= 0 && room < bytes) return;
+    }
     for (const auto& entry : totals_.groups()) {
       const Group& group = entry.second;
       const auto lack = totals_.lack_of(request.want, [&](const std::string& uuid) {
-        return totals_.reclaimable(group, uuid) - bytes_on(group.absent, uuid) -
-               (spares_contexts ? totals_.contexts_beside(group, uuid) : 0);
+        return totals_.reclaimable(group, uuid) - bytes_on(group.absent, uuid);
       });
       if (total_of(group.absent) > 0 && !lack.empty()) return;
     }
     GpuBytes lack = totals_.lack_of(request.want);
     if (lack.empty()) grant(request, request.want.bytes);
     const std::vector<Victim> victims = choose_victims(totals_.sleeping_groups(nullptr), lack);
-    const auto goes_whole = [](const Victim& victim) { return !victim.part; };
-    if (!lack.empty() || (spares_contexts && std::ranges::any_of(victims, goes_whole))) return;
+    if (!lack.empty()) return;
     for (const Victim& victim : victims)
       evict(victim, Decision::Kind::evict_for_room, request.occupant);
   }
@@ -292,9 +293,9 @@ class Round {
   std::vector<std::pair<std::uint64_t, std::uint64_t>> waits_;
 };
 
-Wait::Reason why_it_stays(const Occupant& holder, const Group& group) {
+Wait::Reason why_it_stays(const Occupant& holder, const Group& group, const Group& asker) {
   if (!group.is_evictable) return Wait::Reason::never_evicted;
-  if (holder.phase == Phase::leaving || (group.can_evict_now() && group.has_run))
+  if (holder.phase == Phase::leaving || (group.can_evict_now() && group.has_run_for(&asker)))
     return Wait::Reason::leaving;
   return group.has_run && !group.is_moving ? Wait::Reason::busy : Wait::Reason::just_woken;
 }
@@ -323,7 +324,7 @@ std::vector<Wait> explain_waits(const Situation& situation) {
     wait.reason = Wait::Reason::no_room;
     for (const Occupant& one : situation.occupants) {
       const std::int64_t bytes = total_of(less(one.held, less(one.held, want.bytes)));
-      const Wait::Reason reason = why_it_stays(one, totals.group_of(one.id));
+      const Wait::Reason reason = why_it_stays(one, totals.group_of(one.id), totals.group_of(id));
       const std::pair rank(reason != Wait::Reason::leaving, bytes);
       if (one.group == totals.occupant(id).group || bytes == 0 || rank <= best ||
           is_hopeless != (reason == Wait::Reason::never_evicted))

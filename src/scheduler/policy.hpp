@@ -8,10 +8,11 @@
 
 namespace vramp::detail {
 
-/// Until an occupant has run for this long, only a higher priority can have it evicted.
+/// An occupant is not evicted for an equal until it has run for this long, nor for a lower priority
+/// until it has been idle for this long. A higher priority does not wait.
 inline constexpr std::int64_t kLeastRunMs = 1000;
 
-/// One that has been idle for this long has finished its work, and loses that protection.
+/// One that has been idle for this long has finished its work, so an equal waits no longer.
 inline constexpr std::int64_t kFinishedIdleMs = 250;
 
 /// Nobody is kept waiting behind a request that needs one which has been busy for this long.
@@ -48,6 +49,7 @@ struct Occupant {
   std::int64_t swap_ms = 0;  ///< How long it last took to leave and to return.
 
   bool is_optional = false;  ///< It holds what an optional request was granted.
+  GpuBytes context{};        ///< What only a checkpoint frees, whether or not it is there now.
 };
 
 struct RoomRequest {
@@ -81,8 +83,8 @@ struct Situation {
 
   /// Requests that can go unmet, as the worker's can. One is granted only while nobody else waits
   /// or moves, at the cost of sleepers alone, and if every process would still fit beside it.
-  /// While every context is on its GPU, it also never costs one: a checkpoint and a restore at
-  /// each turn take longer than the worker saves.
+  /// Nor is it granted if all contexts can stay on the GPU only without it: a checkpoint and a
+  /// restore at each turn take longer than the worker saves.
   std::vector<RoomRequest> optional_requests{};
 };
 

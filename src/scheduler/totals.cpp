@@ -21,15 +21,8 @@ Totals::Totals(const Situation& situation) : situation_(situation) {
     add_to(promised_, occupant.promised);
     if (occupant.phase == Phase::leaving)
       add_to(coming_, less(occupant.freed_by_eviction, occupant.staying));
-    if (!occupant.is_bundle && total_of(occupant.absent) > 0 &&
-        total_of(less(occupant.held, occupant.promised)) == 0)
-      are_all_contexts_present_ = false;
     if (occupant.phase != Phase::returning) continue;
     for (const auto& [uuid, bytes] : occupant.held) arrivals_.insert(uuid);
-  }
-  for (const Occupant& occupant : situation.occupants) {
-    if (occupant.is_optional)
-      groups_.at(occupant.group).goes_before_contexts = are_all_contexts_present_;
   }
   evictable_ = coming_;
   for (auto& [id, group] : groups_) {
@@ -37,6 +30,11 @@ Totals::Totals(const Situation& situation) : situation_(situation) {
     if (!group.is_evictable) continue;
     add_to(evictable_, group.freed_by_eviction);
     add_to(evictable_, group.staying);
+  }
+  for (const Occupant& occupant : situation.occupants) {
+    if (!occupant.is_optional) continue;
+    groups_.at(occupant.group).goes_before_contexts = std::ranges::any_of(
+        occupant.held, [&](const auto& on) { return room_beside_all_contexts(on.first) >= 0; });
   }
 }
 
@@ -53,11 +51,17 @@ std::int64_t Totals::reclaimable(const Group& asker, const std::string& uuid) co
   return bytes_on(evictable_, uuid) - (asker.is_evictable ? own : 0);
 }
 
-std::int64_t Totals::contexts_beside(const Group& asker, const std::string& uuid) const {
-  std::int64_t bytes = 0;
-  for (const Group* group : present_)
-    bytes += group == &asker ? 0 : bytes_on(group->contexts(), uuid);
-  return bytes;
+std::int64_t Totals::room_beside_all_contexts(const std::string& uuid) const {
+  std::int64_t contexts = 0;
+  std::int64_t largest = 0;  // Without its contexts.
+  for (const auto& [id, group] : groups_) {
+    if (!group.is_evictable) continue;
+    contexts += bytes_on(group.contexts, uuid);
+    largest =
+        std::max(largest, bytes_on(group.freed_by_eviction, uuid) + bytes_on(group.staying, uuid) +
+                              bytes_on(group.absent, uuid) - bytes_on(group.contexts, uuid));
+  }
+  return available(uuid, 0) + bytes_on(evictable_, uuid) - contexts - largest;
 }
 
 std::int64_t Totals::held_by_long_busy(const Group& asker, const std::string& uuid) const {

@@ -25,20 +25,18 @@ class Totals {
   /// Whether a process is returning to that GPU. What it has just taken is counted twice.
   [[nodiscard]] bool has_arrival(const std::string& uuid) const { return arrivals_.contains(uuid); }
 
-  /// False once a process has left the GPUs wholly.
-  [[nodiscard]] bool are_all_contexts_present() const noexcept { return are_all_contexts_present_; }
-
   [[nodiscard]] std::int64_t left_in_budget(const std::string& uuid) const;
   [[nodiscard]] std::int64_t available(const std::string& uuid, std::int64_t margin) const;
 
   /// What all evictions but that of `asker` could free, now or later.
   [[nodiscard]] std::int64_t reclaimable(const Group& asker, const std::string& uuid) const;
 
-  /// The part of that which can be had only with a checkpoint.
-  [[nodiscard]] std::int64_t contexts_beside(const Group& asker, const std::string& uuid) const;
-
-  /// The part of it which is held by groups that have long been busy, and will not yield to it.
+  /// The part of that which is held by groups that have long been busy, and will not yield to it.
   [[nodiscard]] std::int64_t held_by_long_busy(const Group& asker, const std::string& uuid) const;
+
+  /// What would be left if the largest group ran, all others kept only their contexts, and nothing
+  /// optional were there. It is negative if those do not fit.
+  [[nodiscard]] std::int64_t room_beside_all_contexts(const std::string& uuid) const;
 
   /// See ceiling_for().
   [[nodiscard]] std::int64_t ceiling(std::uint64_t id, const std::string& uuid) const;
@@ -83,7 +81,6 @@ class Totals {
   GpuBytes promised_;
   GpuBytes coming_;
   GpuBytes evictable_;  // With what is coming.
-  bool are_all_contexts_present_ = true;
 };
 
 }  // namespace vramp::detail

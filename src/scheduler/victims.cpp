@@ -22,6 +22,7 @@ void Group::add(const Occupant& member) {
   is_evictable = is_evictable && member.is_evictable;
   is_bundle = member.is_bundle;
   add_to(absent, member.absent);
+  add_to(contexts, member.context);
   priority = std::max(priority, member.priority);
   is_moving = is_moving || member.phase == Phase::leaving || member.phase == Phase::returning;
   if (member.phase == Phase::leaving) {
@@ -46,6 +47,12 @@ void Group::add(const Occupant& member) {
   slice_ms = std::min(slice_ms, member.slice_ms) == kNever
                  ? kNever
                  : std::max({slice_ms, member.slice_ms, 4 * member.swap_ms});
+}
+
+bool Group::has_run_for(const Group* asker) const {
+  if (asker == nullptr || priority == asker->priority) return has_run;
+  // Between the requests of a conversation, a lower priority would be preempted as it arrives.
+  return priority < asker->priority || is_asleep || idle_ms >= kLeastRunMs;
 }
 
 bool Group::will_yield_to(const Group& asker) const {

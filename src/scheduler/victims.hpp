@@ -35,20 +35,14 @@ struct Group {
   GpuBytes divisible;          ///< Of that.
   GpuBytes staying;            ///< What those members keep.
   GpuBytes absent;
+  GpuBytes contexts;
 
   void add(const Occupant& member);
 
   [[nodiscard]] bool can_evict_now() const { return is_evictable && is_idle && !present.empty(); }
 
-  /// What stays of it when it gives all that it can give in part.
-  [[nodiscard]] GpuBytes contexts() const {
-    return is_evictable && is_divisible ? less(freed_by_eviction, divisible) : GpuBytes();
-  }
-
   /// Whether it has had its least turn, as far as `asker` is concerned. That may be null.
-  [[nodiscard]] bool has_run_for(const Group* asker) const {
-    return has_run || (asker != nullptr && priority < asker->priority);
-  }
+  [[nodiscard]] bool has_run_for(const Group* asker) const;
 
   /// Whether it is preempted for `asker` sooner or later, if it stays busy.
   [[nodiscard]] bool will_yield_to(const Group& asker) const;

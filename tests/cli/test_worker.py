@@ -351,12 +351,25 @@ def test_servers_take_turns_through_it(roomy_fake, program):
     assert any(has_handed_memory(one) for one in servers)
 
 
-def test_it_gives_way_if_every_context_fits_without_it(roomy_fake, program):
+@pytest.mark.parametrize("one_has_left", [False, True])
+def test_it_gives_way_if_every_context_fits_without_it(roomy_fake, program, one_has_left):
     servers = two_woken_by_worker(program)
+    if one_has_left:
+        run("suspend", "b", "--keep-copy")
     checkpoints = roomy_fake.steps().count("checkpoint")
     run("budget", str(2 * 8 * MIB + 4 * SIZE + 4 * MIB))  # A context takes 8 MiB.
+    if one_has_left:
+        run("resume", "b")
     eventually(lambda: "asleep" in states().values())
     for one in servers * 3:
         assert one.ask("check") == "ok"
     assert "asleep" in states().values()
     assert roomy_fake.steps().count("checkpoint") == checkpoints
+
+
+def test_it_is_no_part_of_a_savable_tree(roomy_fake, images):
+    running = images.start(f"allocate {SIZE}")
+    wake_by_worker(running)
+    run("suspend", str(running.process.pid), "--keep-copy")
+    run("resume", str(running.process.pid))
+    assert running.is_well()

@@ -208,7 +208,7 @@ def test_training_that_is_preempted_fifty_times_is_bit_identical(gpu, program):
     while decisions()["preempt"] < 50:
         assert not job.has_answered(0), "it has ended too soon"
         assert urgent.ask("check") == "ok"
-        time.sleep(1.2)
+        time.sleep(1.5)
     assert job.answer() == undisturbed.answer()
 
 

@@ -219,21 +219,36 @@ TEST(Policy, GrantsAnOptionalRequestAtTheCostOfSleepersAloneAndOnlyIfAllStillFit
   EXPECT_EQ(answers({asleep(1, 91)}), "");
   EXPECT_EQ(answers({asleep(1, 50), tenant(2, 60)}, {resumption(1, 50)}), "");
 
-  // It costs a context, now or at the next turn, only if some process needs a restore anyway.
+  // It costs a context, now or at the next turn, only if some context has to leave anyway.
+  Occupant third = asleep(3, 9);
+  third.context = on_gpu(8);
   EXPECT_EQ(answers({divisible(1, 83, 900), partly_parked(2, 0, 9, 900)}), "");
-  EXPECT_EQ(answers({divisible(1, 83, 900), partly_parked(2, 0, 9, 900), asleep(3, 9)}), "2 5 ");
+  EXPECT_EQ(answers({divisible(1, 83, 900), partly_parked(2, 0, 9, 900), third}), "2 5 ");
   EXPECT_EQ(answers({partly_parked(1, 60, 23, 900), divisible(2, 9)}), "");
   EXPECT_EQ(answers({partly_parked(1, 60, 20, 900), divisible(2, 9)}), "9 10 ");
-  EXPECT_EQ(answers({partly_parked(1, 60, 23, 900), divisible(2, 9), asleep(3, 9)}), "9 10 ");
+  EXPECT_EQ(answers({divisible(1, 80, 900), third}), "");
 }
 
 TEST(Policy, EndsWhatIsOptionalIfThatLetsEveryContextStay) {
   Occupant worker = partly_parked(9, 0, 0, 0);
   worker.is_optional = true;
+  worker.context = {};
   std::vector occupants{partly_parked(1, 60, 28, 900), divisible(2, 20, 900), worker};
   EXPECT_EQ(verdicts(occupants, {resumption(1, 28, 28)}), "evict 9, take 20 of 2");
+  occupants[0] = asleep(1, 93);
+  occupants[0].context = on_gpu(5);
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 93, 93)}), "evict 9, take 20 of 2");
   occupants.push_back(asleep(3, 9));
-  EXPECT_EQ(verdicts(occupants, {resumption(1, 28, 28)}), "evict 2");
+  occupants.back().context = on_gpu(5);
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 93, 93)}), "evict 2");
+}
+
+TEST(Policy, LeavesAHigherPriorityItsRoomBetweenCloseRequests) {
+  std::vector occupants{asleep(1, 50), tenant(2, 90, kLeastRunMs - 1)};
+  occupants[1].priority = 1;
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 50, 50)}), "");
+  occupants[1].idle_ms = kLeastRunMs;
+  EXPECT_EQ(verdicts(occupants, {resumption(1, 50, 50)}), "evict 2");
 }
 
 TEST(Policy, PreemptsOnlyALowerPriorityThatMayBePreempted) {

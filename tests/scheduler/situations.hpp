@@ -34,6 +34,7 @@ inline Occupant asleep(std::uint64_t id, std::int64_t bytes) {
 inline Occupant divisible(std::uint64_t id, std::int64_t memory, std::int64_t idle_ms = kNever) {
   Occupant made = tenant(id, memory + 5, idle_ms);
   made.divisible = on_gpu(memory);
+  made.context = on_gpu(5);
   return made;
 }
 
