@@ -149,7 +149,7 @@ def measure_turns(ours: Subject, rival: Subject, repeats: int) -> dict[str, Row]
     With more room, less of the other server would have to leave."""
 
     def turn_to(subject: Subject, name: str) -> Row:
-        time.sleep(1.1)  # The other one has to be idle by then.
+        time.sleep(1.1)  # The server that is awake has to be idle before it can be evicted.
         states = {one["name"]: one["state"] for one in vramp("top")[0]["holders"]}
         if states[name] != "asleep":
             raise RuntimeError(f"{name} was to be asleep: {states}")

@@ -133,11 +133,13 @@ def measure_slices(model: str, folder: Path) -> None:
     with two_that_do_not_fit(model, folder, ["--slice", "5s"], ["--slice", "5s"]) as servers:
         for server in servers * 2:  # The first sleep compares the weights with their file.
             server.generate(0, 1)
-        with saturated(servers[1:]) as lone:
+        with saturated(servers[1:]) as one_alone:
             time.sleep(SATURATED_SECONDS / 10)
         with saturated(servers) as both:
             time.sleep(SATURATED_SECONDS)
-    alone = tokens_a_second(lone[0], lone[0][0][0], lone[0][-1][0])
+    [answers] = one_alone
+    (first, _), (last, _) = answers[0], answers[-1]
+    alone = tokens_a_second(answers, first, last)
     # Only whole rounds count, and not the first. One begins where the first server ends a wait.
     times = [at for at, _ in both[0]]
     rounds = [later for earlier, later in itertools.pairwise(times) if later - earlier > 4]
@@ -167,11 +169,12 @@ def time_requests(router: Router, requests: int) -> tuple[list[float], list[floa
     return every, swaps
 
 
-def measure_router(model: str, folder: Path, requests: int, *, uses_vramp: bool) -> None:
+def measure_router(model: str, folder: Path, requests: int, *, uses_vramp: bool) -> float:
+    """Returns the median time of the requests that need a swap."""
     models = Path(tempfile.mkdtemp(dir=folder))
     for number in range(MODELS):
         (models / f"model{number}.gguf").symlink_to(os.path.abspath(model))
-    prefix = ["vramp", "run", "--each", "--idle", "1h", "--keep-copy", "--"] * uses_vramp
+    prefix = ["vramp", "run", "--each", "--idle", "1h", "--keep-copy", "--"] if uses_vramp else []
     most = MODELS if uses_vramp else 2
     router = Router(str(models), folder / "router.log", prefix, ["--models-max", str(most)])
     try:
@@ -181,7 +184,7 @@ def measure_router(model: str, folder: Path, requests: int, *, uses_vramp: bool)
             vramp("budget", str(sum(one["bytes"] for one in vramp("ls")) * 230 // 100))
         before = keeper_count("resume")
         every, swaps = time_requests(router, requests)
-        wakes = f" There were {keeper_count('resume') - before} wakes." * uses_vramp
+        wakes = f" There were {keeper_count('resume') - before} wakes." if uses_vramp else ""
     finally:
         router.stop()
         vramp("budget", "none")
@@ -191,6 +194,7 @@ def measure_router(model: str, folder: Path, requests: int, *, uses_vramp: bool)
         f"{statistics.quantiles(every, n=100, method='inclusive')[-1]:.2f} s, and "
         f"{statistics.median(swaps):.2f} s for the {len(swaps)} that need a swap.{wakes}"
     )
+    return statistics.median(swaps)
 
 
 def main() -> None:
@@ -204,6 +208,7 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="keep the servers' and keeper's logs here")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    swap_seconds = {}
     with tempfile.TemporaryDirectory() as temporary:
         for part in options.parts:
             folder = Path(options.logs or temporary, part)
@@ -214,8 +219,13 @@ def main() -> None:
             elif part == "slices":
                 measure_slices(options.model, folder)
             else:
-                measure_router(options.model, folder, options.requests, uses_vramp=part == "router")
+                swap_seconds[part] = measure_router(
+                    options.model, folder, options.requests, uses_vramp=part == "router"
+                )
             sys.stdout.flush()
+    if swap_seconds.keys() == {"router", "unloading"}:
+        ratio = swap_seconds["unloading"] / swap_seconds["router"]
+        print(f"Where a swap is needed, vramp is {ratio:.1f} times as fast.")
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def main() -> int:
         subjects[0].timed_answer()  # After this, each server has slept once.
         before, turns, spilled = bytes_read_from_disks(), [], 0
         for subject in (subjects[1:] + subjects[:1]) * ROUNDS:
-            time.sleep(1.1)  # The other one has to be idle by then.
+            time.sleep(1.1)  # The server that is awake has to be idle before it can be evicted.
             turns.append(subject.timed_answer())
             listed = vramp("ls")
             spilled = max(spilled, sum(one["disk_bytes"] for one in listed))

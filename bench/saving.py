@@ -122,8 +122,8 @@ def measure_vramp(engine: str, model: str, folder: Path) -> None:
     cold = restore_by_vramp(subject, image, root)
     read = bytes_read_from_disks() - before
     report(
-        f"from a cold disk: {cold:.1f} s, and the disk needs {read / disk_rate:.1f} s for those "
-        f"{read / 1e9:.1f} GB"
+        f"from a cold disk: {cold:.1f} s, {cold * disk_rate / read:.2f}x the time that the disk "
+        f"needs for those {read / 1e9:.1f} GB"
     )
     shutil.rmtree(image)
 

@@ -108,7 +108,7 @@ def measure_resumes(program: list[str], verb: str, size: int) -> dict[str, tuple
 
 
 def seconds_to_answer(server: Subject, newcomer: Subject) -> float:
-    time.sleep(1.2)  # The other one has to be idle by then.
+    time.sleep(1.2)  # The server that is awake has to be idle before it can be evicted.
     if holders("cuda:0")["large"]["state"] != "asleep":
         raise RuntimeError("the large server was to be asleep")
     seconds = server.ask("reserve 256")
