@@ -58,6 +58,7 @@ ReportedObstacle present_obstacle() {
   const Obstacle* const without_nccl = has_host_memory_open_to_cpu() ? &kHostMemoryOfCpu : nullptr;
   const Obstacle* const with_nccl =
       environment("NCCL_MULTI_RANK_GPU_ENABLE").value_or("0") != "0" ? &kRanksOnOneGpu : nullptr;
+  // Looking for NCCL reads /proc, so it is done only if the answer matters.
   if (found == nullptr && with_nccl != without_nccl)
     found = uses_nccl(ProcessHandle(getpid())) ? with_nccl : without_nccl;
   if (found == nullptr) return {};

@@ -70,7 +70,7 @@ struct TenantReport {
   GpuBytes promised{};   ///< Granted, and not taken yet.
   GpuBytes prefilled{};  ///< Of that: what the worker has made for it already.
   GpuBytes absent{};     ///< Off the GPUs.
-  GpuBytes absent_context{};  ///< Of that.
+  GpuBytes absent_context{};  ///< The part of `absent` that is its context.
   std::int64_t host_bytes = 0;
   std::int64_t disk_bytes = 0;
   Savings savings{};

@@ -48,7 +48,7 @@ struct Occupant {
   std::int64_t slice_ms = kNever;
   std::int64_t swap_ms = 0;  ///< How long it last took to leave and to return.
 
-  bool is_optional = false;  ///< It holds what an optional request was granted.
+  bool is_optional = false;  ///< It is the worker, whose request was optional.
   GpuBytes context{};        ///< What only a checkpoint frees, whether or not it is there now.
 };
 

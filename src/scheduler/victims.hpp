@@ -35,13 +35,13 @@ struct Group {
   GpuBytes divisible;          ///< Of that.
   GpuBytes staying;            ///< What those members keep.
   GpuBytes absent;
-  GpuBytes contexts;
+  GpuBytes contexts;  ///< Those of its members, on the GPUs or not.
 
   void add(const Occupant& member);
 
   [[nodiscard]] bool can_evict_now() const { return is_evictable && is_idle && !present.empty(); }
 
-  /// Whether it has had its least turn, as far as `asker` is concerned. That may be null.
+  /// Whether its protection from `asker` has ended; see kLeastRunMs. Null counts as an equal.
   [[nodiscard]] bool has_run_for(const Group* asker) const;
 
   /// Whether it is preempted for `asker` sooner or later, if it stays busy.
