@@ -21,7 +21,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,11 @@ CLIENTS = 16
 
 def vramp(*arguments: str) -> Any:
     return json.loads(subprocess.check_output(["vramp", *arguments, "--json"]))
+
+
+def stop_cleanly_on_sigterm() -> None:
+    """That signal then raises KeyboardInterrupt, so that a benchmark stops what it has started."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def seconds_for(step: Step) -> float:
@@ -255,9 +260,20 @@ class Trial:
             self.add(cache, method, with_kept_memory(row, first) if first else row)
         ours.cycle_by_command()  # It gives the copy up.
 
-    def run(self, repeats: int, cycles: int) -> None:
+    def run(self, repeats: int, cycles: int, *, turns_only: bool) -> None:
         if repeats > 0:
-            ours = self.measure_methods(repeats)
+            subjects, sleeper = self.start_subjects()
+            if sleeper:
+                self.measure_sleep_mode(sleeper, repeats)
+            if turns_only:
+                for cache in self.caches:
+                    self.fill(cache, subjects.values())
+                    self.measure_turns(cache, subjects, repeats)
+            else:
+                self.measure_methods(subjects, sleeper, repeats)
+            ours = subjects.pop("ours")
+            for rival in subjects.values():
+                rival.server.stop()
         else:
             server = self.start_under_vramp("ours")
             server.wait_until_ready()
@@ -265,8 +281,8 @@ class Trial:
         if cycles > 0:
             self.add(self.caches[-1], "under load", measure_under_load(ours, cycles))
 
-    def measure_methods(self, repeats: int) -> Subject:
-        """Returns the server that runs under vramp with the default options."""
+    def start_subjects(self) -> tuple[dict[str, Subject], Subject | None]:
+        """Returns the servers under vramp by their names, and the one with a sleep mode."""
         # These start side by side, and leave their compiled kernels cached for the restart.
         started = {"ours": self.start_under_vramp("ours")}
         if self.engine != "diffusers":  # An idle pipeline has left the GPU, so none is evicted.
@@ -277,11 +293,22 @@ class Trial:
         for server in started.values():
             server.wait_until_ready()
         sleeper = Subject(started.pop("sleeper")) if "sleeper" in started else None
-        if sleeper:
-            self.measure_sleep_mode(sleeper, repeats)
-        subjects = {name: Subject(server) for name, server in started.items()}
-        ours = subjects["ours"]
+        return {name: Subject(server) for name, server in started.items()}, sleeper
 
+    @staticmethod
+    def fill(cache: str, subjects: Iterable[Subject]) -> None:
+        for subject in subjects if cache == "full" else []:
+            subject.server.fill_cache()
+
+    def measure_turns(self, cache: str, subjects: dict[str, Subject], repeats: int) -> None:
+        if "rival" in subjects:
+            for method, row in measure_turns(subjects["ours"], subjects["rival"], repeats).items():
+                self.add(cache, method, row)
+
+    def measure_methods(
+        self, subjects: dict[str, Subject], sleeper: Subject | None, repeats: int
+    ) -> None:
+        ours = subjects["ours"]
         start = time.perf_counter()
         server = self.start("plain")
         server.wait_until_ready()
@@ -293,22 +320,16 @@ class Trial:
             restart["plain_starts_agree"] = plain.first_answer == sleeper.first_answer
 
         for cache in self.caches:
-            for subject in [plain, *subjects.values()] if cache == "full" else []:
-                subject.server.fill_cache()
+            self.fill(cache, [plain, *subjects.values()])
             self.add(cache, "throughput", measure_throughput(server, ours.server, 4 * repeats + 3))
             self.add(cache, "no suspension", plain.cycle_without_suspending())
             self.add(cache, "the driver's checkpoint", plain.cycle_by_command())
             self.measure_vramp(cache, ours, repeats)
-            if "rival" in subjects:
-                for method, row in measure_turns(ours, subjects["rival"], repeats).items():
-                    self.add(cache, method, row)
+            self.measure_turns(cache, subjects, repeats)
 
         restart |= {"suspend": seconds_for(server.stop), "host_bytes": 0}
         restart["turn"] = restart["suspend"] + restart["resume"] + restart["answer"]
         self.add(self.caches[-1], "restart", restart)
-        if "rival" in started:
-            started["rival"].stop()
-        return ours
 
 
 def in_words(key: str, value: Any) -> str:
@@ -327,6 +348,7 @@ def main() -> int:
         parser.add_argument(f"--{engine}", metavar="MODEL")
     parser.add_argument("--repeats", type=int, default=3, help="for each median; 0 times nothing")
     parser.add_argument("--cycles", type=int, default=50, help="under load")
+    parser.add_argument("--turns-only", action="store_true", help="and vLLM's sleep mode")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--logs", type=Path, help="keep the servers' and keeper's logs here")
     options = parser.parse_args()
@@ -335,7 +357,7 @@ def main() -> int:
         parser.error("give at least one engine's model, and at least one repeat or cycle")
     if options.logs:
         options.logs.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    stop_cleanly_on_sigterm()
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     report: Row = {"gpu": subprocess.check_output(query, text=True).strip(), "rows": []}
     print(report["gpu"], flush=True)
@@ -344,7 +366,7 @@ def main() -> int:
             os.environ["VRAMP_DIR"] = f"{options.logs or folder}/{engine}-keeper"
             trial = Trial(engine, model, options.logs or Path(folder), servers)
             try:
-                trial.run(options.repeats, options.cycles)
+                trial.run(options.repeats, options.cycles, turns_only=options.turns_only)
             finally:
                 report["rows"] += trial.rows
                 if options.json:

@@ -14,7 +14,6 @@ import itertools
 import os
 import random
 import re
-import signal
 import statistics
 import subprocess
 import sys
@@ -26,7 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from engine_servers import LlamaCpp, Server, random_tokens
-from engines import Subject, vramp
+from engines import Subject, stop_cleanly_on_sigterm, vramp
 
 SIZE = ["-c", "20000", "-np", "1"]
 SATURATED_SECONDS = 50
@@ -207,7 +206,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=500, help="to the router")
     parser.add_argument("--logs", type=Path, help="keep the servers' and keeper's logs here")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    stop_cleanly_on_sigterm()
     swap_seconds = {}
     with tempfile.TemporaryDirectory() as temporary:
         for part in options.parts:

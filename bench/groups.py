@@ -23,7 +23,14 @@ from pathlib import Path
 from typing import Any
 
 from engine_servers import KV_BYTES, Server, Vllm, processes_in
-from engines import Subject, in_words, measure_under_load, seconds_for, vramp
+from engines import (
+    Subject,
+    in_words,
+    measure_under_load,
+    seconds_for,
+    stop_cleanly_on_sigterm,
+    vramp,
+)
 
 Row = dict[str, Any]
 
@@ -175,7 +182,7 @@ def main() -> int:
         parser.error("give --vllm, or at least one rank")
     if options.logs:
         options.logs.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the ranks are stopped.
+    stop_cleanly_on_sigterm()
     print(*ask_nvidia_smi("name,driver_version"), sep="\n", flush=True)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:

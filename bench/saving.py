@@ -23,13 +23,16 @@ from pathlib import Path
 
 from disk import bytes_in, bytes_read_from_disks, drop_from_page_cache, files_in, seconds_to_read
 from engine_servers import LlamaCpp, Server, Vllm, processes_in
-from engines import Subject, seconds_for, vramp
+from engines import Subject, seconds_for, stop_cleanly_on_sigterm, vramp
 
 ENGINES: dict[str, tuple[type[Server], list[str]]] = {
     "vllm": (Vllm, ["--kv-cache-memory-bytes", str(5 * 2**30)]),
     "llama": (LlamaCpp, ["-c", "20000", "-np", "1"]),
 }
 CRIU_OPTIONS = ["--tcp-established", "--network-lock=skip", "--ext-unix-sk", "--file-locks"]
+
+Figures = dict[str, float]
+"""The seconds of a method's `start`, `save` and `restore`."""
 
 
 def ask_driver(session: int, *steps: str) -> None:
@@ -71,7 +74,9 @@ def end_session(root: int) -> None:
 
 
 @contextlib.contextmanager
-def warm(engine: str, model: str, folder: Path, prefix: list[str]) -> Iterator[tuple[Subject, int]]:
+def warm(
+    engine: str, model: str, folder: Path, prefix: list[str], figures: Figures
+) -> Iterator[tuple[Subject, int]]:
     """Also gives the id of the server's first process, which leads a session of its own."""
     kind, options = ENGINES[engine]
     began = time.perf_counter()
@@ -80,7 +85,8 @@ def warm(engine: str, model: str, folder: Path, prefix: list[str]) -> Iterator[t
         cleanup.callback(server.stop)
         server.wait_until_ready()
         subject = Subject(server)
-        report(f"a start takes {time.perf_counter() - began:.1f} s to the first answer")
+        figures["start"] = time.perf_counter() - began
+        report(f"a start takes {figures['start']:.1f} s to the first answer")
         [listed] = vramp("ls")
         cleanup.callback(end_session, listed["pid"])
         subject.cache_prompt()
@@ -108,12 +114,18 @@ def restore_by_vramp(subject: Subject, image: Path, root: int) -> float:
             end_session(root)
 
 
-def measure_vramp(engine: str, model: str, folder: Path) -> None:
+def measure_vramp(engine: str, model: str, folder: Path, figures: Figures) -> None:
     image = folder / "image"
-    with warm(engine, model, folder, ["vramp", "run", "--savable", "--"]) as (subject, root):
-        report_image(image, seconds_for(lambda: vramp("save", subject.server.pid, str(image))))
-    for _ in range(2):
-        report(f"from the page cache: {restore_by_vramp(subject, image, root):.2f} s to the answer")
+    prefix = ["vramp", "run", "--savable", "--"]
+    with warm(engine, model, folder, prefix, figures) as (subject, root):
+        figures["save"] = seconds_for(lambda: vramp("save", subject.server.pid, str(image)))
+        report_image(image, figures["save"])
+    for _ in range(2):  # The first restore brings all of the image into the page cache.
+        figures["restore"] = restore_by_vramp(subject, image, root)
+        report(
+            f"a restore: {figures['restore']:.2f} s to the answer, "
+            f"{figures['start'] / figures['restore']:.1f} times as fast as that start"
+        )
 
     files = files_in(image) + files_in(Path(model))
     drop_from_page_cache(files)
@@ -128,25 +140,26 @@ def measure_vramp(engine: str, model: str, folder: Path) -> None:
     shutil.rmtree(image)
 
 
-def measure_criu(engine: str, model: str, folder: Path) -> None:
+def measure_criu(engine: str, model: str, folder: Path, figures: Figures) -> None:
     """`--savable` only turns io_uring off for it, since the server drops vramp's library."""
     image = folder / "criu"
     image.mkdir()
     common = ["-D", str(image), "--libdir", str(image), *CRIU_OPTIONS]
     plain = ["vramp", "run", "--savable", "--", "env", "-u", "LD_PRELOAD"]
     quiet = ["sh", "-c", 'exec "$@" </dev/null >/dev/null 2>&1', "sh"]
-    with warm(engine, model, folder, plain + quiet) as (subject, root):
+    with warm(engine, model, folder, plain + quiet, figures) as (subject, root):
         began = time.perf_counter()
         ask_driver(root, "Lock", "Checkpoint")
         subprocess.run(["criu", "dump", "-t", str(root), "--link-remap", *common], check=True)
         subprocess.run(["sync", *files_in(image)], check=True)
-        report_image(image, time.perf_counter() - began)
+        figures["save"] = time.perf_counter() - began
+        report_image(image, figures["save"])
     try:
         began = time.perf_counter()
         subprocess.run(["criu", "restore", "-d", "-S", *common], check=True)
         ask_driver(root, "Restore", "Unlock")
-        seconds = seconds_to_answer(subject, began, lambda: False)
-        report(f"from the page cache: {seconds:.2f} s to the answer")
+        figures["restore"] = seconds_to_answer(subject, began, lambda: False)
+        report(f"a restore: {figures['restore']:.2f} s to the answer")
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(root, signal.SIGKILL)
@@ -164,12 +177,16 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=list(methods), default=list(methods))
     options = parser.parse_args()
     [(engine, model)] = [(one, path) for one in ENGINES if (path := getattr(options, one))]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
+    stop_cleanly_on_sigterm()
+    figures: dict[str, Figures] = {method: {} for method in options.methods}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         os.environ["VRAMP_DIR"] = f"{folder}/keeper"
         for method in options.methods:
             print(f"{method}:", flush=True)
-            methods[method](engine, model, Path(folder))
+            methods[method](engine, model, Path(folder), figures[method])
+    for step in ["save", "restore"] if figures.keys() == methods.keys() else []:
+        ratio = figures["criu"][step] / figures["vramp"][step]
+        print(f"vramp's {step} is {ratio:.1f} times as fast as that of CRIU and the driver.")
 
 
 if __name__ == "__main__":

@@ -145,6 +145,7 @@ def criu(monkeypatch, tmp_path_factory):
     """One test at a time, since each moves the kernel on to other process ids."""
     monkeypatch.setenv("PATH", str(ROOT / "build/criu"), prepend=":")
     if SANITIZED or not can_save():
+        assert SANITIZED or not os.environ.get("CI"), "CI has to save and restore; see vramp doctor"
         pytest.skip("needs root, a kernel for CRIU, and a build without a sanitizer's mappings")
     with (tmp_path_factory.getbasetemp().parent / "saving.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

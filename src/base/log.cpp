@@ -8,6 +8,7 @@
 #include "base/mutex.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
+#include "base/stopwatch.hpp"
 #include "base/text.hpp"
 #include "vramp/error.hpp"
 
@@ -54,6 +55,11 @@ void log_to_file(const std::filesystem::path& path, Echo echo) {
   } catch (const spdlog::spdlog_ex& error) {
     throw Error(std::make_error_code(std::errc::io_error), path, error.what());
   }
+}
+
+void StepLog::ended(std::string_view step) {
+  log(text("{} took {} ms", step, time_since(began_).count()));
+  began_ = std::chrono::steady_clock::now();
 }
 
 }  // namespace vramp::detail

@@ -8,6 +8,7 @@
 
 #include "base/child.hpp"
 #include "base/failure.hpp"
+#include "base/log.hpp"
 #include "base/settings.hpp"
 #include "base/sizes.hpp"
 #include "base/system_error.hpp"
@@ -85,12 +86,15 @@ class Restore {
       for (BytesOnGpu& region : member.regions) region.uuid = after_moves(region.uuid, moves_);
       for (Footprint::OnGpu& gpu : member.footprint.gpus) gpu.uuid = after_moves(gpu.uuid, moves_);
     }
+    steps_.ended("checking the machine");
     image_.verify();
+    steps_.ended("verifying the image");
     files_ = replace_outside_files(image_.state(), manifest_.thread_ids);
     files_.merge(return_files(manifest_, image_.state(), displaced_));
     require_unchanged(manifest_.dependencies);
     if (!options_.asleep) room_ = claim_room_for(manifest_.members);
     Supervisor::require_no_signal_to_end();
+    steps_.ended("returning files and claiming room");
   }
 
   void make_processes() {
@@ -104,6 +108,7 @@ class Restore {
       replacements[text("pipe:[{}]", inode)] = supervisor_.tree_end(stream++);
     criu_restore(image_.state(), replacements, manifest_.monotonic_ns);
     files_.clear();
+    steps_.ended("CRIU's restore");
   }
 
   void let_run() {
@@ -126,10 +131,12 @@ class Restore {
     Transaction transaction(root(), {});
     transaction.tell_agents({.step = Step::adopt, .name = name_, .moves = moves_});
     room_.reset();
+    steps_.ended("joining the rotation");
     if (options_.asleep) {
       transaction.tell_agents({Step::enable_auto_wake});
     } else {
       transaction.resume(std::chrono::seconds(30));
+      steps_.ended("resuming");
     }
   }
 
@@ -143,6 +150,7 @@ class Restore {
   std::optional<RoomClaim> room_;
   std::map<std::string, Descriptor> files_;
   DisplacedFiles displaced_;
+  StepLog steps_;
 };
 
 bool is_running(const ImageManifest& manifest) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/failure.hpp"
+#include "base/log.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
 #include "device/checkpoint_driver.hpp"
@@ -118,7 +119,7 @@ void dump_while_writing(const ImageFolder& image, pid_t root,
 
 /// Returns the dependencies that the tree has open for writing.
 std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
-                                   const SaveTreeOptions& options) {
+                                   const SaveTreeOptions& options, StepLog& steps) {
   ImageManifest& manifest = image.manifest();
   manifest.pids = tree.pids();
   manifest.thread_ids = thread_ids_of(tree.pids());
@@ -138,10 +139,13 @@ std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
     externals.push_back(text("unix[{}]", inode));
   options.deadline.check("the save");
   manifest.monotonic_ns = monotonic_clock_of(tree.pids().front());
+  steps.ended("holding its files");
   dump_while_writing(image, tree.pids().front(), externals);
+  steps.ended("CRIU's dump");
   require_restorable_sockets(image.state(), files.sockets);
   amend_dump(image.state(), tree.pids());
   manifest.dependencies = dependencies.get();
+  steps.ended("waiting for its dependencies' checksums");
   return files.written;
 }
 
@@ -168,15 +172,19 @@ SavedTree save_tree(pid_t pid, const std::filesystem::path& folder,
 
   DriverLeave driver(root, options);
   std::vector<std::string> written_files;
+  StepLog steps;
   const auto failure = failure_of([&] {
     manifest.members = driver.leave(image.state());
     if (!manifest.members.empty()) manifest.machine = read_gpu_inventory();
+    steps.ended("leaving the GPU");
     StoppedTree tree(root, options.deadline);
-    written_files = dump_tree(image, tree, options);
+    written_files = dump_tree(image, tree, options, steps);
     if (options.keep_running) return;
     image.commit(options.deadline);
+    steps.ended("syncing the image");
     supervision.announce_saved();
     tree.end();
+    steps.ended("ending the program");
   });
   if (failure || options.keep_running) {
     const auto stays_away = failure_of([&] { driver.come_back(); });

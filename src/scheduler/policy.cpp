@@ -295,9 +295,9 @@ class Round {
 
 Wait::Reason why_it_stays(const Occupant& holder, const Group& group, const Group& asker) {
   if (!group.is_evictable) return Wait::Reason::never_evicted;
-  if (holder.phase == Phase::leaving || (group.can_evict_now() && group.has_run_for(&asker)))
+  if (holder.phase == Phase::leaving || (group.can_evict_now() && !group.is_protected_from(&asker)))
     return Wait::Reason::leaving;
-  return group.has_run && !group.is_moving ? Wait::Reason::busy : Wait::Reason::just_woken;
+  return group.is_newly_woken || group.is_moving ? Wait::Reason::just_woken : Wait::Reason::busy;
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ GpuBytes Totals::short_of_reserve(const GpuBytes& taken) const {
 std::vector<Group*> Totals::idle_groups(const Group* asker) {
   std::vector<Group*> found;
   std::ranges::copy_if(present_, std::back_inserter(found), [&](const Group* group) {
-    return group != asker && group->can_evict_now() && group->has_run_for(asker);
+    return group != asker && group->can_evict_now() && !group->is_protected_from(asker);
   });
   std::ranges::stable_sort(found, std::greater(), [](const Group* group) {
     return std::pair(group->is_bundle, group->idle_ms);

@@ -39,7 +39,8 @@ void Group::add(const Occupant& member) {
   is_idle = is_idle && member.phase != Phase::returning && member.idle_ms != kNever;
   is_due = is_due && member.idle_limit_ms != kNever && member.idle_ms >= member.idle_limit_ms;
   is_long_busy = is_long_busy || member.busy_ms >= kLongBusyMs;
-  has_run = has_run && (member.running_ms >= kLeastRunMs || member.idle_ms >= kFinishedIdleMs);
+  is_newly_woken =
+      is_newly_woken || (member.running_ms < kLeastRunMs && member.idle_ms < kFinishedIdleMs);
   idle_ms = std::min(idle_ms, member.idle_ms);
   running_ms = std::min(running_ms, member.running_ms);
   is_preemptible = is_preemptible && member.is_preemptible;
@@ -49,10 +50,10 @@ void Group::add(const Occupant& member) {
                  : std::max({slice_ms, member.slice_ms, 4 * member.swap_ms});
 }
 
-bool Group::has_run_for(const Group* asker) const {
-  if (asker == nullptr || priority == asker->priority) return has_run;
+bool Group::is_protected_from(const Group* asker) const {
+  if (asker == nullptr || priority == asker->priority) return is_newly_woken;
   // Between the requests of a conversation, a lower priority would be preempted as it arrives.
-  return priority < asker->priority || is_asleep || idle_ms >= kLeastRunMs;
+  return priority > asker->priority && !is_asleep && idle_ms < kLeastRunMs;
 }
 
 bool Group::will_yield_to(const Group& asker) const {
@@ -61,7 +62,7 @@ bool Group::will_yield_to(const Group& asker) const {
 }
 
 bool Group::yields_now_to(const Group& asker) const {
-  return will_yield_to(asker) && !present.empty() && !is_moving && has_run_for(&asker) &&
+  return will_yield_to(asker) && !present.empty() && !is_moving && !is_protected_from(&asker) &&
          (priority < asker.priority || running_ms >= slice_ms);
 }
 

@@ -19,7 +19,7 @@ struct Group {
   bool is_bundle = false;
   bool is_idle = true;
   bool is_due = true;
-  bool has_run = true;
+  bool is_newly_woken = false;  ///< It is still protected from its equals; see kLeastRunMs.
   bool is_evicted = false;
   bool is_long_busy = false;
   bool is_asleep = true;
@@ -41,8 +41,8 @@ struct Group {
 
   [[nodiscard]] bool can_evict_now() const { return is_evictable && is_idle && !present.empty(); }
 
-  /// Whether its protection from `asker` has ended; see kLeastRunMs. Null counts as an equal.
-  [[nodiscard]] bool has_run_for(const Group* asker) const;
+  /// Whether it is too soon to evict it for `asker`; see kLeastRunMs. Null counts as an equal.
+  [[nodiscard]] bool is_protected_from(const Group* asker) const;
 
   /// Whether it is preempted for `asker` sooner or later, if it stays busy.
   [[nodiscard]] bool will_yield_to(const Group& asker) const;

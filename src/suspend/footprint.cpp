@@ -97,7 +97,7 @@ OutOfMemory no_room_to_resume(const std::string& device, std::uint64_t needed, s
           free,
           Limit::device,
           text("it needs {} on {} and {} is free", human_bytes(needed), device, human_bytes(free)),
-          text("{} Free {}, or retry with --wait 60s.", kStillSuspended,
+          text("{} Free {}, or wait for room with `vramp resume --wait 60s`.", kStillSuspended,
                needed > free ? human_bytes(needed - free) : "a little more")};
 }
 

@@ -47,22 +47,29 @@ answer = lambda compiled=answer: float(compiled(weights))
 """
 
 TRAINING = """
-import hashlib, os, sys, torch
+import hashlib, os, select, sys, torch
 torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
 model = torch.nn.TransformerEncoder(layer, 4).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 print(os.getpid(), flush=True)
+losses = []
 for step in range(int(os.environ.get("STEPS", 60))):
+    if select.select([sys.stdin], [], [], 0)[0]:  # It is told to stop.
+        print(step, flush=True)
+        break
     values = torch.randn(32, 64, 256).pin_memory().cuda(non_blocking=True)
     optimizer.zero_grad()
-    (model(values) - values.roll(1, 1)).square().mean().backward()
+    loss = (model(values) - values.roll(1, 1)).square().mean()
+    loss.backward()
     optimizer.step()
+    losses.append(loss.detach())
     if step % 20 == 0:
         torch.cuda.empty_cache()
-weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
-print(hashlib.sha256(weights).hexdigest(), flush=True)
+results = torch.stack(losses), *model.state_dict().values()
+digest = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in results))
+print(digest.hexdigest(), flush=True)
 sys.stdin.read()
 """
 
@@ -195,21 +202,16 @@ def test_training_that_is_saved_and_restored_is_bit_identical(gpu, program, imag
 
 @pytest.mark.timeout(600)
 def test_training_that_is_preempted_fifty_times_is_bit_identical(gpu, program):
-    options = {
-        "command": in_python(TRAINING),
-        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-        "STEPS": "12000",
-    }
-    undisturbed = program(preloaded=False, **options)
+    options = {"command": in_python(TRAINING), "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     urgent = program(f"allocate {512 * MIB}", options=["--idle", "1h", "--priority", "1"])
-    job = program(options=["--idle", "1h"], **options)
+    job = program(options=["--idle", "1h"], STEPS=str(10**9), **options)
     time.sleep(5)  # Until its memory has stopped growing.
     run("budget", str(sum(one["bytes"] for one in report("ls")) - 256 * MIB))
     while decisions()["preempt"] < 50:
-        assert not job.has_answered(0), "it has ended too soon"
         assert urgent.ask("check") == "ok"
         time.sleep(1.5)
-    assert job.answer() == undisturbed.answer()
+    steps = job.ask("stop")
+    assert job.answer() == program(preloaded=False, STEPS=steps, **options).answer()
 
 
 MULTIPROCESSING = """
