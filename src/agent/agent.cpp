@@ -52,6 +52,7 @@ class Conversation {
     if (has_claim() && tenant_ != nullptr) tenant_->note_command(true);
     AgentStatus status = suspender_.status();
     status.gated = agent_.gates_all;
+    status.rotates_alone = tenant_ != nullptr && tenant_->settings().each;
     return send_packet(socket_, encode_record(AgentReply{status, error}), {}) == SocketStatus::done;
   }
 

@@ -83,6 +83,7 @@ struct AgentStatus {
   Savings savings;
   std::vector<BytesOnGpu> left;      ///< What a partly parked process still has of `regions`.
   std::vector<BytesOnGpu> detached;  ///< The shares that it owns, while they are off the GPU.
+  bool rotates_alone = false;        ///< It is under --each.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.state.stage), field(2, self.state.wake), field(3, self.gated),
@@ -91,7 +92,7 @@ struct AgentStatus {
                       field(9, self.unmanaged), field(10, self.obstacle.what),
                       field(11, self.savings), field(12, self.left),
                       field(13, self.obstacle.remedy), field(14, self.obstacle.allows_keep_context),
-                      field(15, self.detached));
+                      field(15, self.detached), field(16, self.rotates_alone));
   }
 };
 

@@ -36,9 +36,8 @@ void add_bytes(const Member& member, std::uint64_t by_driver, ListedProcess& lis
   listed.bytes += by_driver + regions - in_place;
 }
 
-void examine_family(const KeeperDirectory& directory, std::span<const GpuUsage> usage,
-                    ListedProcess& listed) {
-  const auto family = cuda_family(listed.pid, nullptr, Deadline::after(std::chrono::seconds(5)));
+void describe_family(const KeeperDirectory& directory, std::span<const GpuUsage> usage,
+                     std::span<const Member> family, ListedProcess& listed) {
   listed.state = state_of(family);
   std::set<std::string> uuids;
   for (const Member& member : family) {
@@ -57,6 +56,24 @@ void examine_family(const KeeperDirectory& directory, std::span<const GpuUsage> 
   for (const std::string& uuid : uuids) listed.devices.push_back(local_device_name(uuid));
 }
 
+/// Returns the members that rotate by themselves, which `listed` leaves out.
+std::vector<ListedProcess> examine_family(const KeeperDirectory& directory,
+                                          std::span<const GpuUsage> usage, ListedProcess& listed) {
+  std::vector<Member> together;
+  std::vector<ListedProcess> apart;
+  for (Member& member :
+       cuda_family(listed.pid, nullptr, Deadline::after(std::chrono::seconds(5)))) {
+    if (member.pid() == listed.pid || member.agent() == nullptr || !member.agent()->rotates_alone) {
+      together.push_back(std::move(member));
+      continue;
+    }
+    apart.push_back({member.pid(), "", command_line_of(member.pid())});
+    describe_family(directory, usage, {&member, 1}, apart.back());
+  }
+  describe_family(directory, usage, together, listed);
+  return apart;
+}
+
 }  // namespace
 
 std::vector<ListedProcess> list_processes() {
@@ -67,16 +84,22 @@ std::vector<ListedProcess> list_processes() {
   if (!roster.empty()) failure_of([&] { usage = read_gpu_usage(); });  // Agents know most of it.
 
   std::vector<ListedProcess> all;
+  std::set<pid_t> has_row;
+  for (const Enrolled& process : roster) has_row.insert(process.pid);
   for (const auto& [pid, name] : roster) {
     ListedProcess listed{pid, name, command_line_of(pid)};
+    std::vector<ListedProcess> apart;
     try {
-      examine_family(*directory, usage, listed);
+      apart = examine_family(*directory, usage, listed);
     } catch (const Error& error) {
       if (error.code() == Errc::not_found) continue;
       if (error.code() == Errc::no_device) listed.state = ProcessState::running;
       log(error.what());
     }
     all.push_back(std::move(listed));
+    for (ListedProcess& one : apart) {
+      if (has_row.insert(one.pid).second) all.push_back(std::move(one));
+    }
   }
   std::set<pid_t> descendants;
   for (const ListedProcess& listed : all) {

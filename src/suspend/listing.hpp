@@ -26,7 +26,7 @@ struct ListedProcess {
   Savings savings{};
 };
 
-/// One that is another's descendant is left out, unless it has a name.
+/// One that is another's descendant is left out, unless it has a name or is under --each.
 std::vector<ListedProcess> list_processes();
 
 }  // namespace vramp::detail

@@ -161,6 +161,16 @@ def test_with_each_a_trees_processes_sleep_one_by_one(fake, program, each):
     time.sleep(0.5)
     assert all_states() == expected
 
+    root, *workers = report("ls")
+    assert len(root["pids"]) == (0 if each else 2)
+    assert sorted((one["state"], one["command"]) for one in workers) == each * [
+        ("checkpointed", str(TEST_PROGRAM)),
+        ("running", str(TEST_PROGRAM)),
+    ]
+    for one in workers:  # One that a command suspends is still listed once.
+        run("suspend", str(one["pid"]))
+    assert [one["pid"] for one in report("ls")] == [one["pid"] for one in [root, *workers]]
+
 
 @pytest.mark.parametrize(
     "option",

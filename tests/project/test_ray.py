@@ -22,22 +22,23 @@ import ctypes, os, sys, zlib, ray, take_turns
 class Model:
     def __init__(self, size):
         self.cuda, self.size = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(size)
-        context, self.block = ctypes.c_void_p(), ctypes.c_uint64()
+        self.context, self.block = ctypes.c_void_p(), ctypes.c_uint64()
         assert not any([
             self.cuda.cuInit(0),
-            self.cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0),
-            self.cuda.cuCtxSetCurrent(context),
+            self.cuda.cuDevicePrimaryCtxRetain(ctypes.byref(self.context), 0),
+            self.cuda.cuCtxSetCurrent(self.context),
             self.cuda.cuMemAlloc_v2(ctypes.byref(self.block), self.size),
             self.cuda.cuMemcpyHtoD_v2(self.block, os.urandom(size), self.size),
         ])
 
     def answer(self):
+        assert self.cuda.cuCtxSetCurrent(self.context) == 0  # Serve calls from another thread.
         back = ctypes.create_string_buffer(self.size.value)
         assert self.cuda.cuMemcpyDtoH_v2(back, self.block, self.size) == 0
         return zlib.crc32(back)
 
 ray.init(address=sys.argv[1], _node_ip_address="127.0.0.1")
-take_turns.take_turns(Model, int(sys.argv[2]), 2, rounds=1)
+take_turns.take_turns(getattr(take_turns, sys.argv[3]), Model, int(sys.argv[2]), 2)
 """
 
 
@@ -59,6 +60,7 @@ def start_node(fake_gpus, tmp_path_factory, monkeypatch, short_path):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")
     nodes = []
 
     def start_node(*options):
@@ -85,16 +87,17 @@ def start_node(fake_gpus, tmp_path_factory, monkeypatch, short_path):
         node.communicate()
 
 
-def test_actors_take_turns_on_each_node(start_node, short_path):
+def test_actors_and_then_replicas_take_turns_on_each_node(start_node, short_path):
     port = unused_port()
     head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short_path}"]
     nodes = [start_node(*head), start_node(f"--address=127.0.0.1:{port}")]
-    printed = subprocess.check_output(
-        [sys.executable, "-c", CLIENT, f"127.0.0.1:{port}", str(20 * MIB)],
-        cwd=ROOT / "examples/ray",
-        text=True,
-    )
-    assert re.findall(r"actor (\d) answered", printed) == list("0123")
-    for env in nodes:
-        log = Path(env["VRAMP_DIR"], "keeper.log").read_text()
-        assert len(set(re.findall(r"suspending '[^']*' \((\d+)\)", log))) == 2, log
+    for runs, start in enumerate(["start_actor", "start_replica"], 1):
+        printed = subprocess.check_output(
+            [sys.executable, "-c", CLIENT, f"127.0.0.1:{port}", str(20 * MIB), start],
+            cwd=ROOT / "examples/ray",
+            text=True,
+        )
+        assert re.findall(r"model (\d) answered", printed) == list("0123")
+        for env in nodes:
+            log = Path(env["VRAMP_DIR"], "keeper.log").read_text()
+            assert len(set(re.findall(r"suspending '[^']*' \((\d+)\)", log))) == 2 * runs, log
