@@ -61,6 +61,7 @@ def start_node(fake_gpus, tmp_path_factory, monkeypatch, short_path):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or other tests would starve its workers.
     nodes = []
 
     def start_node(*options):
