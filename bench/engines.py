@@ -348,7 +348,11 @@ def main() -> int:
         parser.add_argument(f"--{engine}", metavar="MODEL")
     parser.add_argument("--repeats", type=int, default=3, help="for each median; 0 times nothing")
     parser.add_argument("--cycles", type=int, default=50, help="under load")
-    parser.add_argument("--turns-only", action="store_true", help="and vLLM's sleep mode")
+    parser.add_argument(
+        "--turns-only",
+        action="store_true",
+        help="time only the turns under --idle and vLLM's sleep mode; the cycles still run",
+    )
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--logs", type=Path, help="keep the servers' and keeper's logs here")
     options = parser.parse_args()

@@ -115,13 +115,14 @@ def measure_urgent(model: str, folder: Path) -> None:
         with saturated([neighbour]):
             # The pauses include a neighbour that has only just come back.
             beside_busy = [turn(pause) for pause in (0, 0.1, 0.3, 0.6, 1.2)]
-        if keeper_count("preempt") < len(beside_busy):
-            raise RuntimeError("the busy neighbour was to be preempted")
+        preemptions = keeper_count("preempt")
     median = statistics.median(beside_busy)
     print(
         f"An urgent request: {median:.2f} s beside a busy neighbour and {max(beside_busy):.2f} s "
         f"at worst, {beside_idle:.2f} s beside an idle one; {median / beside_idle:.2f}x."
     )
+    if preemptions < len(beside_busy):
+        raise RuntimeError(f"the busy neighbour was preempted only {preemptions} times")
 
 
 def tokens_a_second(answers: Answers, start: float, end: float) -> float:

@@ -3,14 +3,15 @@
 Give every node Ray's token, which `ray get-auth-token --generate` makes. Start each under vramp,
 and then run this script anywhere in the cluster:
 
-    vramp run --each --idle 10m -- ray start --head
-    vramp run --each --idle 10m -- ray start --address HEAD:6379
+    vramp run --each --idle 10m -- ray start --block --head &
+    vramp run --each --idle 10m -- ray start --block --address HEAD:6379 &
     python take_turns.py --models-per-gpu 4 --gib 30 [--serve]
 """
 
 import argparse
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -32,39 +33,43 @@ class Model:
         return float(values.float().sum())
 
 
-Ask = Callable[[], object]
-"""Sends one model a request, and waits for its answer."""
+Asks = list[Callable[..., object]]
+"""For each model, a function that sends it a request and waits for the answer."""
 
 
-def start_actor(model: type, size: int, share: float, _number: int) -> Ask:
+@contextlib.contextmanager
+def actors(model: type, size: int, count: int, share: float) -> Iterator[Asks]:
     actor_class: Any = ray.remote(num_cpus=0, num_gpus=share)(model)
-    actor = actor_class.remote(size)
-    return lambda: ray.get(actor.answer.remote())
+    started = [actor_class.remote(size) for _ in range(count)]
+    yield [lambda actor=actor: ray.get(actor.answer.remote()) for actor in started]
 
 
-def start_replica(model: type, size: int, share: float, number: int) -> Ask:
+@contextlib.contextmanager
+def replicas(model: type, size: int, count: int, share: float) -> Iterator[Asks]:
     """It needs `ray[serve]`. Serve's health checks make no CUDA call, so they wake nothing."""
     from ray import serve
 
     serve.start(proxy_location="Disabled")  # This script calls the replicas by their handles.
-    options = {"num_cpus": 0, "num_gpus": share}
-    deployment: Any = serve.deployment(ray_actor_options=options)(model)
-    handle = serve.run(deployment.bind(size), name=f"model{number}", route_prefix=None)
-    return lambda: handle.answer.remote().result()
+    deployment: Any = serve.deployment(ray_actor_options={"num_cpus": 0, "num_gpus": share})(model)
+    names = [f"take-turns-{number}" for number in range(count)]
+    try:
+        started = [serve.run(deployment.bind(size), name=one, route_prefix=None) for one in names]
+        yield [lambda handle=handle: handle.answer.remote().result() for handle in started]
+    finally:
+        for name in names:  # Unlike actors, replicas would outlive this script.
+            serve.delete(name)
 
 
-def take_turns(
-    start: Callable[[type, int, float, int], Ask], model: type, size: int, models_per_gpu: int
-) -> None:
+def take_turns(start: Callable[..., Any], model: type, size: int, models_per_gpu: int) -> None:
     """Ray's fraction of a GPU is only a count of models, so each may use the whole memory."""
     count = models_per_gpu * int(ray.cluster_resources()["GPU"])
-    models = [start(model, size, 1 / models_per_gpu, number) for number in range(count)]
-    expected = [ask() for ask in models]
-    for number, ask in enumerate(models):
-        began = time.perf_counter()
-        if ask() != expected[number]:
-            raise RuntimeError(f"model {number} has changed its answer")
-        print(f"model {number} answered in {time.perf_counter() - began:.2f} s")
+    with start(model, size, count, 1 / models_per_gpu) as asks:
+        expected = [ask() for ask in asks]
+        for number, ask in enumerate(asks):
+            began = time.perf_counter()
+            if ask() != expected[number]:
+                raise RuntimeError(f"model {number} has changed its answer")
+            print(f"model {number} answered in {time.perf_counter() - began:.2f} s")
 
 
 def main() -> None:
@@ -74,7 +79,7 @@ def main() -> None:
     parser.add_argument("--serve", action="store_true", help="use Ray Serve, not plain actors")
     options = parser.parse_args()
     ray.init(address="auto")
-    start = start_replica if options.serve else start_actor
+    start = replicas if options.serve else actors
     take_turns(start, Model, options.gib * 2**30, options.models_per_gpu)
 
 

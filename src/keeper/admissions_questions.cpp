@@ -17,6 +17,8 @@ std::string in_words(Wait::Reason reason, const std::string& other) {
       return text("for {}, which is busy", other);
     case Wait::Reason::just_woken:
       return text("for {}, which has only just begun to run", other);
+    case Wait::Reason::higher_priority:
+      return text("for {}, which is in use and has a higher priority", other);
     case Wait::Reason::leaving:
       return text("for {}, which is leaving", other);
     case Wait::Reason::never_evicted:

@@ -76,6 +76,16 @@ void forbid_io_uring() {
     throw system_error(errno, "turn off", "io_uring");
 }
 
+/// Returns whether all of the tree is gone. A child that this process has inherited, such as the
+/// `tee` of a shell's redirection, differs from the tree's processes by sharing this one's session.
+bool reap_tree() {
+  const bool is_gone = std::ranges::all_of(ProcessHandle(getpid()).descendants(),
+                                           [](pid_t pid) { return getsid(pid) == getsid(0); });
+  while (waitpid(-1, nullptr, WNOHANG) > 0) {
+  }
+  return is_gone;
+}
+
 }  // namespace
 
 Supervision Supervision::of(pid_t pid) {
@@ -186,8 +196,7 @@ void Supervisor::wait_and_exit() {
   if (sigismember(&pending, saved_signal()) != 1)
     _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
   failure_of([] {
-    poll_until([] { return waitpid(-1, nullptr, WNOHANG) < 0; }, "the program's end",
-               Deadline::after(std::chrono::seconds(10)));
+    poll_until(reap_tree, "the program's end", Deadline::after(std::chrono::seconds(10)));
   });
   _exit(0);
 }

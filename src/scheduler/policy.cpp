@@ -297,6 +297,7 @@ Wait::Reason why_it_stays(const Occupant& holder, const Group& group, const Grou
   if (!group.is_evictable) return Wait::Reason::never_evicted;
   if (holder.phase == Phase::leaving || (group.can_evict_now() && !group.is_protected_from(&asker)))
     return Wait::Reason::leaving;
+  if (group.priority > asker.priority) return Wait::Reason::higher_priority;
   return group.is_newly_woken || group.is_moving ? Wait::Reason::just_woken : Wait::Reason::busy;
 }
 

@@ -84,7 +84,8 @@ struct Situation {
   /// Requests that can go unmet, as the worker's can. One is granted only while nobody else waits
   /// or moves, at the cost of sleepers alone, and if every process would still fit beside it.
   /// Nor is it granted if all contexts can stay on the GPU only without it: a checkpoint and a
-  /// restore at each turn take longer than the worker saves.
+  /// restore at each turn take longer than the worker saves. Only a budget makes that matter,
+  /// since `reserve` is larger than the worker.
   std::vector<RoomRequest> optional_requests{};
 };
 
@@ -116,7 +117,15 @@ struct Decision {
 std::vector<Decision> decide(const Situation& situation);
 
 struct Wait {
-  enum class Reason { earlier_request, busy, just_woken, leaving, never_evicted, no_room };
+  enum class Reason {
+    earlier_request,
+    busy,
+    just_woken,
+    higher_priority,
+    leaving,
+    never_evicted,
+    no_room
+  };
 
   std::uint64_t occupant = 0;
   std::uint64_t for_whom = 0;  ///< 0 if the reason is no_room.

@@ -67,8 +67,9 @@ std::int64_t Totals::room_beside_all_contexts(const std::string& uuid) const {
 std::int64_t Totals::held_by_long_busy(const Group& asker, const std::string& uuid) const {
   std::int64_t bytes = 0;
   for (const Group* group : present_) {
-    if (group->is_long_busy && group->is_evictable && group != &asker &&
-        !group->will_yield_to(asker))
+    const bool stays =
+        group->priority > asker.priority ? group->is_protected_from(&asker) : group->is_long_busy;
+    if (stays && group->is_evictable && group != &asker && !group->will_yield_to(asker))
       bytes += bytes_on(group->freed_by_eviction, uuid);
   }
   return bytes;

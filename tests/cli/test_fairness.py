@@ -58,7 +58,7 @@ def test_a_higher_priority_preempts_and_the_other_goes_on_where_it_stopped(drive
     [
         ([], "which is busy"),
         (["--slice", "none"], "which is busy"),
-        (["--slice", "100ms", "--priority", "1"], "which is busy"),
+        (["--slice", "100ms", "--priority", "1"], "which is in use and has a higher priority"),
         (["--slice", "100ms", "--priority", "-1", "--pin"], "which cannot be evicted"),
     ],
 )

@@ -214,6 +214,14 @@ def test_no_child_outlasts_a_crash(images):
     eventually(images.is_gone)
 
 
+def test_a_save_does_not_wait_for_a_child_that_the_command_inherited(images, program):
+    run_savable = f'exec "{COMMAND}" run --savable --name chat sh -c "echo $$; exec sleep 100"'
+    running = program(command=["bash", "-c", f"{run_savable} > >(cat)"], preloaded=False)
+    eventually(lambda: Path(f"/proc/{report('ls')[0]['pid']}/comm").read_text() == "sleep\n")
+    report("save", "chat", images.folder)
+    assert running.process.wait(8) == 0  # It would give up waiting after 10 s.
+
+
 def test_a_save_frees_its_ids_under_a_parent_that_never_reaps(images):
     set_child_subreaper = functools.partial(ctypes.CDLL(None).prctl, 36)
     set_child_subreaper(1)

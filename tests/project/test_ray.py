@@ -88,11 +88,11 @@ def start_node(fake_gpus, tmp_path_factory, monkeypatch, short_path):
         node.communicate()
 
 
-def test_actors_and_then_replicas_take_turns_on_each_node(start_node, short_path):
+def test_replicas_and_then_actors_take_turns_on_each_node(start_node, short_path):
     port = unused_port()
     head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short_path}"]
     nodes = [start_node(*head), start_node(f"--address=127.0.0.1:{port}")]
-    for runs, start in enumerate(["start_actor", "start_replica"], 1):
+    for runs, start in enumerate(["replicas", "actors"], 1):
         printed = subprocess.check_output(
             [sys.executable, "-c", CLIENT, f"127.0.0.1:{port}", str(20 * MIB), start],
             cwd=ROOT / "examples/ray",

@@ -272,6 +272,8 @@ TEST(Policy, PreemptsAfterTheIdleTheLowestAndOnlyIfThatEndsTheWait) {
   EXPECT_EQ(verdicts(occupants, {allocation(1, 20)}), "evict 4");
   EXPECT_EQ(verdicts(occupants, {allocation(1, 30)}), "take 15 of 4, preempt: take 15 of 3");
   occupants[4].busy_ms = 0;
+  EXPECT_EQ(verdicts(occupants, {allocation(1, 90)}), "");  // It may wait for 5 without limit.
+  occupants[4].priority = 0;
   EXPECT_EQ(verdicts(occupants, {allocation(1, 90)}), "take 15 of 4");
 }
 
@@ -299,6 +301,17 @@ TEST(Policy, ServesAHigherPriorityFirstAndEachGpuByItself) {
   const RoomRequest on_both{4, {.serial = 1, .bytes = {{"gpu", 5}, {"other", 5}}, .resumes = true}};
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60), elsewhere}), "grant 2 5");
   EXPECT_EQ(verdicts(occupants, {resumption(1, 60), on_both, elsewhere}), "");
+}
+
+TEST(Policy, KeepsNobodyBehindARequestThatWaitsForAHigherPriority) {
+  std::vector occupants{asleep(1, 60), asleep(2, 10), tenant(3, 70, kLeastRunMs - 1)};
+  const std::vector queue{resumption(1, 60), resumption(2, 10)};
+  occupants[2].priority = 1;
+  EXPECT_EQ(verdicts(occupants, queue), "grant 2 10");
+  EXPECT_EQ(explain_waits({{}, on_gpu(100), occupants, queue}).at(0).reason,
+            Wait::Reason::higher_priority);
+  occupants[2].idle_ms = kLeastRunMs;
+  EXPECT_THAT(verdicts(occupants, queue), testing::StartsWith("evict 3"));
 }
 
 TEST(Policy, SaysWhoWaitsForWhomAndWhy) {
