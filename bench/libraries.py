@@ -58,7 +58,8 @@ def measure(library: str, folder: Path, is_resident: bool) -> tuple[float, int, 
     """The seconds, the weights' bytes, and their sums."""
     os.dup2(2, 1)  # Only the table goes to stdout.
     load = loader_of(library, folder)
-    torch.zeros(1, device=DEVICE)
+    importlib.import_module("vramp._transformers.build")
+    torch.stack([torch.zeros(2**20, device=DEVICE).sum()]).tolist()  # It loads the check's kernels.
     start = time.perf_counter()
     with vramp.torch.resident(DEVICE) if is_resident else contextlib.nullcontext():
         weights = list(load().to(DEVICE).parameters())
@@ -76,7 +77,7 @@ def in_fresh_process(task: Callable[..., Any], *arguments: Any) -> tuple[Any, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    folder = parser.parse_args().folder.resolve()  # A relative one would pass for a Hub id.
     os.environ["VRAMP_DIR"] = str(folder / "keeper")
     if not (folder / "vit").exists():
         in_fresh_process(save_models, folder)
@@ -91,7 +92,8 @@ def main() -> None:
             raise RuntimeError(f"{library}'s resident model has other weights")
         print(
             f"{library:22} {size / 1e9:.1f} GB  stock {stock:.2f} ({stock_whole:.1f})  "
-            f"resident {seconds:.2f} ({whole:.1f})  {stock / seconds:.1f}x"
+            f"resident {seconds:.2f} ({whole:.1f})  {stock / seconds:.1f}x",
+            flush=True,
         )
 
 

@@ -54,7 +54,7 @@ Error pickle_error(const std::string& file) {
   return invalid_file(
       file,
       "is a pickle or zip checkpoint, which only vramp.torch.load_file opens, through PyTorch's "
-      "weights-only reader",
+      "weights-only reader, and only if it is given the file itself",
       "To convert it to safetensors: python -c \"import sys, vramp.torch as v; "
       "v.save_file(v.load_file(sys.argv[1], 'cpu'), sys.argv[2])\" CHECKPOINT model.safetensors");
 }

@@ -46,12 +46,19 @@ RemoteFiles open_remote_folder(const std::string& folder, const std::string& var
   const bool has_listing = folder.starts_with("s3://");
   std::vector<std::string> names =
       has_listing ? list_s3_folder(folder) : std::vector<std::string>();
+  std::exception_ptr denial;  // A bucket that may not be listed answers 403 for a missing file.
   for (const std::string& usual :
        {text("model{}.safetensors", infix), text("model.safetensors.index{}.json", infix)}) {
     if (has_listing && std::ranges::count(names, usual) == 0) continue;
-    RemoteFiles found;
-    if (found.emplace_back(open_if_there(url_beside(folder, usual)))) return found;
+    try {
+      RemoteFiles found;
+      if (found.emplace_back(open_if_there(url_beside(folder, usual)))) return found;
+    } catch (const Error& error) {
+      if (has_listing || error.code() != std::errc::permission_denied) throw;
+      if (!denial) denial = std::current_exception();
+    }
   }
+  if (denial) std::rethrow_exception(denial);
   std::vector<std::string> indexes;
   std::vector<std::string> files;
   std::size_t shards = 0;

@@ -1,5 +1,6 @@
 #include "remote/aws_settings.hpp"
 
+#include <cctype>
 #include <fstream>
 #include <map>
 #include <sstream>
@@ -30,9 +31,11 @@ bool read_profile(const char* variable, const char* usual_name, const std::strin
       const std::string section = trimmed(line.substr(1, line.find(']') - 1));
       is_inside = section == name || section == "profile " + name;
       is_found = is_found || is_inside;
-    } else if (const std::size_t equals = line.find('=');
+    } else if (const std::size_t equals = line.find_first_of("=:");
                is_inside && equals != std::string::npos) {
-      profile.try_emplace(trimmed(line.substr(0, equals)), trimmed(line.substr(equals + 1)));
+      std::string key = trimmed(line.substr(0, equals));
+      for (char& one : key) one = static_cast<char>(std::tolower(static_cast<unsigned char>(one)));
+      profile.try_emplace(key, trimmed(line.substr(equals + 1)));
     }
   }
   return is_found;

@@ -62,7 +62,8 @@ RemoteFile::RemoteFile(const std::string& url) : requester_(url) {
   }
   bytes_ = *size;
   version_ = version_in(response);
-  has_ranges_ = response.status == kPartialContent;
+  // Without a version, nothing would show that two ranges are of different contents.
+  has_ranges_ = response.status == kPartialContent && !version_.empty();
 }
 
 std::string RemoteFile::identity() const {

@@ -16,6 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int kMostTries = 6;
+constexpr int kMostThrottledTries = 10;  // Their pauses add up to about half a minute.
 constexpr const char* kEmptyBodyHash =
     "x-amz-content-sha256: e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
 
@@ -37,6 +38,10 @@ std::vector<std::string> xml_elements(std::string_view xml, std::string_view tag
       content.replace(amp, 5, "&");
   }
   return contents;
+}
+
+bool is_throttled(const HttpResponse& response) {
+  return response.status == 429 || response.status == 503;
 }
 
 bool is_passing(const HttpResponse& response) {
@@ -95,7 +100,8 @@ HttpResponse Requester::get(HttpClient& client, const std::function<std::string(
       return response;
     const std::string region = response.header("x-amz-bucket-region");
     const bool has_moved = aws_ && !region.empty() && region != std::exchange(aws_->region, region);
-    if (failures + 1 == kMostTries || !(has_moved || is_passing(response))) fail(response);
+    const int most_tries = is_throttled(response) ? kMostThrottledTries : kMostTries;
+    if (failures + 1 >= most_tries || !(has_moved || is_passing(response))) fail(response);
     if (!has_moved) pause_before_try(failures, response, deadline);
   }
 }
@@ -111,7 +117,8 @@ void Requester::fail(const HttpResponse& response) const {
   const std::string message = text("cannot read {}: {}", quote(name_), cause);
   if (response.status == 404) throw Error(Errc::not_found, name_, message);
   if (response.status != 401 && response.status != 403)
-    throw Error(std::make_error_code(std::errc::io_error), name_, message);
+    throw Error(std::make_error_code(std::errc::io_error), name_, message,
+                is_throttled(response) ? "It is busy. Try again later." : "");
   const char* advice = "Check that you have access to it.";
   if (aws_ && aws_->key_id.empty())
     advice =

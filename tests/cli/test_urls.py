@@ -12,7 +12,7 @@ import urllib.parse
 import pytest
 
 from harness import MIB, eventually, failure, names, report, run, start, write_model
-from server_harness import KEYS, MINIO, WebServer, put_object, s3_server
+from server_harness import KEYS, MINIO, Files, WebServer, put_object, s3_server
 
 TENSORS = {
     "large": random.Random(1).randbytes(5 * MIB + 3),
@@ -143,6 +143,27 @@ def test_a_file_that_changes_during_the_load(web, is_shorter):
     assert "changed while it was being read" in refusal(f"{web.url}/m/model.safetensors")
 
 
+def test_a_folder_whose_missing_files_are_forbidden(web):
+    (web.folder / "m/model.safetensors").rename(web.folder / "m/part.safetensors")
+    index = {"weight_map": dict.fromkeys(TENSORS, "part.safetensors")}
+    (web.folder / "m/model.safetensors.index.json").write_text(json.dumps(index))
+    web.fault = lambda one: not (web.folder / one.path[1:]).exists() and one.answer(403)
+    assert "answers 403" in refusal(f"{web.url}/other/")
+    load_and_check(f"{web.url}/m/")
+
+
+def test_a_file_without_a_version_comes_in_one_answer(web):
+    def without_etag(handler):
+        handler.answer = lambda *given, ETag, **headers: Files.answer(handler, *given, **headers)
+
+    requests = []
+    for fault in web.fault, without_etag:
+        web.fault, web.requests = fault, []
+        load_and_check(f"{web.url}/m/model.safetensors")
+        requests.append(len(web.requests))
+    assert requests[0] > requests[1] == 2  # The first is for the header.
+
+
 def test_failures_are_named_without_secrets(web):
     def url_of(path):
         return f"{web.url.replace('//', '//user:hidden@')}/{path}?token=hidden"
@@ -177,8 +198,11 @@ def test_a_server_that_stays_busy_and_ctrl_c(web):
     loading.send_signal(signal.SIGINT)
     loading.communicate(timeout=20)
     assert (loading.returncode, names()) == (1, [])
-    web.fault = lambda handler: handler.answer(503)
-    assert "answers 503" in refusal(f"{web.url}/m/model.safetensors")
+    web.fault = lambda handler: handler.answer(500)
+    assert "answers 500" in refusal(f"{web.url}/m/model.safetensors")
+    web.requests.clear()
+    web.fault = lambda handler: handler.number <= 6 and handler.answer(503)
+    load_and_check(f"{web.url}/m/model.safetensors")
 
 
 def test_https_needs_a_certificate_that_is_trusted(web, tmp_path, monkeypatch):
@@ -236,7 +260,7 @@ def test_a_real_s3_server(tmp_path, monkeypatch):
         for name in *KEYS, "AWS_ENDPOINT_URL":
             monkeypatch.delenv(name)
         (tmp_path / ".aws").mkdir()
-        keys = "".join(f"{name.lower()} = {value}\r\n" for name, value in KEYS.items())
+        keys = "aws_access_key_id = {}\r\nAWS_SECRET_ACCESS_KEY: {}\r\n".format(*KEYS.values())
         (tmp_path / ".aws/credentials").write_text(
             f"\ufeff[default]\r\n; Mine:\r\n[work]\r\n{keys}"
         )

@@ -97,6 +97,28 @@ def test_stacked_experts_are_kept_once_and_follow_their_files(tmp_path, device):
     )
 
 
+@pytest.mark.parametrize("is_pickle", [False, True])
+def test_all_ways_to_ask_for_the_same_weights_share_one_bundle(tmp_path, is_pickle):
+    folder = save(tmp_path / "m", "experts")
+    if is_pickle:
+        stored = folder / "model.safetensors"
+        torch.save(safetensors.torch.load_file(stored), folder / "pytorch_model.bin")
+        stored.unlink()
+    stock = own(folder)
+    for options in {}, {"dtype": "auto"}, {"dtype": stock.dtype}, {"pad_token_id": 1}:
+        assert_identical(
+            vramp.torch.from_pretrained(folder, "cpu", **options).state_dict(), stock.state_dict()
+        )
+        with vramp.torch.resident("cpu"):
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+        assert (shared_part(model), len(names())) == (1, 1), options
+
+    vramp.drop(*names())
+    with vramp.torch.resident("cpu"):  # A model that lacks a layer must not stand for the whole.
+        transformers.AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=1)
+    assert_same_model(vramp.torch.from_pretrained(folder, "cpu"), stock)
+
+
 def test_a_bundle_that_the_user_loaded_stays_and_a_new_head_is_not_kept(tmp_path):
     folder = save(tmp_path / "m", "experts")
     vramp.load(folder, "cpu")
@@ -150,6 +172,19 @@ def test_an_adapters_folder_is_loaded_over_its_resident_base(tmp_path, device):
         assert_identical(model.state_dict(), expected)
         assert 0.95 < shared_part(model) < 1
     assert names() == ["m"]
+
+
+def test_an_adapter_with_a_head_of_its_own_is_left_to_peft(tmp_path):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(save(tmp_path / "m"))
+    trained = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))
+    trained.save_pretrained(tmp_path / "a")
+    with pytest.raises(vramp.Error, match="AutoPeftModel"):
+        vramp.torch.from_pretrained(tmp_path / "a", "cpu")
+    with vramp.torch.resident("cpu"):
+        model = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "a")
+    tokens = torch.tensor([[1, 2, 3]])
+    assert torch.equal(model(tokens).logits, trained.eval()(tokens).logits)
+    assert shared_part(model) > 0.5
 
 
 @pytest.mark.parametrize(

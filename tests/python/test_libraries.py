@@ -140,7 +140,6 @@ def test_a_timm_model_with_a_new_head(tmp_path, device):
     assert 0.99 < shared_part(made[0]) < 1
 
 
-@pytest.mark.filterwarnings("ignore:vramp could share no weights")
 @pytest.mark.parametrize("how", ["adapted", "checkpoint"])
 def test_timms_other_ways_to_load(tmp_path, device, how):
     for folder in tmp_path, tmp_path / "tuned":
@@ -153,7 +152,7 @@ def test_timms_other_ways_to_load(tmp_path, device, how):
         with block:
             made.append(timm.create_model(f"local-dir:{tmp_path}", pretrained=True, **options))
     assert_identical(made[0].state_dict(), made[1].to(torch_device(device)).state_dict())
-    assert shared_part(made[0]) == (how == "checkpoint")
+    assert shared_part(made[0]) == 1 if how == "checkpoint" else 0.9 < shared_part(made[0]) < 1
 
 
 @pytest.mark.parametrize("infers", [False, True])
@@ -167,6 +166,17 @@ def test_only_the_weights_that_timm_computes_are_private(tmp_path, device, infer
     stock = {name: one.to(torch_device(device)) for name, one in made[1].state_dict().items()}
     assert_identical(made[0].state_dict(), stock)
     assert 0.95 < shared_part(made[0]) < 1
+
+
+@pytest.mark.parametrize("option", [{"drop_rate": 0.1}, {"img_size": 96}])
+def test_timm_with_a_dtype_and_another_option(tmp_path, option):
+    timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path / "m", safe_serialization=True)
+    name, options = f"local-dir:{tmp_path}/m", {"pretrained": True, "dtype": torch.bfloat16}
+    with vramp.torch.resident("cpu"):
+        model = timm.create_model(name, **options, **option)
+    assert_identical(model.state_dict(), timm.create_model(name, **options, **option).state_dict())
+    assert shared_part(model) > 0.95
+    assert [name.endswith("-bfloat16") for name in names()] == [True]
 
 
 def test_timm_draws_no_random_weights_first(tmp_path):

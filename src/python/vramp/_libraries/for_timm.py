@@ -47,12 +47,13 @@ class _Creation:
     # By the id of a tensor that timm was given: that tensor, its version, and its resident twin.
     twins: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = field(default_factory=dict)
 
-    def resident_twin(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The resident copy of `tensor`, or `tensor` itself if timm has computed or changed it."""
-        if id(tensor) not in self.twins:
-            return tensor
-        _, version, twin = self.twins[id(tensor)]
-        return twin if tensor._version == version else tensor
+    def in_type(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """It is the resident copy, if that has the type and timm has not changed `tensor`."""
+        if id(tensor) in self.twins:
+            _, version, twin = self.twins[id(tensor)]
+            if twin.dtype == dtype and tensor._version == version:
+                return twin
+        return tensor.to(dtype)
 
 
 _creation: ContextVar[_Creation | None] = ContextVar("creation", default=None)
@@ -128,9 +129,7 @@ def _assign(
 ) -> Any:
     slots = model.state_dict()
     fitted = {
-        name: creation.resident_twin(one).to(slots[name].dtype).contiguous()
-        if name in slots
-        else one
+        name: creation.in_type(one, slots[name].dtype).contiguous() if name in slots else one
         for name, one in weights.items()
     }
     return load(fitted, strict=strict, assign=True)
@@ -142,7 +141,7 @@ def _create(session: Session, entry: Callable[..., Any], **options: Any) -> Any:
     dtype = options.get("dtype") or torch.get_default_dtype()
     may_compute = not options.keys() <= _PLAIN_OPTIONS
     device = one_device_of(options.get("device")) or session.device
-    creation = _Creation(device, None if may_compute else dtype, may_compute)
+    creation = _Creation(device, dtype, may_compute)
     randomness, before = torch.get_rng_state(), _creation.set(creation)
     try:
         model = _create_hollow(entry, options)

@@ -21,7 +21,7 @@ from vramp._torch.guard import guard_module, is_read_only
 from vramp._torch.placement import place_of, places_in
 from vramp._torch.sources import Derivation, PrivateSource, Source, settle
 from vramp._torch.tensors import torch_device
-from vramp._transformers.files import find_files
+from vramp._transformers.files import changed_settings, find_files, task_of
 from vramp._transformers.haste import in_haste
 from vramp._transformers.reading import read_as
 from vramp._transformers.weights import StateDict, build_while_loading
@@ -33,7 +33,11 @@ _INCIDENTAL = """
     adapter_kwargs adapter_name attn_implementation cache_dir config
     experts_implementation local_files_only low_cpu_mem_usage output_attentions output_hidden_states
     output_loading_info output_router_logits return_dict token trust_remote_code use_cache
+    bos_token_id eos_token_id pad_token_id
 """
+
+# PEFT's tasks that put a new head on the base model.
+_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 # A model with more of its loaded bytes private than this is kept as transformers has made it.
 _MOST_PRIVATE = 0.05
@@ -70,6 +74,12 @@ class Build:
         trusts = options["trust_remote_code"] = bool(options.get("trust_remote_code"))
         self._path, self._options = os.fspath(path), options
         self._files = find_files(self._path, options)
+        adapter = self._files.adapter
+        if model_class is None and adapter and task_of(adapter) in _TASKS_WITH_A_HEAD:
+            raise Error(
+                f"{self._path!r} is an adapter with a head of its own, which transformers does not "
+                "load.\nUse peft's AutoPeftModel class for its task, in a resident() block."
+            )
         self._class = model_class or _class_named_by(self._files.settings, trusts)
         is_auto = not issubclass(self._class, transformers.PreTrainedModel)
         if is_auto and isinstance(options.get("config"), str | os.PathLike):
@@ -156,15 +166,17 @@ class Build:
     def _derivation(self, device: str, *part: object) -> Derivation | None:
         """None if the weights could not be told from those of another call, or given back."""
         incidental, files = _INCIDENTAL.split(), self._files
-        options, settings = (
-            {key: one for key, one in each.items() if key[0] != "_" and key not in incidental}
-            for each in (self._options, files.settings)
-        )
-        facts = transformers.__version__, self._class, sorted(options.items()), settings, *part
+        changes = changed_settings(files, self._options.get("config")) | self._options
+        # The many ways to ask for one type all give the same weights.
+        if (dtype := self._dtype()) and not isinstance(changes.get("dtype"), dict):
+            changes |= {"dtype": dtype, "torch_dtype": None}
+        deciding = [key for key in sorted(changes) if key[0] != "_" and key not in incidental]
+        facts = transformers.__version__, self._class, [(k, changes[k]) for k in deciding], *part
         recipe = json.dumps(facts, default=repr, skipkeys=True)
         if self._is_quantized or " at 0x" in recipe:
             return None
-        return Derivation(files.folder, files.shards, recipe, device)
+        read = files.shards | ({files.config_file} if files.config_file.exists() else set())
+        return Derivation(files.folder, read, recipe, device)
 
     def _derivation_of_part(self, place: str) -> Derivation:
         """For the modules that a split model has on that device."""

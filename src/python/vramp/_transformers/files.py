@@ -23,6 +23,10 @@ class ModelFiles(NamedTuple):
     is_pickle: bool
     adapter: Path | None = None  # The folder of a PEFT adapter that goes over these weights.
 
+    @property
+    def config_file(self) -> Path:
+        return self.folder / "config.json"
+
 
 def find_files(path: str, options: dict[str, Any]) -> ModelFiles:
     """Raises unless they can be loaded. Leaves `options` as they have to be for the folder."""
@@ -60,6 +64,22 @@ def find_files(path: str, options: dict[str, Any]) -> ModelFiles:
         open_on_host(source).close()
     options.update(local_files_only=True, use_safetensors=not is_pickle, weights_only=True)
     return ModelFiles(folder, settings, source, _shards_of(source), is_pickle)
+
+
+def changed_settings(files: ModelFiles, config: object) -> dict[str, Any]:
+    """Where the option `config` differs from the folder's own config."""
+    if config is None:
+        return {}
+    if not isinstance(config, transformers.PreTrainedConfig) or not files.config_file.exists():
+        return files.settings
+    own = type(config).from_pretrained(files.folder).to_dict()
+    given = config.to_dict()
+    return {key: given.get(key) for key in {*own, *given} if own.get(key) != given.get(key)}
+
+
+def task_of(adapter: Path) -> object:
+    """PEFT's name for the head that the adapter was trained with."""
+    return json.loads((adapter / "adapter_config.json").read_bytes()).get("task_type")
 
 
 def _base_of(adapter_config: Path) -> str:
