@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -27,8 +28,10 @@ def has_gpu():
 
 @pytest.fixture(autouse=True)
 def keeper_directory(tmp_path_factory, monkeypatch):
-    """Each test has its own keeper, which exits when this is removed."""
-    directory = tmp_path_factory.mktemp("keeper")
+    """Each test has its own keeper, which exits when this is removed.
+
+    No later test gets the same path, or it could take an ending keeper for its own."""
+    directory = Path(tempfile.mkdtemp(prefix="keeper", dir=tmp_path_factory.getbasetemp()))
     monkeypatch.setenv("VRAMP_DIR", str(directory))
     monkeypatch.setenv("XDG_STATE_HOME", f"{directory}-state")
     yield directory

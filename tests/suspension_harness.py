@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import operator
 import os
 import re
 import select
@@ -184,10 +185,22 @@ def holders(device="cuda:0"):
     return {one["name"]: one for one in places.get(device, {"holders": []})["holders"]}
 
 
-def await_spent_grants(fake, used, *names):
-    """Until then a process has room left from its last grant. A real context hides that room."""
-    eventually(lambda: sum(holders()[name]["bytes"] for name in names or holders()) <= used)
+def settled_gpu_bytes(fake, *names):
+    """What the processes use, once none has room left from its last grant.
+
+    A real context hides that room, so there it first waits for as long as a grant lasts."""
+
+    def figures():
+        used = sum(one["gpu_bytes"] for one in report("ls"))
+        counted = [one for name, one in holders().items() if not names or name in names]
+        return sum(one["bytes"] for one in counted), used
+
     time.sleep(0 if fake else 0.8)
+    with contextlib.suppress(AssertionError):  # The assertion below shows the holders.
+        eventually(lambda: operator.le(*figures()))
+    counted, used = figures()
+    assert counted <= used, (holders(), report("ls"))
+    return used
 
 
 def states():

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from harness import GIB, MIB, eventually, report, run
-from suspension_harness import TEST_PROGRAM, await_spent_grants, decisions, states
+from suspension_harness import TEST_PROGRAM, decisions, settled_gpu_bytes, states
 
 SIZE = 8 * MIB
 
@@ -22,8 +22,7 @@ def room_for_one(driver, server):
 
     def room_for_one(**options):
         servers = [server(name, size, *more) for name, more in options.items()]
-        used = sum(one["gpu_bytes"] for one in report("ls"))
-        await_spent_grants(driver, used)
+        used = settled_gpu_bytes(driver)
         run("budget", str(used - (len(servers) - 1) * size + size // 2))
         return servers
 

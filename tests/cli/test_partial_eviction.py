@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import GIB, MIB, eventually, keepers, report, run, start
-from suspension_harness import await_spent_grants, states
+from suspension_harness import settled_gpu_bytes, states
 
 BLOCK = 10 * MIB
 
@@ -27,8 +27,7 @@ class Gpu:
         return self.program(*lines, options=["--name", name, "--idle", idle, *options])
 
     def leave_spare(self, spare=0):
-        used = sum(one["gpu_bytes"] for one in report("ls"))
-        await_spent_grants(self.fake, used)
+        used = settled_gpu_bytes(self.fake)
         run("budget", str(used + spare + self.growth))
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness import COMMAND, GIB, MIB, ROOT, eventually, failure, keepers, report, run, start
-from suspension_harness import TEST_PROGRAM, await_spent_grants, holders, states
+from suspension_harness import TEST_PROGRAM, holders, settled_gpu_bytes, states
 
 SIZE = 4 * MIB
 
@@ -273,8 +273,7 @@ def test_a_file_that_changes_after_it_was_pinned_does_no_harm(roomy, program, we
 def test_it_gives_way_to_an_allocation_and_to_a_resume(roomy, program):
     running = program(f"allocate {SIZE}", options=["--name", "one"])
     worker = wake_by_worker(running)
-    used = report("ls")[0]["gpu_bytes"]
-    await_spent_grants(roomy, used, "one")
+    used = settled_gpu_bytes(roomy, "one")
     run("budget", str(used + holders()["worker"]["bytes"]))
     assert running.ask(f"allocate {SIZE}").isdigit()
     eventually(lambda: has_ended(worker))
