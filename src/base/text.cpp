@@ -60,8 +60,19 @@ std::string printable(std::string_view raw) {
   return shown;
 }
 
-std::string quote(std::string_view raw) {
+std::string public_url(std::string_view url) {
+  const std::string start = lower_case(url.substr(0, 8));
+  if (!start.starts_with("http://") && start != "https://" && !start.starts_with("s3://"))
+    return std::string(url);
+  std::string shown(start.starts_with("s3://") ? url : url.substr(0, url.find_first_of("?#")));
+  const std::size_t host = shown.find("://") + 3;
+  const std::size_t at = shown.substr(0, shown.find('/', host)).rfind('@');
+  return at == std::string::npos ? shown : shown.erase(host, at + 1 - host);
+}
+
+std::string quote(std::string_view given) {
   constexpr std::size_t kKeptAtEachEnd = 512;
+  const std::string raw = public_url(given);
   if (raw.size() <= 2 * kKeptAtEachEnd) return text("'{}'", printable(raw));
   return text("'{}...{}'", printable(raw.substr(0, kKeptAtEachEnd)),
               printable(raw.substr(raw.size() - kKeptAtEachEnd)));

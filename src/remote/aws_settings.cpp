@@ -1,6 +1,5 @@
 #include "remote/aws_settings.hpp"
 
-#include <cctype>
 #include <fstream>
 #include <map>
 #include <sstream>
@@ -33,9 +32,8 @@ bool read_profile(const char* variable, const char* usual_name, const std::strin
       is_found = is_found || is_inside;
     } else if (const std::size_t equals = line.find_first_of("=:");
                is_inside && equals != std::string::npos) {
-      std::string key = trimmed(line.substr(0, equals));
-      for (char& one : key) one = static_cast<char>(std::tolower(static_cast<unsigned char>(one)));
-      profile.try_emplace(key, trimmed(line.substr(equals + 1)));
+      profile.try_emplace(lower_case(trimmed(line.substr(0, equals))),
+                          trimmed(line.substr(equals + 1)));
     }
   }
   return is_found;

@@ -18,13 +18,6 @@ bool is_url(std::string_view word) noexcept {
   return word.starts_with("https://") || word.starts_with("http://") || word.starts_with("s3://");
 }
 
-std::string public_url(std::string_view url) {
-  std::string shown(without_query(url));
-  const std::size_t host = shown.find("://") + 3;
-  const std::size_t at = shown.substr(0, shown.find('/', host)).rfind('@');
-  return at == std::string::npos ? shown : shown.erase(host, at + 1 - host);
-}
-
 std::string last_part_of_url(std::string_view url) {
   const std::string shown = public_url(url);
   return shown.substr(shown.rfind('/') + 1);

@@ -9,10 +9,6 @@ namespace vramp::detail {
 
 bool is_url(std::string_view word) noexcept;
 
-/// Without a user, a password or a query, any of which may be a secret. Only this form is ever
-/// shown or stored.
-std::string public_url(std::string_view url);
-
 /// What follows the last slash of its path.
 std::string last_part_of_url(std::string_view url);
 

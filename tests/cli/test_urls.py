@@ -178,6 +178,8 @@ def test_failures_are_named_without_secrets(web):
     messages.append(refusal(url_of("m/model.safetensors")))
     assert "answers 403 (Denied)" in messages[-1]
     web.fault = lambda _: False
+    messages += [failure(command, url_of("m")) for command in ("drop", "park", "wake")]
+    messages.append(refusal(url_of("m").replace("http", "HTTP")))
     messages += [str(load_and_check(url_of("m/model.safetensors"))), str(report("ls"))]
     assert [one for one in messages if "hidden" in one] == []
     assert all(path.endswith("?token=hidden") for path, _ in web.requests)
