@@ -39,6 +39,23 @@ RemoteFiles open_all(const std::string& base, const std::vector<std::string>& na
   return files;
 }
 
+/// The first of them that the server has, or none. A bucket that may not be listed answers 403 for
+/// a missing file, so that answer is an error only if no later name is found.
+RemoteFiles open_first(const std::string& folder, const std::vector<std::string>& names) {
+  std::exception_ptr denial;
+  for (const std::string& name : names) {
+    try {
+      RemoteFiles found;
+      if (found.emplace_back(open_if_there(url_beside(folder, name)))) return found;
+    } catch (const Error& error) {
+      if (error.code() != std::errc::permission_denied) throw;
+      if (!denial) denial = std::current_exception();
+    }
+  }
+  if (denial) std::rethrow_exception(denial);
+  return {};
+}
+
 /// One file, one index, or several plain files. A web server has no listing, so there only
 /// transformers' own names count.
 RemoteFiles open_remote_folder(const std::string& folder, const std::string& variant) {
@@ -46,19 +63,11 @@ RemoteFiles open_remote_folder(const std::string& folder, const std::string& var
   const bool has_listing = folder.starts_with("s3://");
   std::vector<std::string> names =
       has_listing ? list_s3_folder(folder) : std::vector<std::string>();
-  std::exception_ptr denial;  // A bucket that may not be listed answers 403 for a missing file.
-  for (const std::string& usual :
-       {text("model{}.safetensors", infix), text("model.safetensors.index{}.json", infix)}) {
-    if (has_listing && std::ranges::count(names, usual) == 0) continue;
-    try {
-      RemoteFiles found;
-      if (found.emplace_back(open_if_there(url_beside(folder, usual)))) return found;
-    } catch (const Error& error) {
-      if (has_listing || error.code() != std::errc::permission_denied) throw;
-      if (!denial) denial = std::current_exception();
-    }
-  }
-  if (denial) std::rethrow_exception(denial);
+  std::vector<std::string> usual{text("model{}.safetensors", infix),
+                                 text("model.safetensors.index{}.json", infix)};
+  if (has_listing)
+    std::erase_if(usual, [&](const auto& name) { return std::ranges::count(names, name) == 0; });
+  if (RemoteFiles found = open_first(folder, usual); !found.empty()) return found;
   std::vector<std::string> indexes;
   std::vector<std::string> files;
   std::size_t shards = 0;

@@ -351,10 +351,13 @@ def test_servers_take_turns_through_it(roomy_fake, program):
 
 
 @pytest.mark.parametrize("one_has_left", [False, True])
-def test_it_gives_way_if_every_context_fits_without_it(roomy_fake, program, one_has_left):
+def test_it_gives_way_if_every_context_fits_without_it(
+    roomy_fake, program, keeper_directory, one_has_left
+):
     servers = two_woken_by_worker(program)
     if one_has_left:
         run("suspend", "b", "--keep-copy")
+        eventually(lambda: holders()["b"]["bytes"] == 0)  # Its report can come after the command.
     checkpoints = roomy_fake.steps().count("checkpoint")
     run("budget", str(2 * 8 * MIB + 4 * SIZE + 4 * MIB))  # A context takes 8 MiB.
     if one_has_left:
@@ -363,7 +366,8 @@ def test_it_gives_way_if_every_context_fits_without_it(roomy_fake, program, one_
     for one in servers * 3:
         assert one.ask("check") == "ok"
     assert "asleep" in states().values()
-    assert roomy_fake.steps().count("checkpoint") == checkpoints
+    log = (keeper_directory / "keeper.log").read_text()
+    assert roomy_fake.steps().count("checkpoint") == checkpoints, log
 
 
 def test_it_is_no_part_of_a_savable_tree(roomy_fake, images):
