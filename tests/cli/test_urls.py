@@ -200,8 +200,9 @@ def test_a_server_that_stays_busy_and_ctrl_c(web):
     loading.send_signal(signal.SIGINT)
     loading.communicate(timeout=20)
     assert (loading.returncode, names()) == (1, [])
-    web.fault = lambda handler: handler.answer(500)
-    assert "answers 500" in refusal(f"{web.url}/m/model.safetensors")
+    for status in 500, 503:
+        web.fault = lambda handler, status=status: handler.answer(status)
+        assert f"answers {status}" in refusal(f"{web.url}/m/model.safetensors")
     web.requests.clear()
     web.fault = lambda handler: handler.number <= 6 and handler.answer(503)
     load_and_check(f"{web.url}/m/model.safetensors")

@@ -119,6 +119,13 @@ def test_all_ways_to_ask_for_the_same_weights_share_one_bundle(tmp_path, is_pick
     assert_same_model(vramp.torch.from_pretrained(folder, "cpu"), stock)
 
 
+@pytest.mark.parametrize("option", ["dtype", "torch_dtype"])
+def test_types_by_module_are_not_taken_for_the_configs_type(tmp_path, option):
+    folder = save(tmp_path / "m", "experts")
+    vramp.torch.from_pretrained(folder, "cpu", **{option: {"": torch.float16}})
+    assert_same_model(vramp.torch.from_pretrained(folder, "cpu"), own(folder))
+
+
 def test_a_bundle_that_the_user_loaded_stays_and_a_new_head_is_not_kept(tmp_path):
     folder = save(tmp_path / "m", "experts")
     vramp.load(folder, "cpu")

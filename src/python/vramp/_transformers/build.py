@@ -168,7 +168,8 @@ class Build:
         incidental, files = _INCIDENTAL.split(), self._files
         changes = changed_settings(files, self._options.get("config")) | self._options
         # The many ways to ask for one type all give the same weights.
-        if (dtype := self._dtype()) and not isinstance(changes.get("dtype"), dict):
+        is_by_module = any(isinstance(changes.get(key), dict) for key in ("dtype", "torch_dtype"))
+        if (dtype := self._dtype()) and not is_by_module:
             changes |= {"dtype": dtype, "torch_dtype": None}
         deciding = [key for key in sorted(changes) if key[0] != "_" and key not in incidental]
         facts = transformers.__version__, self._class, [(k, changes[k]) for k in deciding], *part
