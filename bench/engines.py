@@ -268,7 +268,7 @@ class Trial:
             if turns_only:
                 for cache in self.caches:
                     self.fill(cache, subjects.values())
-                    self.measure_turns(cache, subjects, repeats)
+                    self.add_turns(cache, subjects, repeats)
             else:
                 self.measure_methods(subjects, sleeper, repeats)
             ours = subjects.pop("ours")
@@ -300,7 +300,7 @@ class Trial:
         for subject in subjects if cache == "full" else []:
             subject.server.fill_cache()
 
-    def measure_turns(self, cache: str, subjects: dict[str, Subject], repeats: int) -> None:
+    def add_turns(self, cache: str, subjects: dict[str, Subject], repeats: int) -> None:
         if "rival" in subjects:
             for method, row in measure_turns(subjects["ours"], subjects["rival"], repeats).items():
                 self.add(cache, method, row)
@@ -325,7 +325,7 @@ class Trial:
             self.add(cache, "no suspension", plain.cycle_without_suspending())
             self.add(cache, "the driver's checkpoint", plain.cycle_by_command())
             self.measure_vramp(cache, ours, repeats)
-            self.measure_turns(cache, subjects, repeats)
+            self.add_turns(cache, subjects, repeats)
 
         restart |= {"suspend": seconds_for(server.stop), "host_bytes": 0}
         restart["turn"] = restart["suspend"] + restart["resume"] + restart["answer"]

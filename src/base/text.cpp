@@ -60,11 +60,15 @@ std::string printable(std::string_view raw) {
   return shown;
 }
 
+std::string_view without_query(std::string_view url) {
+  return url.starts_with("s3://") ? url : url.substr(0, url.find_first_of("?#"));
+}
+
 std::string public_url(std::string_view url) {
   const std::string start = lower_case(url.substr(0, 8));
   if (!start.starts_with("http://") && start != "https://" && !start.starts_with("s3://"))
     return std::string(url);
-  std::string shown(start.starts_with("s3://") ? url : url.substr(0, url.find_first_of("?#")));
+  std::string shown(without_query(url));
   const std::size_t host = shown.find("://") + 3;
   const std::size_t at = shown.substr(0, shown.find('/', host)).rfind('@');
   return at == std::string::npos ? shown : shown.erase(host, at + 1 - host);

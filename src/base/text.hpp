@@ -20,8 +20,11 @@ std::string text(fmt::format_string<Args...> pattern, Args&&... args) {
 /// and invalid UTF-8 become backslash escapes. Applying it twice changes nothing more.
 std::string printable(std::string_view raw);
 
-/// An address without its user, password and query, which may be secrets. An S3 key has no query.
-/// Other text stays as it is.
+/// An S3 key is taken as it is, so it has no query.
+std::string_view without_query(std::string_view url);
+
+/// A URL without its user, password and query, which may be secrets. Only this form is ever shown
+/// or stored. Text that is no URL stays as it is.
 std::string public_url(std::string_view url);
 
 /// printable() of public_url(), in single quotes, with the middle cut out of very long text.

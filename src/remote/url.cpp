@@ -5,14 +5,6 @@
 #include "base/text.hpp"
 
 namespace vramp::detail {
-namespace {
-
-/// An S3 key is taken as it is, so it has no query.
-std::string_view without_query(std::string_view url) {
-  return url.starts_with("s3://") ? url : url.substr(0, url.find_first_of("?#"));
-}
-
-}  // namespace
 
 bool is_url(std::string_view word) noexcept {
   return word.starts_with("https://") || word.starts_with("http://") || word.starts_with("s3://");

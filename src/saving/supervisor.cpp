@@ -76,8 +76,8 @@ void forbid_io_uring() {
     throw system_error(errno, "turn off", "io_uring");
 }
 
-/// Returns whether all of the tree is gone. A child that this process has inherited, such as the
-/// `tee` of a shell's redirection, differs from the tree's processes by sharing this one's session.
+/// Reaps the children that have ended, and returns whether all of the tree is gone. A child in this
+/// process's own session is no part of the tree: it was inherited, as `tee` is from a redirection.
 bool reap_tree() {
   const bool is_gone = std::ranges::all_of(ProcessHandle(getpid()).descendants(),
                                            [](pid_t pid) { return getsid(pid) == getsid(0); });

@@ -103,7 +103,7 @@ class Round {
       return;
     }
     const GpuBytes lack_without_busy_groups = totals_.lack_of(want, [&](const std::string& uuid) {
-      return totals_.reclaimable(group, uuid) - totals_.held_by_long_busy(group, uuid);
+      return totals_.reclaimable(group, uuid) - totals_.held_indefinitely(group, uuid);
     });
     if (!lack_without_busy_groups.empty() && !is_under_way) {
       if (want.patience_ms == 0 || has_begun(request))

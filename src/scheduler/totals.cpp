@@ -64,7 +64,7 @@ std::int64_t Totals::room_beside_all_contexts(const std::string& uuid) const {
   return available(uuid, 0) + bytes_on(evictable_, uuid) - contexts - largest;
 }
 
-std::int64_t Totals::held_by_long_busy(const Group& asker, const std::string& uuid) const {
+std::int64_t Totals::held_indefinitely(const Group& asker, const std::string& uuid) const {
   std::int64_t bytes = 0;
   for (const Group* group : present_) {
     const bool stays =

@@ -31,9 +31,10 @@ class Totals {
   /// What all evictions but that of `asker` could free, now or later.
   [[nodiscard]] std::int64_t reclaimable(const Group& asker, const std::string& uuid) const;
 
-  /// The part of that which it may wait for without limit. Its holders will not yield to it, and
-  /// have long been busy, or are in use and have a higher priority.
-  [[nodiscard]] std::int64_t held_by_long_busy(const Group& asker, const std::string& uuid) const;
+  /// The part of that which `asker` may have to wait for without limit. Its holders will not be
+  /// preempted for `asker`. Either they have long been busy, or they are in use at a higher
+  /// priority.
+  [[nodiscard]] std::int64_t held_indefinitely(const Group& asker, const std::string& uuid) const;
 
   /// What would be left if the largest group ran, all others kept only their contexts, and nothing
   /// optional were there. It is negative if those do not fit.

@@ -48,7 +48,7 @@ class _Creation:
     twins: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = field(default_factory=dict)
 
     def in_type(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """It is the resident copy, if that has the type and timm has not changed `tensor`."""
+        """`tensor` as `dtype`: its resident copy if that has the type and is still equal to it."""
         if id(tensor) in self.twins:
             _, version, twin = self.twins[id(tensor)]
             if twin.dtype == dtype and tensor._version == version:
