@@ -7,13 +7,17 @@ import transformers
 import vramp.torch
 from harness import names
 from torch_harness import shared_part, torch_device
-from transformers_harness import save
+from transformers_harness import SMALL
 
 
 def quantize(folder, device, **options):
+    # On a CPU with AVX-512's bfloat16, bitsandbytes needs each size to be a multiple of 32.
+    sizes = transformers.LlamaConfig(**SMALL, intermediate_size=128)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(sizes).to(torch.bfloat16).save_pretrained(folder / "whole")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
     transformers.AutoModelForCausalLM.from_pretrained(
-        save(folder / "whole"), quantization_config=config, device_map=torch_device(device)
+        folder / "whole", quantization_config=config, device_map=torch_device(device)
     ).save_pretrained(folder / "m")
     return folder / "m"
 
