@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,6 +17,18 @@ from harness import BUILD, COMMAND, GIB, MIB, eventually, report, run
 
 TEST_PROGRAM = BUILD / "vramp-test-program"
 OUT_OF_MEMORY = "CUDA error 2"
+
+# Appended to a Python script that defines answer(), it makes that script a Program.
+SERVE = """
+import os, sys
+print(os.getpid(), flush=True)
+for line in sys.stdin:
+    print(answer(), flush=True)
+"""
+
+
+def in_python(script):
+    return [sys.executable, "-c", script]
 
 
 class FakeGpu:

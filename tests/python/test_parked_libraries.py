@@ -1,5 +1,6 @@
 """Weights that stock transformers and diffusers have loaded stay in their files when parked."""
 
+import os
 import sys
 
 import diffusers
@@ -7,9 +8,10 @@ import pytest
 import transformers
 
 from harness import MIB, report, run
+from suspension_harness import SERVE, in_python
 
 LOAD = """
-import diffusers, transformers
+import sys, diffusers, transformers
 def load(**options):
     kinds = transformers.AutoModel, diffusers.UNet2DModel
     return [kind.from_pretrained(folder, **options) for kind, folder in zip(kinds, sys.argv[1:])]
@@ -21,15 +23,10 @@ answer = lambda: [one.sum().item() for model in models for one in model.paramete
 
 # PyTorch cannot run on the fake driver, so this makes the copies that `to("cuda")` would.
 UPLOAD = """
-import ctypes, zlib
+import copies, ctypes, zlib
 from ctypes import byref, c_size_t, c_uint64
 weights = [one for model in load() for one in model.parameters()]
-cuda, context = ctypes.CDLL("libcuda.so.1"), c_uint64()
-def call(name, *arguments):
-    assert getattr(cuda, name)(*arguments) == 0, name
-call("cuInit", 0)
-call("cuDevicePrimaryCtxRetain", byref(context), 0)
-call("cuCtxSetCurrent", context)
+call = copies.Cuda().call
 block, size = c_uint64(), sum(one.nbytes for one in weights)
 call("cuMemAlloc_v2", byref(block), c_size_t(size))
 at = block.value
@@ -40,12 +37,6 @@ def answer():
     back = ctypes.create_string_buffer(size)
     call("cuMemcpyDtoH_v2", back, block, c_size_t(size))
     return zlib.crc32(back)
-"""
-
-SERVE = """
-print(os.getpid(), flush=True)
-for line in sys.stdin:
-    print(answer(), flush=True)
 """
 
 
@@ -61,6 +52,7 @@ for line in sys.stdin:
 def test_the_stock_loaders_weights_stay_in_their_files(
     request, program, tmp_path, kind_of_driver, script
 ):
+    request.getfixturevalue(kind_of_driver)
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024}
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     models = {
@@ -77,9 +69,8 @@ def test_the_stock_loaders_weights_stay_in_their_files(
     large = sum(
         one.nbytes for model in models.values() for one in model.parameters() if one.nbytes >= MIB
     )
-    request.getfixturevalue(kind_of_driver)
-    source = f"import os, sys\n{LOAD}{script}{SERVE}"
-    running = program(command=[sys.executable, "-c", source, *models])
+    command = [*in_python(LOAD + script + SERVE), *models]
+    running = program(command=command, PYTHONPATH=os.pathsep.join(sys.path))
     before = running.ask("")
     assert report("suspend", running.pid)["notes"] == []
     assert report("ls")[0]["file_bytes"] >= 0.95 * large > 50 * MIB

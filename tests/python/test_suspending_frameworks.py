@@ -10,14 +10,7 @@ import time
 import pytest
 
 from harness import COMMAND, MIB, ROOT, eventually, report, run, write_model
-from suspension_harness import decisions
-
-SERVE = """
-import os, sys
-print(os.getpid(), flush=True)
-for line in sys.stdin:
-    print(answer(), flush=True)
-"""
+from suspension_harness import SERVE, decisions, in_python
 
 TORCH = """
 import torch
@@ -91,10 +84,6 @@ int main() {
   }
 }
 """
-
-
-def in_python(script):
-    return [sys.executable, "-c", script]
 
 
 def survives_a_cycle(running):
