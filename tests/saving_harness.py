@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,21 @@ def can_save():
     doctor = subprocess.run([COMMAND, "doctor", "--json"], capture_output=True, check=False)
     checks = {check["name"]: check for check in json.loads(doctor.stdout)["checks"]}
     return checks["save"]["status"] == "ok"
+
+
+def pause_criu(action, folder, monkeypatch):
+    """Returns a path. Before that action, CRIU writes its parent's pid there, and waits for the
+    file to go."""
+    ready, script = folder / "ready", folder / "bin/criu"
+    script.parent.mkdir()
+    pause = f'echo $PPID >"{ready}.new"; mv "{ready}.new" "{ready}"; '
+    pause += f'while [ -e "{ready}" ]; do sleep 0.01; done'
+    script.write_text(
+        f'#!/bin/sh\nif [ $1 = {action} ]; then {pause}; fi\nexec "{shutil.which("criu")}" "$@"\n'
+    )
+    script.chmod(0o700)
+    monkeypatch.setenv("PATH", str(script.parent), prepend=":")
+    return ready
 
 
 class Restored(Program):

@@ -120,6 +120,10 @@ class Program:
     def open_files(self):
         return open_files_of(self.pid)
 
+    def has_handed_memory(self):
+        """Whether it maps memory that the worker has made."""
+        return any("vramp-handed-memory" in file for file in self.open_files().values())
+
     def counter(self, name):
         words = Path(f"/proc/{self.pid}/status").read_text().split()
         return int(words[words.index(f"{name}:") + 1])

@@ -47,7 +47,7 @@ class Conversation {
     Packet packet;  // A lock that comes with it lasts through the step, even if the command dies.
     const SocketStatus received = receive_packet(socket_, packet);
     if (received != SocketStatus::done) return received == SocketStatus::would_block;
-    const SentError error = SentError::of(failure_of([&] { serve(packet.bytes); }));
+    const SentError error = SentError::of(failure_of([&] { serve(packet); }));
     packet = {};
     if (has_claim() && tenant_ != nullptr) tenant_->note_command(true);
     AgentStatus status = suspender_.status();
@@ -59,8 +59,8 @@ class Conversation {
  private:
   [[nodiscard]] bool has_claim() const noexcept { return claim_ && claim_->is_held(); }
 
-  void serve(std::string_view bytes) {
-    auto decoded = decode_record<AgentRequest>(bytes);
+  void serve(Packet& packet) {
+    auto decoded = decode_record<AgentRequest>(packet.bytes);
     if (!decoded)
       throw Error(Errc::invalid_argument, "agent", "the agent cannot read that request");
     AgentRequest& request = *decoded;
@@ -74,6 +74,8 @@ class Conversation {
       detach_for_image(request);
     } else if (request.step == Step::adopt) {
       adopt_from_image(request);
+    } else if (request.step == Step::take_filled) {
+      suspender_.take_filled(request.uuid, std::move(packet.descriptors));
     } else if (request.step == Step::unshare) {
       suspender_.unshare(until_abandoned({}));
     } else {

@@ -1,5 +1,6 @@
 #include "agent/imaging.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <set>
@@ -7,6 +8,7 @@
 #include "agent/suspender.hpp"
 #include "agent/tenant.hpp"
 #include "base/random.hpp"
+#include "base/record.hpp"
 #include "base/system_error.hpp"
 #include "base/text.hpp"
 #include "device/discovery.hpp"
@@ -23,8 +25,22 @@ void require_checkpointed() {
               text("process {} is not suspended", getpid()));
 }
 
+std::string new_name_in(const std::string& folder, std::string_view prefix) {
+  return text("{}/{}{:016x}", folder, prefix, unpredictable_number());
+}
+
+void write_plan(const std::string& folder, WakePlan plan) {
+  for (std::string& source : plan.sources) {
+    const std::filesystem::path path = source;
+    if (path.parent_path() == folder) source = path.filename();  // The image may be moved.
+  }
+  const std::string name = new_name_in(folder, kWakePlanPrefix);
+  write_all(Descriptor::open(name, O_WRONLY | O_CREAT | O_EXCL).get(),
+            bytes_of(encode_record(plan)), name);
+}
+
 void link_from(const std::string& folder, std::string_view prefix, const std::string& file) {
-  const std::string link = text("{}/{}{:016x}", folder, prefix, unpredictable_number());
+  const std::string link = new_name_in(folder, prefix);
   if (symlink(file.c_str(), link.c_str()) != 0) throw system_error(errno, "make the link", link);
 }
 
@@ -39,6 +55,8 @@ void detach_for_image(const AgentRequest& request) {
   for (const std::string& model : models) link_from(request.folder, kModelLinkPrefix, model);
   for (const auto& file : BundleLease::detach_all())
     link_from(request.folder, kBundleLinkPrefix, file);
+  for (WakePlan& plan : Suspender::of_this_process().plan_wakes())
+    write_plan(request.folder, std::move(plan));
 }
 
 void adopt_from_image(const AgentRequest& request) {

@@ -121,6 +121,7 @@ AgentStatus Suspender::status() {
     if (status.state.stage == Stage::partly_parked)
       status.left.push_back({gpu->uuid(), bytes - std::min(bytes, held[gpu].evacuated)});
   }
+  if (account() != nullptr) status.prefilled = account()->statement().prefilled;
   status.unmanaged = unmanaged_kinds_of_memory();
   status.obstacle = present_obstacle();
   adopt_orphaned_shares();

@@ -52,6 +52,13 @@ class Suspender {
   /// The next restore is onto those GPUs.
   void restore_by(const GpuMoves& moves);
 
+  /// For a process that is about to be saved: see Image::plan_wake(). Only plans with pieces.
+  std::vector<WakePlan> plan_wakes();
+
+  /// The next wake maps `filled`, the first pieces of that GPU's plan. They are given up if the
+  /// claim ends first.
+  void take_filled(const std::string& uuid, std::vector<Descriptor> filled);
+
   /// Releases the process unless it is parked, and returns host memory that is not to be kept.
   void release_unless_parked() noexcept;
 

@@ -108,6 +108,23 @@ void Suspender::save(const AgentRequest& request, const Deadline& deadline) {
   publish_copied_bytes(copied);
 }
 
+std::vector<WakePlan> Suspender::plan_wakes() {
+  const MutexLock lock(step_mutex_);
+  std::vector<WakePlan> plans;
+  for (auto& [gpu, image] : images_) {
+    if (WakePlan plan = image.plan_wake(); !plan.pieces.empty()) plans.push_back(std::move(plan));
+  }
+  return plans;
+}
+
+void Suspender::take_filled(const std::string& uuid, std::vector<Descriptor> filled) {
+  const MutexLock lock(step_mutex_);
+  std::ignore = destination_of(Step::restore);
+  const auto image =
+      std::ranges::find(images_, uuid, [](const auto& one) { return one.first->uuid(); });
+  if (image != images_.end()) image->second.begin_waking(std::move(filled));
+}
+
 void Suspender::wake_images() {
   std::uint64_t copied = 0;
   for (auto next = images_.begin(); next != images_.end(); ++next) {

@@ -41,6 +41,7 @@ enum class RecordKind : std::uint8_t {
   supervision = 111,
   share_request = 112,
   share_reply = 113,
+  wake_plan = 114,
 };
 
 }  // namespace vramp::detail

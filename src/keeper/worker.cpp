@@ -15,6 +15,7 @@
 #include "device/address_range.hpp"
 #include "device/discovery.hpp"
 #include "device/gpu_usage.hpp"
+#include "keeper/file_reader.hpp"
 #include "protocol/room.hpp"
 #include "snapshot/pinned_sources.hpp"
 #include "suspend/locks.hpp"
@@ -27,6 +28,7 @@ struct Worker {
   PinnedSources sources;
   std::atomic<Device*> gpu{nullptr};
   std::atomic<int> clients{0};
+  std::atomic<bool> has_read{false};  // Since the main loop last looked.
 };
 
 /// New memory, with its copies queued. The members go in reverse order, and the range waits for the
@@ -76,6 +78,10 @@ class WorkerSession {
       sources_ = std::move(offered);
     } else if (request->verb == WorkerRequest::Verb::fill) {
       under_way_.push_back(start(*request));
+    } else if (request->verb == WorkerRequest::Verb::read_from) {
+      if (!await_context()) return;
+      reader_.emplace(*worker_.gpu, std::move(packet.descriptors));
+      send_packet(socket_, encode_record(WorkerReply()), {});
     } else {
       WorkerReply reply;
       for (std::uint32_t i = 0; i < sources_.size(); ++i) {
@@ -85,11 +91,20 @@ class WorkerSession {
     }
   }
 
+  /// False if the client leaves first. The process ends if it gets no context.
+  [[nodiscard]] bool await_context() const {
+    while (worker_.gpu == nullptr) {
+      if (pollfd gone{socket_.get(), POLLRDHUP, 0}; poll(&gone, 1, 2) > 0) return false;
+    }
+    return true;
+  }
+
   std::unique_ptr<Fill> start(const WorkerRequest& request) {
     try {
       auto fill = std::make_unique<Fill>();
       for (const WorkerCopy& copy : request.copies) {
-        if (copy.target > request.bytes || copy.bytes > request.bytes - copy.target ||
+        if (copy.target > request.bytes || copy.bytes > request.bytes - copy.target) return fill;
+        if (!reader_ &&
             !fill->sources.emplace_back(worker_.sources.pinned(*sources_.at(copy.source))))
           return fill;
       }
@@ -102,13 +117,12 @@ class WorkerSession {
       AddressRange& range = fill->range.emplace(*gpu, request.bytes);
       range.map(0, *fill->memory);
       range.set_access(Access::read_write);
-      std::vector<OneCopy> copies;
-      for (std::size_t i = 0; const WorkerCopy& copy : request.copies) {
-        std::ranges::copy(fill->sources[i++]->copies_to(
-                              range.addresses().subspan(copy.target, copy.bytes), copy.offset),
-                          std::back_inserter(copies));
+      if (reader_) {
+        reader_->fill(range.addresses(), request.copies);
+        worker_.has_read = true;
+      } else {
+        queue_copies(*fill, range.addresses(), request.copies);
       }
-      stream_->copy_all(CopyKind::upload, copies);
       fill->copied = gpu->backend().create_event();
       stream_->record(*fill->copied);
       return fill;
@@ -116,6 +130,17 @@ class WorkerSession {
       log(text("the worker declines a fill: {}", error.what()));
       return std::make_unique<Fill>();
     }
+  }
+
+  void queue_copies(const Fill& fill, std::span<std::byte> memory,
+                    std::span<const WorkerCopy> wanted) {
+    std::vector<OneCopy> copies;
+    for (std::size_t i = 0; const WorkerCopy& copy : wanted) {
+      std::ranges::copy(
+          fill.sources[i++]->copies_to(memory.subspan(copy.target, copy.bytes), copy.offset),
+          std::back_inserter(copies));
+    }
+    stream_->copy_all(CopyKind::upload, copies);
   }
 
   void finish_oldest() {
@@ -132,6 +157,7 @@ class WorkerSession {
   const Descriptor& socket_;
   Worker& worker_ = process_local<Worker>();
   std::vector<std::shared_ptr<PinnedSources::Source>> sources_;
+  std::optional<FileReader> reader_;
   std::unique_ptr<BackendStream> stream_;
   std::deque<std::unique_ptr<Fill>> under_way_;
   std::vector<std::unique_ptr<Fill>> finished_;
@@ -200,7 +226,7 @@ void run_worker(const std::filesystem::path& name, const std::function<void()>& 
   for (std::uint64_t reported = 0; !is_deserted() && !room.await_end(50ms);) {
     const std::uint64_t pinned = worker.sources.keep_to_the_limit(host_memory().available);
     if (std::exchange(reported, pinned) != pinned) room.note_taken(context, pinned);
-    if (pinned > 0) useful_at = Deadline::Clock::now();
+    if (pinned > 0 || worker.has_read.exchange(false)) useful_at = Deadline::Clock::now();
     if (Deadline::Clock::now() > useful_at + 15s) return;
   }
 }

@@ -50,9 +50,10 @@ enum class Step : std::uint8_t {
   enable_auto_wake = 12,   ///< Sets it to on_call.
   request_wake = 13,       ///< Has a sleeping process wake itself, as a call would.
   park_part = 14,          ///< As save_and_evacuate, but only as much as is asked for.
-  detach = 15,   ///< Readies a checkpointed process for CRIU. The stage stays, as for the next.
-  adopt = 16,    ///< Tells a process that CRIU has restored where it is now.
-  unshare = 17,  ///< Has a parked process let go of the memory that it shares. The stage stays.
+  detach = 15,       ///< Readies a checkpointed process for CRIU. The stage stays, as for the next.
+  adopt = 16,        ///< Tells a process that CRIU has restored where it is now.
+  unshare = 17,      ///< Has a parked process let go of the memory that it shares. The stage stays.
+  take_filled = 18,  ///< Hands a restored process the first pieces of its WakePlan, as descriptors.
 };
 
 }  // namespace vramp::detail

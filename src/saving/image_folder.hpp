@@ -25,6 +25,7 @@ class ImageFolder {
 
   [[nodiscard]] std::filesystem::path state() const { return path_ / manifest_.state; }
   [[nodiscard]] ImageManifest& manifest() noexcept { return manifest_; }
+  [[nodiscard]] const ImageManifest& manifest() const noexcept { return manifest_; }
 
   /// Has the disk begin on what is in the state so far.
   void start_writing() const noexcept;

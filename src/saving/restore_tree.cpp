@@ -16,6 +16,7 @@
 #include "base/thread.hpp"
 #include "saving/criu.hpp"
 #include "saving/dumped_files.hpp"
+#include "saving/head_start.hpp"
 #include "saving/held_files.hpp"
 #include "saving/image_folder.hpp"
 #include "saving/process_ids.hpp"
@@ -62,7 +63,8 @@ class Restore {
       throw;
     }
     const auto displaced = displaced_.commit();
-    if (options_.when_restored) options_.when_restored(name_, root());
+    if (options_.when_restored)
+      options_.when_restored(name_, root(), options_.asleep && has_context());
     for (const auto& [path, newer] : displaced) {
       if (options_.when_displaced) options_.when_displaced(path, newer);
     }
@@ -70,6 +72,10 @@ class Restore {
 
  private:
   [[nodiscard]] pid_t root() const { return manifest_.pids.at(0); }
+
+  [[nodiscard]] bool has_context() const {
+    return !std::ranges::all_of(manifest_.members, &SavedMember::only_uses_nvml);
+  }
 
   void check() {
     require_criu();
@@ -99,6 +105,7 @@ class Restore {
 
   void make_processes() {
     read_ahead(manifest_.models);
+    if (!options_.asleep) head_start_.emplace(image_, moves_);
     std::map<std::string, int> replacements;
     for (auto& [id, file] : files_) {
       file.keep_across_fork();
@@ -127,9 +134,10 @@ class Restore {
         footprints.save(process.handle(), member.footprint);
       }
     }
-    if (std::ranges::all_of(manifest_.members, &SavedMember::only_uses_nvml)) return;
+    if (!has_context()) return;
     Transaction transaction(root(), {});
     transaction.tell_agents({.step = Step::adopt, .name = name_, .moves = moves_});
+    if (head_start_) head_start_->hand_over(transaction);
     room_.reset();
     steps_.ended("joining the rotation");
     if (options_.asleep) {
@@ -148,6 +156,7 @@ class Restore {
   KeeperDirectory directory_ = KeeperDirectory::create(keeper_directory_setting());
   GpuMoves moves_;
   std::optional<RoomClaim> room_;
+  std::optional<HeadStart> head_start_;
   std::map<std::string, Descriptor> files_;
   DisplacedFiles displaced_;
   StepLog steps_;

@@ -15,8 +15,9 @@ struct RestoreTreeOptions {
   /// that first started the program is run instead.
   std::function<void(const std::exception&)> before_starting_afresh{};
 
-  /// Called once the tree runs, with its name and its root's pid.
-  std::function<void(const std::string&, pid_t)> when_restored{};
+  /// Called once the tree runs, with its name, its root's pid, and whether it sleeps. A program
+  /// without a GPU never does.
+  std::function<void(const std::string&, pid_t, bool)> when_restored{};
 
   /// Called after that for each file that had changed and was put back as it was at the save, with
   /// its path and the one that has the newer contents.

@@ -25,7 +25,7 @@ class Round {
     if (!situation_.has_one_offs) keep_to_the_budget();
     if (situation_.is_settling) return;
     keep_the_reserve({}, nullptr);
-    if (!waiting.empty() || situation_.has_one_offs) return;
+    if (!waiting.empty()) return;
     for (const RoomRequest& request : situation_.optional_requests) consider_optional(request);
   }
 
@@ -191,6 +191,7 @@ class Round {
     }
     GpuBytes lack = totals_.lack_of(request.want);
     if (lack.empty()) grant(request, request.want.bytes);
+    if (situation_.has_one_offs) return;
     const std::vector<Victim> victims = choose_victims(totals_.sleeping_groups(nullptr), lack);
     if (!lack.empty()) return;
     for (const Victim& victim : victims)

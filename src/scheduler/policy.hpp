@@ -70,7 +70,8 @@ struct Situation {
   /// Memory is about to come free, so nobody is refused or evicted for the lack of it.
   bool is_settling = false;
 
-  /// The room of a load or a command may be counted twice for now.
+  /// The room of a load or a command may be counted twice for now. Nobody is evicted for the budget
+  /// or for an optional request meanwhile.
   bool has_one_offs = false;
 
   /// Promised to one-off claims, which may have taken it by now. Nobody is refused or evicted

@@ -180,7 +180,7 @@ void Image::offer_to_worker() {
   }
   std::ranges::sort(sources, std::greater(), [&](const auto* one) { return parked.at(one); });
   if (is_worth_a_worker(bytes)) {
-    worker_.offer(sources);
+    worker_.offer(gpu_.uuid(), sources);
   } else {
     worker_.disconnect();
   }
@@ -198,6 +198,17 @@ void Image::drop_copy() noexcept {
 
 void Image::begin_waking(std::uint64_t leave_free) {
   if (!waking_) waking_ = std::make_unique<Waking>(gpu_, saved_, snapshot_, worker_, leave_free);
+}
+
+WakePlan Image::plan_wake() {
+  const bool is_worth_it =
+      is_worth_a_worker(bytes_in(snapshot_.plan_restore(chunks_of(saved_)).uploads));
+  return Waking::plan(gpu_, is_worth_it ? saved_ : std::vector<Mapping>(), snapshot_);
+}
+
+void Image::begin_waking(std::vector<Descriptor> filled) {
+  cancel_waking();
+  waking_ = std::make_unique<Waking>(gpu_, saved_, snapshot_, worker_, std::move(filled));
 }
 
 std::uint64_t Image::wake() {

@@ -18,7 +18,7 @@ namespace vramp::detail {
 class Image {
  public:
   /// Throws Error if a setting is wrong.
-  explicit Image(Device& gpu) : gpu_(gpu), worker_(gpu) {}
+  explicit Image(Device& gpu) : gpu_(gpu) {}
 
   struct Destination {
     std::filesystem::path folder{};  ///< Empty for host memory.
@@ -55,6 +55,11 @@ class Image {
 
   /// Has the worker begin what wake() ends, while the process is restored into `leave_free`.
   void begin_waking(std::uint64_t leave_free);
+
+  /// What the worker can fill while CRIU restores this process. It has no pieces if that is not
+  /// worth a context. The second call begins a wake from the first pieces of that plan.
+  WakePlan plan_wake();
+  void begin_waking(std::vector<Descriptor> filled);
   [[nodiscard]] bool has_begun_waking() const noexcept { return waking_ && waking_->has_begun(); }
   void cancel_waking() noexcept { waking_ = nullptr; }
 

@@ -110,15 +110,16 @@ class ParkedInFile final : public ParkedBytes {
       : folder_(folder), is_named_(kept == Name::kept) {
     require_no_nul(folder);
     std::string name = folder / "vramp-parked-XXXXXX";
-    file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
-    if (!file_) throw system_error(errno, "make a file in", folder_);
+    *file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
+    if (!*file_) throw system_error(errno, "make a file in", folder_);
     if (!is_named_) unlink(name.c_str());
-    require_room_in_file(file_, bytes, folder_);
-    claim_room(file_.get(), bytes, folder_);
+    require_room_in_file(*file_, bytes, folder_);
+    claim_room(file_->get(), bytes, folder_);
+    source_ = {file_, stamp_of(*file_, folder_)};
   }
 
   void get(std::uint64_t offset, std::span<std::byte> target) override {
-    const bool whole = read_at(file_.get(), target, offset, folder_) == target.size();
+    const bool whole = read_at(file_->get(), target, offset, folder_) == target.size();
     for_each_part(target, offset, [&](std::span<const std::byte> part, std::uint64_t at) {
       const std::uint64_t checksum = XXH3_64bits(part.data(), part.size());
       const MutexLock lock(mutex_);
@@ -131,7 +132,7 @@ class ParkedInFile final : public ParkedBytes {
   }
 
   void put(std::uint64_t offset, std::span<const std::byte> source) override {
-    write_at(file_.get(), source, offset, folder_);
+    write_at(file_->get(), source, offset, folder_);
     for_each_part(source, offset, [&](std::span<const std::byte> part, std::uint64_t at) {
       const std::uint64_t checksum = XXH3_64bits(part.data(), part.size());
       const MutexLock lock(mutex_);
@@ -141,14 +142,19 @@ class ParkedInFile final : public ParkedBytes {
 
   void commit() override {
     // Write errors show only now, and only clean pages can leave the host's memory.
-    if (fdatasync(file_.get()) != 0) throw system_error(errno, "write to", folder_);
-    if (!is_named_) posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);
+    if (fdatasync(file_->get()) != 0) throw system_error(errno, "write to", folder_);
+    if (!is_named_) posix_fadvise(file_->get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+
+  [[nodiscard]] const SharedSource* as_source() const noexcept override {
+    return is_named_ ? &source_ : nullptr;
   }
 
  private:
   std::string folder_;
   bool is_named_;  // Its checksum is about to be taken, so it stays in the page cache.
-  Descriptor file_;
+  std::shared_ptr<Descriptor> file_ = std::make_shared<Descriptor>();
+  SharedSource source_;
   Mutex mutex_;
   // By the part's offset.
   std::unordered_map<std::uint64_t, std::uint64_t> checksums_ GUARDED_BY(mutex_);

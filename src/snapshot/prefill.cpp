@@ -11,20 +11,25 @@
 
 namespace vramp::detail {
 
-Prefill::Prefill(WorkerLink& worker, Device& gpu, std::vector<Piece> pieces,
-                 std::uint64_t leave_free)
+Prefill::Prefill(WorkerLink& worker, Device& gpu, std::vector<WorkerPiece> pieces,
+                 std::uint64_t leave_free, std::vector<Descriptor> filled)
     : worker_(worker),
       gpu_(gpu),
       pieces_(std::move(pieces)),
-      states_(pieces_.size()),
-      filled_(pieces_.size()),
-      leave_free_(leave_free),
-      thread_(start_thread("vramp-prefill", [this] {
-        if (failure_of([this] { run(); })) worker_.disconnect();
-        const MutexLock lock(mutex_);
-        has_ended_ = true;
-        changed_.notify_all();
-      })) {}
+      states_(filled.size(), State::settled),
+      filled_(std::move(filled)),
+      leave_free_(leave_free) {
+  const MutexLock lock(mutex_);
+  states_.resize(pieces_.size());
+  filled_.resize(pieces_.size());
+  report_filled();
+  thread_ = start_thread("vramp-prefill", [this] {
+    if (failure_of([this] { run(); })) worker_.disconnect();
+    const MutexLock end(mutex_);
+    has_ended_ = true;
+    changed_.notify_all();
+  });
+}
 
 Prefill::~Prefill() {
   MutexLock lock(mutex_);
@@ -91,7 +96,7 @@ void Prefill::run() {
     const bool may_ask =
         is_queue_short() && (leave_free_ == 0 || Deadline::Clock::now() >= next_ask);
     if (const auto index = may_ask ? next_to_ask() : std::nullopt) {
-      const Piece& piece = pieces_[*index];
+      const WorkerPiece& piece = pieces_[*index];
       worker_.send({WorkerRequest::Verb::fill, {}, piece.bytes, piece.copies, leave_free_});
       states_[*index] = State::asked;
       asked.push_back({*index, leave_free_ > 0});

@@ -14,14 +14,11 @@ namespace vramp::detail {
 /// process is restored. Destruction gives up the pieces that have not been taken.
 class Prefill {
  public:
-  struct Piece {
-    std::uint64_t bytes = 0;
-    std::vector<WorkerCopy> copies;
-  };
-
   /// It has `worker` to itself until destruction. `leave_free` stays untouched, on the GPU and in
-  /// the process's grants, until the first take().
-  Prefill(WorkerLink& worker, Device& gpu, std::vector<Piece> pieces, std::uint64_t leave_free);
+  /// the process's grants, until the first take(). `filled` has the memory of the first pieces, if
+  /// they have been filled already.
+  Prefill(WorkerLink& worker, Device& gpu, std::vector<WorkerPiece> pieces,
+          std::uint64_t leave_free, std::vector<Descriptor> filled);
   Prefill(const Prefill&) = delete;
   Prefill& operator=(const Prefill&) = delete;
   ~Prefill();
@@ -39,7 +36,7 @@ class Prefill {
 
   WorkerLink& worker_;
   Device& gpu_;
-  const std::vector<Piece> pieces_;
+  const std::vector<WorkerPiece> pieces_;
 
   Mutex mutex_;
   std::condition_variable changed_;

@@ -1,5 +1,7 @@
 #include "snapshot/waking.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -15,16 +17,35 @@ namespace {
 
 /// Each piece that the worker hands over costs a descriptor for as long as it is mapped.
 std::size_t most_handed_pieces() {
-  constexpr std::uint64_t kMost = 256;
+  constexpr std::uint64_t kMost = 250;  // One packet can carry them all.
   return std::min(kMost, descriptor_allowance() / 3);
+}
+
+/// In the order in which the mappings first need them.
+std::vector<const SharedSource*> sources_of(std::span<const Mapping> mappings,
+                                            const Snapshot& snapshot) {
+  std::vector<const SharedSource*> sources;
+  for (const CopyRange& upload : snapshot.plan_restore(chunks_of(mappings)).uploads) {
+    const SharedSource* const source = snapshot.locate(upload.offset).source;
+    if (source != nullptr && sources.size() < WorkerRequest::kMostSources &&
+        std::ranges::find(sources, source) == sources.end())
+      sources.push_back(source);
+  }
+  return sources;
+}
+
+Waking::Sources numbered(std::span<const SharedSource* const> sources) {
+  Waking::Sources numbers;
+  for (const SharedSource* source : sources) numbers.emplace_back(source->stamp, numbers.size());
+  return numbers;
 }
 
 }  // namespace
 
 // A program's own virtual memory has properties of its choice, so only it can make that again.
-Waking::Share Waking::share_of(const Mapping& mapping, const Pinned& pinned) const {
+Waking::Share Waking::share_of(const Mapping& mapping, const Sources& sources) const {
   Share share{{mapping.addresses.size(), {}}, 0, {}};
-  if (pinned.empty() || mapping.foreign) return share;
+  if (sources.empty() || mapping.foreign) return share;
   const auto chunks = chunks_of({&mapping, 1});
   if (!std::ranges::all_of(chunks, [&](auto chunk) { return snapshot_.has_fingerprint(chunk); }))
     return share;
@@ -32,8 +53,9 @@ Waking::Share Waking::share_of(const Mapping& mapping, const Pinned& pinned) con
   for (const CopyRange& upload : snapshot_.plan_restore(chunks).uploads) {
     const SourcePlace place = snapshot_.locate(upload.offset);
     if (place.source == nullptr) continue;
-    const auto source = std::ranges::find(pinned, place.source->stamp, &Pinned::value_type::first);
-    if (source == pinned.end()) continue;
+    const auto source =
+        std::ranges::find(sources, place.source->stamp, &Sources::value_type::first);
+    if (source == sources.end()) continue;
     const WorkerCopy copy{
         source->second, place.offset,
         static_cast<std::uint64_t>(upload.device.data() - mapping.addresses.data()),
@@ -53,28 +75,55 @@ Waking::Share Waking::share_of(const Mapping& mapping, const Pinned& pinned) con
   return share;
 }
 
-Waking::Waking(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot, WorkerLink& worker,
-               std::uint64_t leave_free)
-    : gpu_(gpu), snapshot_(snapshot) {
-  const Pinned pinned = worker.list_pinned();
+std::vector<WorkerPiece> Waking::divide(std::vector<Mapping> mappings, const Sources& sources,
+                                        std::size_t most_pieces) {
   std::vector<std::pair<Share, Mapping>> all;
   for (Mapping& mapping : mappings) {
-    Share share = share_of(mapping, pinned);
+    Share share = share_of(mapping, sources);
     all.emplace_back(std::move(share), std::move(mapping));
   }
   // The worker takes the largest shares. The rest goes by address, and so reads files in order.
   std::ranges::sort(all, {}, [](const auto& one) { return one.second.addresses.data(); });
   std::ranges::stable_sort(all, std::greater(), [](const auto& one) { return one.first.bytes; });
-  const std::size_t most = pinned.empty() ? 0 : most_handed_pieces();
-  std::vector<Prefill::Piece> pieces;
+  std::vector<WorkerPiece> pieces;
   for (auto& [share, mapping] : all) {
     mappings_.push_back(std::move(mapping));
-    if (share.bytes == 0 || pieces.size() == most) continue;
+    if (share.bytes == 0 || pieces.size() == most_pieces) continue;
     pieces.push_back(std::move(share.piece));
     shares_.push_back(std::move(share));
   }
-  if (!pieces.empty())
-    prefill_ = std::make_unique<Prefill>(worker, gpu, std::move(pieces), leave_free);
+  return pieces;
+}
+
+Waking::Waking(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot, WorkerLink& worker,
+               std::uint64_t leave_free)
+    : Waking(gpu, snapshot) {
+  const Sources pinned = worker.list_pinned();
+  auto pieces = divide(std::move(mappings), pinned, pinned.empty() ? 0 : most_handed_pieces());
+  if (pieces.empty()) return;
+  prefill_ = std::make_unique<Prefill>(worker, gpu, std::move(pieces), leave_free,
+                                       std::vector<Descriptor>());
+}
+
+Waking::Waking(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot, WorkerLink& worker,
+               std::vector<Descriptor> filled)
+    : Waking(gpu, snapshot) {
+  const Sources sources = numbered(sources_of(mappings, snapshot));
+  auto pieces = divide(std::move(mappings), sources, filled.size());
+  prefill_ = std::make_unique<Prefill>(worker, gpu, std::move(pieces), 0, std::move(filled));
+}
+
+WakePlan Waking::plan(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot) {
+  const auto sources = sources_of(mappings, snapshot);
+  WakePlan plan{getpid(), gpu.uuid()};
+  for (const SharedSource* source : sources) {
+    const auto file = source->file.lock();
+    if (!file) return plan;  // It has been written to, and only this process has the old bytes.
+    plan.sources.push_back(std::filesystem::read_symlink(file->self_path()));
+  }
+  plan.pieces =
+      Waking(gpu, snapshot).divide(std::move(mappings), numbered(sources), most_handed_pieces());
+  return plan;
 }
 
 void Waking::refill(Snapshot::Restoration restoration, const std::set<const std::byte*>& done,

@@ -17,9 +17,19 @@ class Pipeline;
 /// the gate.
 class Waking {
  public:
+  /// What the worker can copy from, each with its number for a WorkerCopy.
+  using Sources = std::vector<std::pair<FileStamp, std::uint32_t>>;
+
   /// Has the worker begin. It calls no driver, and `leave_free` is what a restore will need.
   Waking(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot, WorkerLink& worker,
          std::uint64_t leave_free);
+
+  /// Goes on from `filled`, which are the first pieces of plan() for the same arguments.
+  Waking(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot, WorkerLink& worker,
+         std::vector<Descriptor> filled);
+
+  /// What the worker could fill from the snapshot's files, with their absolute paths.
+  static WakePlan plan(Device& gpu, std::vector<Mapping> mappings, Snapshot& snapshot);
 
   /// Whether the worker may have taken some of the room already.
   [[nodiscard]] bool has_begun() const noexcept { return prefill_ != nullptr; }
@@ -31,13 +41,17 @@ class Waking {
  private:
   /// What the worker is asked for in one mapping.
   struct Share {
-    Prefill::Piece piece;
+    WorkerPiece piece;
     std::uint64_t bytes = 0;
     std::set<const std::byte*> uploads;  ///< Where those start that it covers.
   };
-  using Pinned = std::vector<std::pair<FileStamp, std::uint32_t>>;
 
-  [[nodiscard]] Share share_of(const Mapping& mapping, const Pinned& pinned) const;
+  Waking(Device& gpu, Snapshot& snapshot) : gpu_(gpu), snapshot_(snapshot) {}
+  [[nodiscard]] Share share_of(const Mapping& mapping, const Sources& sources) const;
+
+  /// Sets `mappings_` and `shares_`, and returns the pieces of the shares.
+  std::vector<WorkerPiece> divide(std::vector<Mapping> mappings, const Sources& sources,
+                                  std::size_t most_pieces);
   void refill(Snapshot::Restoration restoration, const std::set<const std::byte*>& done,
               Pipeline& pipeline, BackendStream& stream);
   void mend(Snapshot::Ranges handed, std::uint64_t key, Pipeline& pipeline, BackendStream& stream);

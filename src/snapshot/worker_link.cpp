@@ -15,10 +15,10 @@
 
 namespace vramp::detail {
 
-void WorkerLink::connect() {
+void WorkerLink::connect(const std::string& uuid) {
   // The worker sends nothing unasked, so an event means that it has gone.
   if (pollfd gone{socket_.get(), POLLIN, 0}; socket_ && poll(&gone, 1, 0) == 0) return;
-  const std::string name = keeper_directory_setting() / gpu_.uuid();
+  const std::string name = keeper_directory_setting() / uuid;
   socket_ = connect_to(worker_address(name));
   if (!socket_) {
     const std::string complaint = start_detached({std::string(kWorkerArgument), name}, "the worker",
@@ -30,7 +30,7 @@ void WorkerLink::connect() {
     throw Error(Errc::refused, "worker", "another user has taken the worker's socket");
 }
 
-void WorkerLink::offer(std::span<const SharedSource* const> sources) {
+void WorkerLink::offer(const std::string& uuid, std::span<const SharedSource* const> sources) {
   offered_.clear();
   try {
     std::vector<Descriptor> files;
@@ -41,7 +41,7 @@ void WorkerLink::offer(std::span<const SharedSource* const> sources) {
       offered_.push_back({source->stamp, source->is_copy});
       files.push_back(duplicate(file->get(), "a source for the worker"));
     }
-    connect();
+    connect(uuid);
     send({WorkerRequest::Verb::offer, offered_}, files);
   } catch (const std::exception& error) {
     log(text("the next wake does without the worker: {}", error.what()));

@@ -6,7 +6,7 @@
 #include "base/socket.hpp"
 #include "snapshot/shared_source.hpp"
 #include "snapshot/worker_protocol.hpp"
-#include "vramp/device.hpp"
+#include "vramp/deadline.hpp"
 
 namespace vramp::detail {
 
@@ -18,10 +18,11 @@ class WorkerLink {
   /// A worker that owes a reply for this long may be stopped.
   static constexpr std::chrono::seconds kPatience{3};
 
-  explicit WorkerLink(const Device& gpu) : gpu_(gpu) {}
+  /// Starts that GPU's worker if none runs. Only this call throws Error, if it cannot be started.
+  void connect(const std::string& uuid);
 
-  /// Has the worker pin these in place of the last ones, and starts it if none runs.
-  void offer(std::span<const SharedSource* const> sources);
+  /// Connects, and has the worker pin these in place of the last ones.
+  void offer(const std::string& uuid, std::span<const SharedSource* const> sources);
 
   /// The worker then lets go of all that was offered or is on its way.
   void disconnect() noexcept;
@@ -40,9 +41,6 @@ class WorkerLink {
                                 Deadline::Clock::time_point owed_since);
 
  private:
-  void connect();
-
-  const Device& gpu_;
   Descriptor socket_;
   std::vector<OfferedSource> offered_;
 };

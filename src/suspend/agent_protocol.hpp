@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "device/room_requests.hpp"
 #include "protocol/stages.hpp"
 #include "snapshot/savings.hpp"
 #include "suspend/footprint.hpp"
@@ -27,6 +28,9 @@ inline std::filesystem::path agent_address(const std::string& label) { return '\
 inline constexpr std::string_view kModelLinkPrefix = "model-";
 inline constexpr std::string_view kBundleLinkPrefix = "bundle-";
 
+/// It also writes a file with this name for each WakePlan.
+inline constexpr std::string_view kWakePlanPrefix = "wake-plan-";
+
 /// From the UUID of each GPU that a process had to that of the one in its place.
 using GpuMoves = std::map<std::string, std::string>;
 
@@ -47,12 +51,13 @@ struct AgentRequest {
   GpuMoves moves{};
   bool keeps_context = false;  ///< For closing and draining: no checkpoint is to follow.
   std::uint64_t meeting = 0;   ///< For closing; 0 for none. See agent/meeting.hpp.
+  std::string uuid{};          ///< The GPU, for Step::take_filled.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.step), field(2, self.timeout_ms), field(3, self.folder),
                       field(4, self.keep_copy), field(5, self.footprint), field(6, self.purpose),
                       field(7, self.name), field(8, self.moves), field(9, self.keeps_context),
-                      field(10, self.meeting));
+                      field(10, self.meeting), field(11, self.uuid));
   }
 };
 
@@ -84,15 +89,16 @@ struct AgentStatus {
   std::vector<BytesOnGpu> left;      ///< What a partly parked process still has of `regions`.
   std::vector<BytesOnGpu> detached;  ///< The shares that it owns, while they are off the GPU.
   bool rotates_alone = false;        ///< It is under --each.
+  GpuBytes prefilled;  ///< The part of `regions` that the worker has made for its next wake.
 
   static auto fields(auto& self) {
-    return std::tuple(field(1, self.state.stage), field(2, self.state.wake), field(3, self.gated),
-                      field(4, self.regions), field(5, self.copied_bytes),
-                      field(6, self.host_bytes), field(7, self.disk_bytes), field(8, self.folder),
-                      field(9, self.unmanaged), field(10, self.obstacle.what),
-                      field(11, self.savings), field(12, self.left),
-                      field(13, self.obstacle.remedy), field(14, self.obstacle.allows_keep_context),
-                      field(15, self.detached), field(16, self.rotates_alone));
+    return std::tuple(
+        field(1, self.state.stage), field(2, self.state.wake), field(3, self.gated),
+        field(4, self.regions), field(5, self.copied_bytes), field(6, self.host_bytes),
+        field(7, self.disk_bytes), field(8, self.folder), field(9, self.unmanaged),
+        field(10, self.obstacle.what), field(11, self.savings), field(12, self.left),
+        field(13, self.obstacle.remedy), field(14, self.obstacle.allows_keep_context),
+        field(15, self.detached), field(16, self.rotates_alone), field(17, self.prefilled));
   }
 };
 

@@ -86,6 +86,10 @@ void Member::finish(Step step, Stage next, const Deadline& deadline) {
   stage_ = next;
 }
 
+void Member::hand_filled(const std::string& uuid, std::span<const Descriptor> filled) {
+  if (agent_) agent_->ask({.step = Step::take_filled, .uuid = uuid}, {}, filled);
+}
+
 void Member::take_by_driver(const AgentRequest& request) {
   if (request.step == Step::drain) process_.lock(std::chrono::milliseconds(request.timeout_ms));
   if (request.step == Step::checkpoint) process_.checkpoint();

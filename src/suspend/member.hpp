@@ -49,6 +49,9 @@ class Member {
   /// then runs again.
   void finish(Step step, Stage next, const Deadline& deadline);
 
+  /// Has its agent take Step::take_filled.
+  void hand_filled(const std::string& uuid, std::span<const Descriptor> filled);
+
  private:
   Member(Process process, ProcessState state, std::optional<AgentLink> agent);
   void take_by_driver(const AgentRequest& request);

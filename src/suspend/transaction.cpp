@@ -51,6 +51,12 @@ void Transaction::tell_agents(const AgentRequest& request) {
   }
 }
 
+void Transaction::hand_filled(pid_t pid, const std::string& uuid,
+                              std::span<const Descriptor> filled) {
+  const auto member = std::ranges::find(family_, pid, &Member::pid);
+  if (member != family_.end()) member->hand_filled(uuid, filled);
+}
+
 void Transaction::end_operation() {
   locks_ = {};
   room_.reset();
@@ -108,6 +114,9 @@ BytesByUuid Transaction::parked_regions() const {
       continue;
     for (const auto& [uuid, bytes] : member.agent()->regions) sums[uuid] += bytes;
     for (const auto& [uuid, bytes] : member.agent()->left) sums[uuid] -= bytes;
+    for (const auto& [uuid, bytes] : member.agent()->prefilled) {
+      if (bytes > 0) sums[uuid] -= static_cast<std::uint64_t>(bytes);
+    }
     for (const auto& [uuid, bytes] : member.agent()->detached) sums[uuid] += bytes;
   }
   return sums;

@@ -28,6 +28,9 @@ class Transaction {
   /// Gives each agent a request that changes no stage, or only its wake rule.
   void tell_agents(const AgentRequest& request);
 
+  /// Gives that member memory for its resume, which then needs so much less room.
+  void hand_filled(pid_t pid, const std::string& uuid, std::span<const Descriptor> filled);
+
   /// Gives up the room and the locks that the last operation took, so that another can follow.
   void end_operation();
 

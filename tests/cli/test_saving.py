@@ -75,7 +75,7 @@ def test_asleep_it_takes_no_gpu_memory_until_its_first_call(driver, images, opti
     eventually(lambda: not options or running.state() == "checkpointed")
     images.save()
     restored = images.restore("--asleep")
-    assert restored.ask("query") == "0 finished"
+    assert (restored.said.endswith(", asleep.\n"), restored.ask("query")) == (True, "0 finished")
     eventually(lambda: states().get("chat") == "asleep")
     assert (restored.state(), holders()["chat"]["bytes"]) == ("checkpointed", 0)
     assert restored.ask("check") == "ok"
@@ -167,6 +167,13 @@ def test_a_server_without_a_gpu_comes_back_without_its_temporary_files(images, t
     Path(shared).unlink()
     assert not list(Path(shared).parent.glob(f"{Path(shared).name}*"))
     assert (scratch / "log").read_text().split() == ["1", "2"]
+
+
+def test_a_program_without_a_gpu_is_never_said_to_sleep(images):
+    images.start_python("", "'awake'")
+    images.save()
+    restored = images.restore("--asleep")
+    assert ("asleep" in restored.said, restored.ask("")) == (False, "awake")
 
 
 def test_it_is_restored_on_a_clock_that_has_started_again(images):

@@ -3,7 +3,6 @@
 import ctypes
 import fcntl
 import os
-import shutil
 import signal
 import socket
 import struct
@@ -12,6 +11,7 @@ import sys
 import pytest
 
 from harness import eventually, failure, start
+from saving_harness import pause_criu
 
 SERVER = """
 import os, socket, sys
@@ -37,14 +37,7 @@ for line in sys.stdin:
 @pytest.fixture
 def save_after(images, tmp_path, monkeypatch):
     """Saves, and calls a function when the tree is stopped and surveyed, and CRIU has not begun."""
-    ready, script = tmp_path / "ready", tmp_path / "bin/criu"
-    script.parent.mkdir()
-    pause = f'touch "{ready}"; while [ -e "{ready}" ]; do sleep 0.01; done'
-    script.write_text(
-        f'#!/bin/sh\nif [ $1 = dump ]; then {pause}; fi\nexec "{shutil.which("criu")}" "$@"\n'
-    )
-    script.chmod(0o700)
-    monkeypatch.setenv("PATH", str(script.parent), prepend=":")
+    ready = pause_criu("dump", tmp_path, monkeypatch)
 
     def save_after(deed, *options):
         """Returns what the save complains of."""

@@ -55,10 +55,6 @@ def await_pinned(size=None):
     return eventually(worker)["pid"]
 
 
-def has_handed_memory(running):
-    return any("vramp-handed-memory" in file for file in running.open_files().values())
-
-
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -70,7 +66,7 @@ def wake_by_worker(running, size=None):
     run("suspend", running.pid, "--keep-copy")
     worker = await_pinned(size)
     run("resume", running.pid)
-    assert has_handed_memory(running)
+    assert running.has_handed_memory()
     return worker
 
 
@@ -96,7 +92,7 @@ def test_a_plain_suspension_leaves_nothing_on_the_gpu(roomy, program):
     assert report("top")[0]["used_bytes"] == 0
     run("resume", running.pid)
     assert running.is_well()
-    assert not has_handed_memory(running)
+    assert not running.has_handed_memory()
 
 
 def test_nor_does_that_of_a_sleeper(roomy, program, weights):
@@ -115,7 +111,7 @@ def test_sleepers_share_one_pinned_file_until_the_last_has_gone(roomy, program, 
     for one in sleepers:
         assert not has_ended(worker)
         assert one.ask("check") == "ok"
-        assert has_handed_memory(one)
+        assert one.has_handed_memory()
         one.end()
     eventually(lambda: has_ended(worker))
 
@@ -165,7 +161,7 @@ def test_it_leaves_the_contexts_room_alone_until_the_restore_returns(roomy_fake,
         (roomy_fake.folder / "hold").unlink()
         resume.communicate()
         os.kill(keeper, signal.SIGCONT)
-    assert (resume.returncode, running.is_well(), has_handed_memory(running)) == (0, True, True)
+    assert (resume.returncode, running.is_well(), running.has_handed_memory()) == (0, True, True)
 
 
 def test_its_death_at_any_call_loses_nothing(roomy_fake, program):
@@ -303,7 +299,7 @@ def test_a_process_with_few_descriptors_left_keeps_them(roomy_fake, program):
     limit = len(running.open_files()) + 100
     resource.prlimit(int(running.pid), resource.RLIMIT_NOFILE, (limit, limit))
     run("resume", running.pid)
-    assert (running.is_well(), has_handed_memory(running)) == (True, False)
+    assert (running.is_well(), running.has_handed_memory()) == (True, False)
 
 
 def test_a_process_that_another_tool_has_locked_is_not_left_to_the_driver(roomy_fake, program):
@@ -347,7 +343,7 @@ def test_servers_take_turns_through_it(roomy_fake, program):
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(serve, servers))
     assert "worker" in holders()
-    assert any(has_handed_memory(one) for one in servers)
+    assert any(one.has_handed_memory() for one in servers)
 
 
 @pytest.mark.parametrize("one_has_left", [False, True])

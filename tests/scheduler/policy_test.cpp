@@ -229,6 +229,19 @@ TEST(Policy, GrantsAnOptionalRequestAtTheCostOfSleepersAloneAndOnlyIfAllStillFit
   EXPECT_EQ(answers({divisible(1, 80, 900), third}), "");
 }
 
+TEST(Policy, GrantsAnOptionalRequestBesideAOneOffClaimOnlyFromFreeRoom) {
+  Situation now{{}, on_gpu(100), {divisible(1, 60, 900), {.id = 9, .group = 9}}, {}};
+  now.optional_requests = {allocation(9, 10)};
+  now.has_one_offs = true;
+  ASSERT_EQ(decide(now).size(), 1);
+  EXPECT_EQ(decide(now).front().kind, Decision::Kind::grant);
+  now.occupants.push_back(partly_parked(2, 27, 30, 900));
+  now.free = on_gpu(8);
+  EXPECT_TRUE(decide(now).empty());
+  now.has_one_offs = false;
+  EXPECT_FALSE(decide(now).empty());
+}
+
 TEST(Policy, EndsWhatIsOptionalIfThatLetsEveryContextStay) {
   Occupant worker = partly_parked(9, 0, 0, 0);
   worker.is_optional = true;

@@ -1,0 +1,175 @@
+"""The worker fills a saved program's GPU memory while CRIU restores the program."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from harness import GIB, MIB, eventually, keepers
+from saving_harness import pause_criu
+from suspension_harness import holders
+
+SIZE = 4 * MIB
+
+
+@pytest.fixture(autouse=True)
+def small_programs_count(monkeypatch):
+    monkeypatch.setenv("VRAMP_WORKER", "on")
+    monkeypatch.setenv("VRAMP_COMPRESS", "auto")
+
+
+@pytest.fixture
+def weights(tmp_path):
+    path = tmp_path / "weights"
+    path.write_bytes(random.randbytes(SIZE))
+    return path
+
+
+def save(images, weights, *more):
+    if images.fake:
+        images.fake.set_free(4 * GIB)
+    images.start(f"load-read {weights}", f"weights {SIZE}", f"allocate {SIZE}", *more)
+    images.save()
+
+
+def is_filling(command):
+    with contextlib.suppress(OSError):
+        names = [path.read_text() for path in Path(f"/proc/{command}/task").glob("*/comm")]
+        return "vramp-fill\n" in names
+    return True  # Some thread has ended meanwhile, so the list has to be read again.
+
+
+@pytest.fixture
+def restore_after(images, tmp_path, monkeypatch):
+    """Restores, and calls a function before CRIU begins. That gets one that awaits the filling."""
+    ready = pause_criu("restore", tmp_path, monkeypatch)
+
+    def restore_after(deed):
+        with ThreadPoolExecutor() as threads:
+            restoring = threads.submit(images.restore)
+            eventually(lambda: ready.exists() or restoring.done())
+            try:
+                command = int(ready.read_text())
+                deed(lambda: eventually(lambda: not is_filling(command)))
+            finally:
+                ready.unlink(missing_ok=True)
+            return restoring.result()
+
+    return restore_after
+
+
+def invert(*paths):
+    for path in paths:
+        with path.open("r+b") as file:
+            inverted = file.read().translate(bytes(reversed(range(256))))
+            file.seek(0)
+            file.write(inverted)
+
+
+def copies_in(images):
+    return [path for path in images.files() if "parked" in path.name]
+
+
+def stopped_worker(fake):
+    """Call it once `fault` has been set to stop the worker."""
+    eventually(lambda: not (fake.folder / "fault").exists())
+    worker = holders()["worker"]["pid"]
+    eventually(lambda: Path(f"/proc/{worker}/stat").read_text().split()[2] == "T")
+    return worker
+
+
+@pytest.mark.parametrize("has_keeper", [True, False])
+def test_all_bytes_are_on_the_gpu_before_the_program_exists(
+    driver, images, weights, restore_after, has_keeper
+):
+    save(images, weights, f"zeros {SIZE}", "capture", "end-capture")
+    images.folder = images.folder.rename(images.folder.with_name("moved"))
+    for keeper in [] if has_keeper else keepers():
+        os.kill(keeper, signal.SIGKILL)
+    eventually(lambda: bool(keepers()) == has_keeper)
+
+    def spoil_the_sources(await_filling):
+        await_filling()
+        invert(weights, *copies_in(images))
+
+    restored = restore_after(spoil_the_sources)
+    assert (restored.has_handed_memory(), restored.ask("replay")) == (True, "ok")
+    assert restored.is_well()
+    eventually(lambda: "worker" not in holders())
+    restored.cycle()
+    images.save()
+    assert restore_after(lambda await_filling: await_filling()).is_well()
+
+
+def test_the_program_mends_what_the_worker_has_read_wrongly(fake, images, weights, restore_after):
+    save(images, weights)
+    (fake.folder / "fault").write_text(f"{signal.SIGSTOP:d} 1")
+
+    def spoil_the_sources_for_a_while(await_filling):
+        worker = stopped_worker(fake)
+        invert(weights, *copies_in(images))
+        os.kill(worker, signal.SIGCONT)
+        await_filling()
+        invert(weights, *copies_in(images))
+
+    restored = restore_after(spoil_the_sources_for_a_while)
+    assert (restored.has_handed_memory(), restored.is_well()) == (True, True)
+
+
+def test_the_workers_death_at_any_time_loses_nothing(fake, images, weights, restore_after):
+    save(images, weights)
+    fault, handed = fake.folder / "fault", set()
+    for call in range(1, 1000, 23):
+        fault.write_text(f"{signal.SIGKILL:d} {call}")
+        restored = restore_after(lambda await_filling: await_filling())
+        assert restored.ask("check") == "ok"
+        if fault.exists():
+            break
+        handed.add(restored.has_handed_memory())
+        images.end()
+    assert (fault.exists(), handed) == (True, {False, True})
+
+
+def test_the_restore_does_not_wait_for_a_worker_that_is_starting(
+    fake, images, weights, restore_after
+):
+    save(images, weights)
+    (fake.folder / "fault").write_text(f"{signal.SIGSTOP:d} 1")
+    workers = []
+    restored = restore_after(lambda _: workers.append(stopped_worker(fake)))
+    os.kill(*workers, signal.SIGKILL)
+    assert (restored.has_handed_memory(), restored.is_well()) == (False, True)
+
+
+def test_what_is_filled_needs_no_room_a_second_time(fake, images, weights, restore_after):
+    save(images, weights)
+
+    def leave_room_for_the_context_alone(await_filling):
+        await_filling()
+        eventually(lambda: "worker" not in holders())
+        fake.set_free((8 + 256 + 2) * MIB)
+
+    assert restore_after(leave_room_for_the_context_alone).ask("check") == "ok"
+
+
+def test_it_fills_another_gpu_of_the_same_model(fake, images, weights, restore_after):
+    save(images, weights)
+    (fake.folder / "another-machine").touch()
+    restored = restore_after(lambda await_filling: await_filling())
+    assert (restored.has_handed_memory(), restored.is_well()) == (True, True)
+
+
+@pytest.mark.parametrize("obstacle", ["setting", "room"])
+def test_a_restore_does_without_it(fake, images, weights, restore_after, monkeypatch, obstacle):
+    save(images, weights)
+    if obstacle == "setting":
+        monkeypatch.setenv("VRAMP_WORKER", "off")
+    else:
+        fake.set_free(400 * MIB)
+    restored = restore_after(lambda _: time.sleep(0.5))
+    assert (restored.has_handed_memory(), restored.is_well()) == (False, True)
