@@ -14,6 +14,7 @@ import itertools
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -103,9 +104,11 @@ def report_image(image: Path, seconds: float) -> None:
     )
 
 
-def restore_by_vramp(subject: Subject, image: Path, root: int) -> float:
+def restore_by_vramp(subject: Subject, image: Path, root: int, worker: str = "auto") -> float:
+    command, settings = ["vramp", "restore", str(image)], os.environ | {"VRAMP_WORKER": worker}
+    time.sleep(1)  # The driver takes a moment to free what the last server had.
     began = time.perf_counter()
-    with subprocess.Popen(["vramp", "restore", image], stdout=subprocess.DEVNULL) as restore:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=settings) as restore:
         try:
             return seconds_to_answer(subject, began, restore.poll)
         finally:
@@ -120,12 +123,17 @@ def measure_vramp(engine: str, model: str, folder: Path, figures: Figures) -> No
     with warm(engine, model, folder, prefix, figures) as (subject, root):
         figures["save"] = seconds_for(lambda: vramp("save", subject.server.pid, str(image)))
         report_image(image, figures["save"])
-    for _ in range(2):  # The first restore brings all of the image into the page cache.
-        figures["restore"] = restore_by_vramp(subject, image, root)
-        report(
-            f"a restore: {figures['restore']:.2f} s to the answer, "
-            f"{figures['start'] / figures['restore']:.1f} times as fast as that start"
-        )
+    restore_by_vramp(subject, image, root)  # It brings all of the image into the page cache.
+    rounds = [
+        [restore_by_vramp(subject, image, root, worker) for worker in ("auto", "off")]
+        for _ in range(3)
+    ]
+    figures["restore"], without = map(statistics.median, zip(*rounds, strict=True))
+    report(
+        f"a restore: {figures['restore']:.2f} s to the answer, "
+        f"{figures['start'] / figures['restore']:.1f} times as fast as that start"
+    )
+    report(f"without the worker: {without:.2f} s")
 
     files = files_in(image) + files_in(Path(model))
     drop_from_page_cache(files)

@@ -62,6 +62,11 @@ def open_files_of(pid):
     return files
 
 
+def has_handed_memory(pid):
+    """Whether it maps memory that the worker has made."""
+    return any("vramp-handed-memory" in file for file in open_files_of(pid).values())
+
+
 class Program:
     """tests/suspend/program, or another `command` that prints its pid and then answers lines."""
 
@@ -121,8 +126,7 @@ class Program:
         return open_files_of(self.pid)
 
     def has_handed_memory(self):
-        """Whether it maps memory that the worker has made."""
-        return any("vramp-handed-memory" in file for file in self.open_files().values())
+        return has_handed_memory(self.pid)
 
     def counter(self, name):
         words = Path(f"/proc/{self.pid}/status").read_text().split()

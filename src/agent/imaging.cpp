@@ -7,6 +7,7 @@
 
 #include "agent/suspender.hpp"
 #include "agent/tenant.hpp"
+#include "base/failure.hpp"
 #include "base/random.hpp"
 #include "base/record.hpp"
 #include "base/system_error.hpp"
@@ -55,8 +56,10 @@ void detach_for_image(const AgentRequest& request) {
   for (const std::string& model : models) link_from(request.folder, kModelLinkPrefix, model);
   for (const auto& file : BundleLease::detach_all())
     link_from(request.folder, kBundleLinkPrefix, file);
-  for (WakePlan& plan : Suspender::of_this_process().plan_wakes())
-    write_plan(request.folder, std::move(plan));
+  failure_of([&] {  // A restore can do without them.
+    for (WakePlan& plan : Suspender::of_this_process().plan_wakes())
+      write_plan(request.folder, std::move(plan));
+  });
 }
 
 void adopt_from_image(const AgentRequest& request) {

@@ -122,7 +122,7 @@ void Suspender::take_filled(const std::string& uuid, std::vector<Descriptor> fil
   std::ignore = destination_of(Step::restore);
   const auto image =
       std::ranges::find(images_, uuid, [](const auto& one) { return one.first->uuid(); });
-  if (image != images_.end()) image->second.begin_waking(std::move(filled));
+  if (image != images_.end()) image->second.take_filled(std::move(filled));
 }
 
 void Suspender::wake_images() {

@@ -69,12 +69,11 @@ void save(const ProcessArguments& process, const ImageArguments& image, Format f
 void restore(const ImageArguments& image) {
   const std::string failure = text("cannot restore {}", detail::quote(image.folder));
   detail::RestoreTreeOptions options{image.name, image.asleep};
-  options.when_restored = [&, start = Deadline::Clock::now()](const std::string& name, pid_t pid,
-                                                              bool is_asleep) {
-    complain(text(
-        "restored {} as process {} in {}{}.", detail::quote(name.empty() ? image.folder : name),
-        pid, human_seconds(std::chrono::duration<double>(Deadline::Clock::now() - start).count()),
-        is_asleep ? ", asleep" : ""));
+  options.when_restored = [&, start = Deadline::Clock::now()](const detail::RestoredTree& tree) {
+    const std::chrono::duration<double> time = Deadline::Clock::now() - start;
+    complain(text("restored {} as process {} in {}{}.",
+                  detail::quote(tree.name.empty() ? image.folder : tree.name), tree.root,
+                  human_seconds(time.count()), tree.is_asleep ? ", asleep" : ""));
   };
   options.when_displaced = [](const std::string& path, const std::string& newer) {
     complain(text("{} is back as it was at the save. Its newer contents are in {}.",

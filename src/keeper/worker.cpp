@@ -28,7 +28,7 @@ struct Worker {
   PinnedSources sources;
   std::atomic<Device*> gpu{nullptr};
   std::atomic<int> clients{0};
-  std::atomic<bool> has_read{false};  // Since the main loop last looked.
+  std::atomic<bool> has_read_files{false};  // Since the main loop last looked.
 };
 
 /// New memory, with its copies queued. The members go in reverse order, and the range waits for the
@@ -91,7 +91,7 @@ class WorkerSession {
     }
   }
 
-  /// False if the client leaves first. The process ends if it gets no context.
+  /// False if the client leaves first. A worker that gets no context ends.
   [[nodiscard]] bool await_context() const {
     while (worker_.gpu == nullptr) {
       if (pollfd gone{socket_.get(), POLLRDHUP, 0}; poll(&gone, 1, 2) > 0) return false;
@@ -119,7 +119,7 @@ class WorkerSession {
       range.set_access(Access::read_write);
       if (reader_) {
         reader_->fill(range.addresses(), request.copies);
-        worker_.has_read = true;
+        worker_.has_read_files = true;
       } else {
         queue_copies(*fill, range.addresses(), request.copies);
       }
@@ -226,7 +226,7 @@ void run_worker(const std::filesystem::path& name, const std::function<void()>& 
   for (std::uint64_t reported = 0; !is_deserted() && !room.await_end(50ms);) {
     const std::uint64_t pinned = worker.sources.keep_to_the_limit(host_memory().available);
     if (std::exchange(reported, pinned) != pinned) room.note_taken(context, pinned);
-    if (pinned > 0 || worker.has_read.exchange(false)) useful_at = Deadline::Clock::now();
+    if (pinned > 0 || worker.has_read_files.exchange(false)) useful_at = Deadline::Clock::now();
     if (Deadline::Clock::now() > useful_at + 15s) return;
   }
 }

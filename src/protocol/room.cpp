@@ -58,6 +58,13 @@ void RoomClaim::note_taken(GpuBytes bytes, std::uint64_t pinned_bytes) {
   connection_.post(report_, {});
 }
 
+void RoomClaim::note_prefilled(GpuBytes bytes, const Deadline& deadline) {
+  if (!is_granted()) return;
+  add_to(report_.promised, std::exchange(report_.want, {}).bytes);
+  report_.prefilled = std::move(bytes);
+  connection_.post(report_, deadline);
+}
+
 bool RoomClaim::await_end(std::chrono::milliseconds time) {
   pollfd news{socket().get(), POLLIN, 0};
   if (socket() && poll(&news, 1, static_cast<int>(time.count())) <= 0) return false;

@@ -28,6 +28,10 @@ class RoomClaim {
   /// For the worker, which says how much that turned out to be.
   void note_taken(GpuBytes bytes, std::uint64_t pinned_bytes);
 
+  /// Tells the keeper how much of the room the worker has filled, so that it does not count that
+  /// twice. The claim keeps all of the room.
+  void note_prefilled(GpuBytes bytes, const Deadline& deadline);
+
   /// Waits for at most `time`, and returns whether the keeper wants the room back or has gone.
   [[nodiscard]] bool await_end(std::chrono::milliseconds time);
 

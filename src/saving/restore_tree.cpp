@@ -45,11 +45,13 @@ void read_ahead(std::vector<std::string> models) {
 /// The steps of one restore, in their order.
 class Restore {
  public:
-  Restore(ImageFolder& image, Supervisor& supervisor, const RestoreTreeOptions& options)
+  Restore(ImageFolder& image, Supervisor& supervisor, const RestoreTreeOptions& options,
+          WorkerPolicy worker_policy)
       : image_(image),
         manifest_(image.manifest()),
         supervisor_(supervisor),
         options_(options),
+        worker_policy_(worker_policy),
         name_(options.name.value_or(manifest_.name)) {}
 
   void run() {
@@ -64,7 +66,7 @@ class Restore {
     }
     const auto displaced = displaced_.commit();
     if (options_.when_restored)
-      options_.when_restored(name_, root(), options_.asleep && has_context());
+      options_.when_restored({name_, root(), options_.asleep && has_context()});
     for (const auto& [path, newer] : displaced) {
       if (options_.when_displaced) options_.when_displaced(path, newer);
     }
@@ -105,7 +107,7 @@ class Restore {
 
   void make_processes() {
     read_ahead(manifest_.models);
-    if (!options_.asleep) head_start_.emplace(image_, moves_);
+    if (room_) head_start_.emplace(image_, moves_, *room_, worker_policy_);
     std::map<std::string, int> replacements;
     for (auto& [id, file] : files_) {
       file.keep_across_fork();
@@ -152,6 +154,7 @@ class Restore {
   ImageManifest& manifest_;
   Supervisor& supervisor_;
   const RestoreTreeOptions& options_;
+  WorkerPolicy worker_policy_;
   std::string name_;
   KeeperDirectory directory_ = KeeperDirectory::create(keeper_directory_setting());
   GpuMoves moves_;
@@ -186,13 +189,14 @@ bool is_running(const ImageManifest& manifest) {
 }  // namespace
 
 void restore_tree(const std::filesystem::path& folder, const RestoreTreeOptions& options) {
+  const WorkerPolicy worker_policy = worker_setting();  // A typo is no reason to start afresh.
   // Its threads run until the process ends.
   auto& supervisor = process_local<std::optional<Supervisor>>();
   {
     ImageFolder image = ImageFolder::for_restoring(folder);
     supervisor.emplace();
     try {
-      Restore(image, *supervisor, options).run();
+      Restore(image, *supervisor, options, worker_policy).run();
     } catch (const Error& error) {
       if (!options.before_starting_afresh || error.code() == Errc::interrupted ||
           is_running(image.manifest()))

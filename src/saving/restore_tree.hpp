@@ -7,6 +7,12 @@
 
 namespace vramp::detail {
 
+struct RestoredTree {
+  std::string name;
+  pid_t root = 0;
+  bool is_asleep = false;  ///< A program without a GPU never is.
+};
+
 struct RestoreTreeOptions {
   std::optional<std::string> name;  ///< By default, the one that it had.
   bool asleep = false;              ///< It takes no GPU memory until its first CUDA call.
@@ -15,9 +21,8 @@ struct RestoreTreeOptions {
   /// that first started the program is run instead.
   std::function<void(const std::exception&)> before_starting_afresh{};
 
-  /// Called once the tree runs, with its name, its root's pid, and whether it sleeps. A program
-  /// without a GPU never does.
-  std::function<void(const std::string&, pid_t, bool)> when_restored{};
+  /// Called once the tree runs.
+  std::function<void(const RestoredTree&)> when_restored{};
 
   /// Called after that for each file that had changed and was put back as it was at the save, with
   /// its path and the one that has the newer contents.

@@ -201,12 +201,11 @@ void Image::begin_waking(std::uint64_t leave_free) {
 }
 
 WakePlan Image::plan_wake() {
-  const bool is_worth_it =
-      is_worth_a_worker(bytes_in(snapshot_.plan_restore(chunks_of(saved_)).uploads));
-  return Waking::plan(gpu_, is_worth_it ? saved_ : std::vector<Mapping>(), snapshot_);
+  if (!is_worth_a_worker(bytes_in(snapshot_.plan_restore(chunks_of(saved_)).uploads))) return {};
+  return Waking::plan(gpu_, saved_, snapshot_);
 }
 
-void Image::begin_waking(std::vector<Descriptor> filled) {
+void Image::take_filled(std::vector<Descriptor> filled) {
   cancel_waking();
   waking_ = std::make_unique<Waking>(gpu_, saved_, snapshot_, worker_, std::move(filled));
 }

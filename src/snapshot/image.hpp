@@ -55,13 +55,15 @@ class Image {
 
   /// Has the worker begin what wake() ends, while the process is restored into `leave_free`.
   void begin_waking(std::uint64_t leave_free);
-
-  /// What the worker can fill while CRIU restores this process. It has no pieces if that is not
-  /// worth a context. The second call begins a wake from the first pieces of that plan.
-  WakePlan plan_wake();
-  void begin_waking(std::vector<Descriptor> filled);
   [[nodiscard]] bool has_begun_waking() const noexcept { return waking_ && waking_->has_begun(); }
   void cancel_waking() noexcept { waking_ = nullptr; }
+
+  /// What the worker can fill while CRIU restores this process. It has no pieces if that is not
+  /// worth a context.
+  WakePlan plan_wake();
+
+  /// Begins a wake from the first pieces of that plan.
+  void take_filled(std::vector<Descriptor> filled);
 
   /// Returns the bytes that it copied. If it throws, all is off the GPU again and nothing is lost.
   std::uint64_t wake();

@@ -22,13 +22,13 @@ Prefill::Prefill(WorkerLink& worker, Device& gpu, std::vector<WorkerPiece> piece
   const MutexLock lock(mutex_);
   states_.resize(pieces_.size());
   filled_.resize(pieces_.size());
-  report_filled();
   thread_ = start_thread("vramp-prefill", [this] {
     if (failure_of([this] { run(); })) worker_.disconnect();
     const MutexLock end(mutex_);
     has_ended_ = true;
     changed_.notify_all();
   });
+  report_filled();
 }
 
 Prefill::~Prefill() {

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,7 @@ import pytest
 
 from harness import GIB, MIB, eventually, keepers
 from saving_harness import pause_criu
-from suspension_harness import holders
+from suspension_harness import TEST_PROGRAM, has_handed_memory, holders
 
 SIZE = 4 * MIB
 
@@ -30,11 +32,11 @@ def weights(tmp_path):
     return path
 
 
-def save(images, weights, *more):
+def save(images, weights, *more, options=()):
     if images.fake:
         images.fake.set_free(4 * GIB)
     images.start(f"load-read {weights}", f"weights {SIZE}", f"allocate {SIZE}", *more)
-    images.save()
+    images.save(*options)
 
 
 def is_filling(command):
@@ -75,19 +77,23 @@ def copies_in(images):
     return [path for path in images.files() if "parked" in path.name]
 
 
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().split()[2] == "T"
+
+
 def stopped_worker(fake):
     """Call it once `fault` has been set to stop the worker."""
     eventually(lambda: not (fake.folder / "fault").exists())
     worker = holders()["worker"]["pid"]
-    eventually(lambda: Path(f"/proc/{worker}/stat").read_text().split()[2] == "T")
+    eventually(lambda: is_stopped(worker))
     return worker
 
 
-@pytest.mark.parametrize("has_keeper", [True, False])
+@pytest.mark.parametrize(("has_keeper", "options"), [(True, []), (False, ["--standalone"])])
 def test_all_bytes_are_on_the_gpu_before_the_program_exists(
-    driver, images, weights, restore_after, has_keeper
+    driver, images, weights, restore_after, has_keeper, options
 ):
-    save(images, weights, f"zeros {SIZE}", "capture", "end-capture")
+    save(images, weights, f"zeros {SIZE}", "capture", "end-capture", options=options)
     images.folder = images.folder.rename(images.folder.with_name("moved"))
     for keeper in [] if has_keeper else keepers():
         os.kill(keeper, signal.SIGKILL)
@@ -124,7 +130,7 @@ def test_the_program_mends_what_the_worker_has_read_wrongly(fake, images, weight
 def test_the_workers_death_at_any_time_loses_nothing(fake, images, weights, restore_after):
     save(images, weights)
     fault, handed = fake.folder / "fault", set()
-    for call in range(1, 1000, 23):
+    for call in range(1, 1000, 7):
         fault.write_text(f"{signal.SIGKILL:d} {call}")
         restored = restore_after(lambda await_filling: await_filling())
         assert restored.ask("check") == "ok"
@@ -135,15 +141,64 @@ def test_the_workers_death_at_any_time_loses_nothing(fake, images, weights, rest
     assert (fault.exists(), handed) == (True, {False, True})
 
 
-def test_the_restore_does_not_wait_for_a_worker_that_is_starting(
-    fake, images, weights, restore_after
-):
+@pytest.mark.parametrize("call", [1, 40], ids=["starting", "filling"])
+def test_a_slow_worker_is_left_behind_and_not_killed(fake, images, weights, restore_after, call):
     save(images, weights)
-    (fake.folder / "fault").write_text(f"{signal.SIGSTOP:d} 1")
+    (fake.folder / "fault").write_text(f"{signal.SIGSTOP:d} {call}")
     workers = []
     restored = restore_after(lambda _: workers.append(stopped_worker(fake)))
-    os.kill(*workers, signal.SIGKILL)
-    assert (restored.has_handed_memory(), restored.is_well()) == (False, True)
+    assert (restored.ask("check"), is_stopped(*workers)) == ("ok", True)
+    os.kill(*workers, signal.SIGCONT)
+    eventually(lambda: "worker" not in holders())
+    assert restored.is_well()
+
+
+def test_by_default_it_fills_each_process_if_criu_will_be_slow(
+    fake, images, restore_after, monkeypatch
+):
+    script = f"""import subprocess, sys
+ballast = b"." * {1600 * MIB}
+other = subprocess.Popen(sys.argv[1], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+other.stdin.write(b"allocate {SIZE}\\n")
+other.stdout.readline(), other.stdout.readline()
+subprocess.run(sys.argv[1])"""
+    fake.set_free(4 * GIB)
+    child = images.start(
+        f"allocate {2 * SIZE}", command=[sys.executable, "-c", script, TEST_PROGRAM]
+    )
+    images.pid = root = str(os.getsid(int(child.pid)))
+    images.save()
+    monkeypatch.setenv("VRAMP_WORKER", "auto")
+    assert restore_after(lambda await_filling: await_filling()).ask("check") == "ok"
+    children = Path(f"/proc/{root}/task/{root}/children").read_text().split()
+    assert [has_handed_memory(pid) for pid in children] == [True, True]
+    images.end()
+    shutil.rmtree(images.folder)
+
+
+def test_a_neighbour_gets_the_room_that_is_left_meanwhile(
+    fake, images, weights, restore_after, program
+):
+    save(images, weights)
+    neighbour = program()
+
+    def allocate_the_rest(await_filling):
+        await_filling()
+        eventually(lambda: "worker" not in holders())
+        fake.set_free((8 + 8 + 100 + 6) * MIB)  # Two contexts, and less than what has been filled.
+        neighbour.tell(f"reserve {100 * MIB}")
+        assert neighbour.has_answered(10)
+        assert neighbour.answer() == "ok"
+        fake.set_free(4 * GIB)
+
+    assert restore_after(allocate_the_rest).ask("check") == "ok"
+
+
+def test_a_wrong_setting_is_named_and_starts_nothing_afresh(images, monkeypatch):
+    images.start_python("", "'awake'")
+    images.save()
+    monkeypatch.setenv("VRAMP_WORKER", "0")
+    assert "VRAMP_WORKER" in images.refusal("--or-start")
 
 
 def test_what_is_filled_needs_no_room_a_second_time(fake, images, weights, restore_after):
@@ -164,12 +219,12 @@ def test_it_fills_another_gpu_of_the_same_model(fake, images, weights, restore_a
     assert (restored.has_handed_memory(), restored.is_well()) == (True, True)
 
 
-@pytest.mark.parametrize("obstacle", ["setting", "room"])
+@pytest.mark.parametrize("obstacle", ["off", "auto", "room"])
 def test_a_restore_does_without_it(fake, images, weights, restore_after, monkeypatch, obstacle):
     save(images, weights)
-    if obstacle == "setting":
-        monkeypatch.setenv("VRAMP_WORKER", "off")
-    else:
+    if obstacle == "room":
         fake.set_free(400 * MIB)
+    else:
+        monkeypatch.setenv("VRAMP_WORKER", obstacle)
     restored = restore_after(lambda _: time.sleep(0.5))
     assert (restored.has_handed_memory(), restored.is_well()) == (False, True)
