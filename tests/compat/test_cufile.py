@@ -197,7 +197,7 @@ def test_the_engine_gds_never_silently_becomes_ours(fake, tmp_path, monkeypatch)
 
 def test_the_benchmark_runs(fake, tmp_path, monkeypatch):
     monkeypatch.setenv("VRAMP_GDS_LIBRARY", "libnone.so")
-    figures = report("bench", "io", "--size", "64MiB", "--dir", tmp_path)["figures"]
+    figures = report("bench", "io", "--size", "192MiB", "--dir", tmp_path)["figures"]
     assert [(figure["vramp"] > 0, figure["nvidia"]) for figure in figures[-4:]] == [
         (True, None)
     ] * 4
