@@ -62,6 +62,13 @@ def open_files_of(pid):
     return files
 
 
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
 def has_handed_memory(pid):
     """Whether it maps memory that the worker has made."""
     return any("vramp-handed-memory" in file for file in open_files_of(pid).values())

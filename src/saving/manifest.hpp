@@ -22,10 +22,11 @@ struct Invocation {
   std::vector<std::string> environment;
   std::string folder;
   std::uint64_t options_end = 0;  ///< Where in the arguments a further option would go.
+  std::string parking_folder{};   ///< That of `--to`, if it was given.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.arguments), field(2, self.environment), field(3, self.folder),
-                      field(4, self.options_end));
+                      field(4, self.options_end), field(5, self.parking_folder));
   }
 };
 

@@ -28,6 +28,11 @@
 namespace vramp::detail {
 namespace {
 
+void require_no_signal_to_end() {
+  if (Supervisor::has_signal_to_end())
+    throw Error(Errc::interrupted, "signal", "it was interrupted");
+}
+
 /// The disk reads the weights while CRIU works.
 void read_ahead(std::vector<std::string> models) {
   start_thread("vramp-read", [models = std::move(models)] {
@@ -100,8 +105,9 @@ class Restore {
     files_ = replace_outside_files(image_.state(), manifest_.thread_ids);
     files_.merge(return_files(manifest_, image_.state(), displaced_));
     require_unchanged(manifest_.dependencies);
+    existing_folder(manifest_.invocation.parking_folder);
     if (!options_.asleep) room_ = claim_room_for(manifest_.members);
-    Supervisor::require_no_signal_to_end();
+    require_no_signal_to_end();
     steps_.ended("returning files and claiming room");
   }
 
@@ -137,7 +143,7 @@ class Restore {
       }
     }
     if (!has_context()) return;
-    Transaction transaction(root(), {});
+    Transaction transaction(root(), Deadline().or_when(Supervisor::has_signal_to_end));
     transaction.tell_agents({.step = Step::adopt, .name = name_, .moves = moves_});
     if (head_start_) head_start_->hand_over(transaction);
     room_.reset();
@@ -198,9 +204,8 @@ void restore_tree(const std::filesystem::path& folder, const RestoreTreeOptions&
     try {
       Restore(image, *supervisor, options, worker_policy).run();
     } catch (const Error& error) {
-      if (!options.before_starting_afresh || error.code() == Errc::interrupted ||
-          is_running(image.manifest()))
-        throw;
+      require_no_signal_to_end();  // A terminal's signal also reaches CRIU, which then fails.
+      if (!options.before_starting_afresh || is_running(image.manifest())) throw;
       options.before_starting_afresh(error);
       supervisor->unblock_signals();
       start_afresh(image.manifest().invocation, options.name.value_or(image.manifest().name));

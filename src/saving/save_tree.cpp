@@ -123,7 +123,8 @@ std::vector<std::string> dump_tree(ImageFolder& image, const StoppedTree& tree,
   ImageManifest& manifest = image.manifest();
   manifest.pids = tree.pids();
   manifest.thread_ids = thread_ids_of(tree.pids());
-  const TreeFiles files = survey_files(tree.pids(), image.state(), options.standalone);
+  const TreeFiles files = survey_files(tree.pids(), image.state(), options.standalone,
+                                       manifest.invocation.parking_folder);
   manifest.models = files.models;
   manifest.held_folders = files.folders;
   manifest.listeners = listeners_among(files.sockets);

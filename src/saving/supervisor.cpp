@@ -116,13 +116,11 @@ void Supervisor::unblock_signals() const noexcept {
   sigprocmask(SIG_SETMASK, &earlier_signals_, nullptr);
 }
 
-void Supervisor::require_no_signal_to_end() {
+bool Supervisor::has_signal_to_end() {
   sigset_t pending;
   sigpending(&pending);
-  for (const int signal : kSignalsToEnd) {
-    if (sigismember(&pending, signal) == 1)
-      throw Error(Errc::interrupted, "signal", "it was interrupted");
-  }
+  return std::ranges::any_of(kSignalsToEnd,
+                             [&](int signal) { return sigismember(&pending, signal) == 1; });
 }
 
 void Supervisor::relay(int from, int to) {
@@ -205,6 +203,7 @@ void run_savable(const LaunchOptions& options) {
   require_criu();
   Invocation invocation{words_in("/proc/self/cmdline"), words_in("/proc/self/environ"),
                         std::filesystem::current_path()};
+  invocation.parking_folder = options.rotation.folder;
   invocation.options_end = invocation.arguments.size() - options.command.size();
   if (invocation.arguments.at(invocation.options_end - 1) == "--") --invocation.options_end;
   Supervisor supervisor;

@@ -54,8 +54,8 @@ class Supervisor {
   /// Lets this process get signals as it did before.
   void unblock_signals() const noexcept;
 
-  /// Throws Error (interrupted) if this process was told to end before it had a tree to tell.
-  static void require_no_signal_to_end();
+  /// Whether this process was told to end, and has not yet passed that on to its tree.
+  static bool has_signal_to_end();
 
  private:
   /// Passes signals on until the root has ended, and returns its wait status.

@@ -64,10 +64,12 @@ class FileSurvey {
  public:
   FileSurvey(fs::path state, bool standalone) : state_(std::move(state)), standalone_(standalone) {}
 
+  void add_folder(const fs::path& folder) { folders_and_pipes_.insert(folder); }
+
   void add_process(pid_t pid) {
     const fs::path entry = text("/proc/{}", pid);
     if (has_exited(pid)) return;  // A zombie has no files.
-    folders_and_pipes_.insert(fs::read_symlink(entry / "cwd"));
+    add_folder(fs::read_symlink(entry / "cwd"));
     std::ifstream variables(entry / "environ");
     for (std::string variable; std::getline(variables, variable, '\0');) {
       std::error_code gone;
@@ -222,8 +224,10 @@ class FileSurvey {
 
 }  // namespace
 
-TreeFiles survey_files(std::span<const pid_t> pids, const fs::path& state, bool standalone) {
+TreeFiles survey_files(std::span<const pid_t> pids, const fs::path& state, bool standalone,
+                       const fs::path& parking_folder) {
   FileSurvey survey(state, standalone);
+  survey.add_folder(parking_folder);
   for (const pid_t pid : pids) survey.add_process(pid);
   survey.take_links_to_models();
   return std::move(survey).finish();

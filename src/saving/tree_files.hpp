@@ -26,8 +26,9 @@ struct TreeFiles {
 /// An image holds the files that may be gone or changed by its restore: temporary ones, deleted
 /// ones and vramp's own libraries. It depends on the rest. A `standalone` one also holds what it
 /// needs of the models. This takes the agents' links to the models out of `state`, the image's
-/// folder. Throws Error (refused) for a GPU that is still open.
+/// folder. `parking_folder` counts as a folder that the tree has open. Throws Error (refused) for a
+/// GPU that is still open.
 TreeFiles survey_files(std::span<const pid_t> pids, const std::filesystem::path& state,
-                       bool standalone);
+                       bool standalone, const std::filesystem::path& parking_folder);
 
 }  // namespace vramp::detail

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import time
 import pytest
 
 from harness import COMMAND, MIB, ROOT, eventually, failure, report, run, start
+from saving_harness import pause_criu
 from suspension_harness import TEST_PROGRAM
 
 ECHO = ["sh", "-c", 'echo $$; while read -r line; do echo "$0 $line"; done', "it says"]
@@ -183,6 +185,17 @@ def test_a_program_that_is_started_afresh_gets_the_name_of_the_restore(images):
         restore = [COMMAND, "restore", images.folder, "--or-start", *options]
         pid, listed = subprocess.check_output(restore, input=b"\n").split(b"\n", 1)
         assert [(one["name"], one["pid"]) for one in json.loads(listed)] == [(name, int(pid))]
+
+
+def test_ctrl_c_during_criu_is_no_failure_and_starts_nothing_afresh(images, tmp_path, monkeypatch):
+    images.start(command=ECHO)
+    images.save()
+    ready = pause_criu("restore", tmp_path, monkeypatch)
+    with start("restore", images.folder, "--or-start", start_new_session=True) as restore:
+        eventually(ready.exists)
+        os.killpg(restore.pid, signal.SIGINT)
+        said = restore.communicate()[1].decode()
+    assert said == f"vramp: cannot restore '{images.folder}': it was interrupted.\n"
 
 
 def test_the_systemd_unit_starts_the_program_afresh_if_the_image_is_refused(images, monkeypatch):

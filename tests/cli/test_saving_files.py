@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from harness import ROOT, run
+from harness import MIB, ROOT, eventually, run
+from suspension_harness import states
 
 WRITER = 'exec 3<>"$1" 4>>"$2" 5<"$3"; echo $$\n'
 WRITER += 'while read -r line; do echo "$line" >&3; echo "$line" >&4; echo ok; done'
@@ -108,3 +109,25 @@ def test_a_log_that_it_also_reads_may_grow(images, lasting):
     images.save()
     (lasting / "log").write_text("later")
     assert images.restore().ask("") == "later"
+
+
+def test_a_temporary_folder_to_park_in_is_made_again(fake, images, tmp_path):
+    folder = tmp_path / "some/where"
+    folder.mkdir(parents=True)
+    images.start(f"allocate {2 * MIB}", options=["--idle", "100ms", "--to", folder])
+    for _ in range(2):
+        images.save()
+        shutil.rmtree(folder.parent)
+        restored = images.restore()
+        eventually(lambda: states()["chat"] == "asleep")
+        assert any(file.startswith(str(folder)) for file in restored.open_files().values())
+        assert restored.ask("check") == "ok"
+
+
+def test_a_lasting_folder_to_park_in_that_has_gone_is_named(fake, images, lasting):
+    folder = lasting / "parked"
+    folder.mkdir()
+    images.start(f"allocate {2 * MIB}", options=["--idle", "1h", "--to", folder])
+    images.save()
+    folder.rmdir()
+    assert f"find the folder '{folder}'" in images.refusal()

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from harness import GIB, MIB, eventually, keepers
+from harness import GIB, MIB, eventually, keepers, start
 from saving_harness import pause_criu
-from suspension_harness import TEST_PROGRAM, has_handed_memory, holders
+from suspension_harness import TEST_PROGRAM, has_ended, has_handed_memory, holders
 
 SIZE = 4 * MIB
+CALL_UNDER_LOCK = 6  # The worker makes its context with this call of the fake driver.
 
 
 @pytest.fixture(autouse=True)
@@ -151,6 +153,34 @@ def test_a_slow_worker_is_left_behind_and_not_killed(fake, images, weights, rest
     os.kill(*workers, signal.SIGCONT)
     eventually(lambda: "worker" not in holders())
     assert restored.is_well()
+
+
+def test_a_worker_that_stalls_with_the_gpus_lock_dies(fake, images, weights, restore_after):
+    save(images, weights)
+    (fake.folder / "fault").write_text(f"{signal.SIGSTOP:d} {CALL_UNDER_LOCK}")
+    workers = []
+    restored = restore_after(lambda _: workers.append(stopped_worker(fake)))
+    eventually(lambda: has_ended(*workers))
+    assert restored.is_well()
+
+
+def test_a_restore_that_waits_for_that_lock_can_be_ended(
+    fake, images, weights, tmp_path, monkeypatch
+):
+    save(images, weights)
+    (fake.folder / "fault").write_text(f"{signal.SIGSTOP:d} {CALL_UNDER_LOCK}")
+    ready = pause_criu("restore", tmp_path, monkeypatch)
+    images.as_saved()
+    with start("restore", images.folder, stdin=subprocess.PIPE) as restore:
+        eventually(ready.exists)
+        worker = stopped_worker(fake)
+        ready.unlink()
+        eventually(lambda: "chat" in holders())
+        restore.terminate()
+        assert b"it was interrupted" in restore.communicate()[1]
+    assert is_stopped(worker)
+    os.kill(worker, signal.SIGKILL)
+    eventually(images.is_gone)
 
 
 def test_by_default_it_fills_each_process_if_criu_will_be_slow(

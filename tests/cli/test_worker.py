@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness import COMMAND, GIB, MIB, ROOT, eventually, failure, keepers, report, run, start
-from suspension_harness import TEST_PROGRAM, holders, settled_gpu_bytes, states
+from suspension_harness import TEST_PROGRAM, has_ended, holders, settled_gpu_bytes, states
 
 SIZE = 4 * MIB
 
@@ -53,13 +53,6 @@ def await_pinned(size=None):
         return one if one and size in (None, one["bytes"]) else None
 
     return eventually(worker)["pid"]
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
 
 
 def wake_by_worker(running, size=None):
