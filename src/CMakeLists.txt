@@ -51,7 +51,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 vramp_folder(keeper)
 add_executable(vramp-keeper $<TARGET_OBJECTS:vramp_keeper>)
-target_link_libraries(vramp-keeper PRIVATE vramp rt)
+target_link_libraries(vramp-keeper PRIVATE vramp)
 set_target_properties(vramp-keeper PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${package}/lib/vramp" INSTALL_RPATH "$ORIGIN/..")
 

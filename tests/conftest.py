@@ -82,6 +82,13 @@ def driver(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture
+def worker_for_any_size(monkeypatch):
+    """By default, the tests' programs are too small for the worker."""
+    monkeypatch.setenv("VRAMP_WORKER", "on")
+    monkeypatch.setenv("VRAMP_COMPRESS", "auto")
+
+
 @pytest.fixture(params=["early", "late"])
 def either_schedule(request, monkeypatch):
     from transformers_harness import schedule_loads  # Not for all tests: it takes seconds.

@@ -62,6 +62,10 @@ def open_files_of(pid):
     return files
 
 
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().split()[2] == "T"
+
+
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"

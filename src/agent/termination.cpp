@@ -6,10 +6,12 @@
 #include <csignal>
 #include <ctime>
 
+#include "base/kill_timer.hpp"
+
 namespace vramp::detail {
 namespace {
 
-constexpr time_t kGraceSeconds = 3;
+constexpr std::chrono::seconds kTerminationGrace{3};
 
 // Plain globals, since a signal handler reads them.
 std::atomic<void (*)(int)> plain_handler{nullptr};
@@ -22,10 +24,8 @@ struct sigaction programs_action;
 bool wrapped = false;
 
 void on_termination(int number, siginfo_t* details, void* context) {
-  if (killer_is_for == getpid() && !counting_down.exchange(true)) {
-    const itimerspec grace{.it_interval = {}, .it_value = {kGraceSeconds, 0}};
-    timer_settime(killer, 0, &grace, nullptr);
-  }
+  if (killer_is_for == getpid() && !counting_down.exchange(true))
+    start_kill_timer(killer, kTerminationGrace);
   if (const auto handler = detailed_handler.load()) {
     handler(number, details, context);
   } else {
@@ -50,12 +50,9 @@ void wrap_programs_handler() {
 }  // namespace
 
 void limit_termination() noexcept {
-  sigevent expiry{};
-  expiry.sigev_notify = SIGEV_SIGNAL;
-  expiry.sigev_signo = SIGKILL;
-  timer_t timer{};
-  if (timer_create(CLOCK_MONOTONIC, &expiry, &timer) != 0) return;
-  killer = timer;
+  const auto timer = create_kill_timer();
+  if (!timer) return;
+  killer = *timer;
   counting_down = false;
   killer_is_for = getpid();
   wrap_programs_handler();

@@ -218,7 +218,7 @@ class IoBench {
   void measure_saving() {
     constexpr std::size_t kTensorBytes = 64 * kMiB;
     std::vector<TensorView> tensors;
-    // The file has them in the order of their names.
+    // save_file sorts tensors by name, so the names are padded to keep the order of the memory.
     for (std::size_t at = 0; at < memory_.size(); at += kTensorBytes)
       tensors.push_back({text("{:020}", at), DType::bf16, {kTensorBytes / 2}, &memory_[at]});
     const PinnedBuffer on_host(Device::open("host"), memory_.size());

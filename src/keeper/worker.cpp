@@ -4,16 +4,14 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
-#include <ctime>
 #include <deque>
 
+#include "base/kill_timer.hpp"
 #include "base/log.hpp"
 #include "base/random.hpp"
 #include "base/record.hpp"
 #include "base/resources.hpp"
 #include "base/socket.hpp"
-#include "base/system_error.hpp"
 #include "base/thread.hpp"
 #include "device/address_range.hpp"
 #include "device/discovery.hpp"
@@ -166,26 +164,6 @@ class WorkerSession {
   std::vector<std::unique_ptr<Fill>> finished_;
 };
 
-/// The kernel kills this process, even a stopped one, if this object lasts for `limit`.
-class KillTimer {
- public:
-  explicit KillTimer(std::chrono::seconds limit) {
-    sigevent expiry{};
-    expiry.sigev_notify = SIGEV_SIGNAL;
-    expiry.sigev_signo = SIGKILL;
-    if (timer_create(CLOCK_MONOTONIC, &expiry, &timer_) != 0)
-      throw system_error(errno, "make", "a timer");
-    const itimerspec once{{}, {limit.count(), 0}};
-    timer_settime(timer_, 0, &once, nullptr);
-  }
-  KillTimer(const KillTimer&) = delete;
-  KillTimer& operator=(const KillTimer&) = delete;
-  ~KillTimer() { timer_delete(timer_); }
-
- private:
-  timer_t timer_{};
-};
-
 /// Starts the context under the GPU's lock, so that it takes no room that a restore counts on.
 /// Every resume waits for that lock, so a worker that stalls with it has to die.
 Device& start_gpu(const std::string& uuid, const Deadline& deadline) {
@@ -194,7 +172,7 @@ Device& start_gpu(const std::string& uuid, const Deadline& deadline) {
   if (gpu == gpus.end()) throw Error(Errc::no_device, uuid, text("{} is not visible", uuid));
   const auto lock = lock_gpus({uuid}, deadline);
   deadline.check("the GPU's lock");
-  const KillTimer limit(std::chrono::seconds(10));
+  const ScopedKillTimer limit(std::chrono::seconds(10));
   std::ignore = (*gpu)->memory();
   return **gpu;
 }

@@ -38,7 +38,7 @@ class HeadStart {
 
   void fill(Filling& filling, std::size_t most_pieces);
 
-  /// Nothing if the worker has gone, or is still silent `grace` after stop().
+  /// Returns nothing if the worker has gone, or is still silent `grace` after stop().
   std::optional<Packet> await_reply(WorkerLink& worker, std::chrono::milliseconds grace) const;
   void tell_keeper(const std::string& uuid, std::uint64_t more_bytes);
   void stop() noexcept;

@@ -22,7 +22,7 @@ struct Invocation {
   std::vector<std::string> environment;
   std::string folder;
   std::uint64_t options_end = 0;  ///< Where in the arguments a further option would go.
-  std::string parking_folder{};   ///< That of `--to`, if it was given.
+  std::string parking_folder{};   ///< The folder given with `--to`, or empty.
 
   static auto fields(auto& self) {
     return std::tuple(field(1, self.arguments), field(2, self.environment), field(3, self.folder),

@@ -105,6 +105,7 @@ class Restore {
     files_ = replace_outside_files(image_.state(), manifest_.thread_ids);
     files_.merge(return_files(manifest_, image_.state(), displaced_));
     require_unchanged(manifest_.dependencies);
+    // This throws if the `--to` folder has gone, since the program could then never sleep.
     existing_folder(manifest_.invocation.parking_folder);
     if (!options_.asleep) room_ = claim_room_for(manifest_.members);
     require_no_signal_to_end();

@@ -15,16 +15,12 @@ import pytest
 
 from harness import GIB, MIB, eventually, keepers, start
 from saving_harness import pause_criu
-from suspension_harness import TEST_PROGRAM, has_ended, has_handed_memory, holders
+from suspension_harness import TEST_PROGRAM, has_ended, has_handed_memory, holders, is_stopped
 
 SIZE = 4 * MIB
 CALL_UNDER_LOCK = 6  # The worker makes its context with this call of the fake driver.
 
-
-@pytest.fixture(autouse=True)
-def small_programs_count(monkeypatch):
-    monkeypatch.setenv("VRAMP_WORKER", "on")
-    monkeypatch.setenv("VRAMP_COMPRESS", "auto")
+pytestmark = pytest.mark.usefixtures("worker_for_any_size")
 
 
 @pytest.fixture
@@ -50,7 +46,9 @@ def is_filling(command):
 
 @pytest.fixture
 def restore_after(images, tmp_path, monkeypatch):
-    """Restores, and calls a function before CRIU begins. That gets one that awaits the filling."""
+    """Restores, and calls `deed` while CRIU is held back.
+
+    `deed` gets a function that waits until the worker has filled all that it will."""
     ready = pause_criu("restore", tmp_path, monkeypatch)
 
     def restore_after(deed):
@@ -77,10 +75,6 @@ def invert(*paths):
 
 def copies_in(images):
     return [path for path in images.files() if "parked" in path.name]
-
-
-def is_stopped(pid):
-    return Path(f"/proc/{pid}/stat").read_text().split()[2] == "T"
 
 
 def stopped_worker(fake):

@@ -9,20 +9,22 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from harness import COMMAND, GIB, MIB, ROOT, eventually, failure, keepers, report, run, start
-from suspension_harness import TEST_PROGRAM, has_ended, holders, settled_gpu_bytes, states
+from suspension_harness import (
+    TEST_PROGRAM,
+    has_ended,
+    holders,
+    is_stopped,
+    settled_gpu_bytes,
+    states,
+)
 
 SIZE = 4 * MIB
 
-
-@pytest.fixture(autouse=True)
-def small_programs_count(monkeypatch):
-    monkeypatch.setenv("VRAMP_WORKER", "on")
-    monkeypatch.setenv("VRAMP_COMPRESS", "auto")
+pytestmark = pytest.mark.usefixtures("worker_for_any_size")
 
 
 @pytest.fixture
@@ -147,7 +149,7 @@ def test_it_leaves_the_contexts_room_alone_until_the_restore_returns(roomy_fake,
         os.kill(keeper, signal.SIGSTOP)  # Or it would end the worker, on so full a GPU.
         # Another program takes all but the worker's context, and the client's with its margin.
         roomy_fake.set_free((8 + 8 + 256 + 2) * MIB)
-        eventually(lambda: Path(f"/proc/{worker}/stat").read_text().split()[2] == "T")
+        eventually(lambda: is_stopped(worker))
         os.kill(worker, signal.SIGCONT)
         time.sleep(0.3)
         assert gpu_descriptors(running) == 0
